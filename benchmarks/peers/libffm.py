@@ -1,0 +1,69 @@
+"""libffm, through pylibffm. It trains on OMP_NUM_THREADS threads, and always predicts on one."""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import MAX_EPOCHS, Case, Figures, Setting, Trial
+from benchmarks.data.encoded import Dataset
+from benchmarks.measure import PeakMemory, best_seconds, log_loss, repeated, timed
+from benchmarks.peers.printout import recorded
+
+MODELS = {"ffm"}
+# Its defaults. Unnormalised rows need smaller initial factors, for which it has no option.
+STARTS = [Setting(step=0.2, l2=2e-5)]
+
+_HEADER_OR_EPOCH = r"^\s*(iter|\d+)\s"
+_VALIDATION_LOSS = r"^\s*\d+\s+\S+\s+(\S+)"
+
+
+def validation_curve(case: Case, setting: Setting) -> list[float]:
+    import pylibffm
+
+    train, validation = (_binary_rows(case.dataset, split) for split in ("train", "validation"))
+    options = {**_options(case, setting, MAX_EPOCHS), "auto_stop": True}
+    printout, _ = recorded(lambda: pylibffm.train_with_bin(train, options, validation))
+    return printout.numbers(_VALIDATION_LOSS)
+
+
+def measure(case: Case, trial: Trial) -> Figures:
+    import pylibffm
+
+    train = _binary_rows(case.dataset, "train")
+    options = _options(case, trial.setting, trial.epochs)
+    memory = PeakMemory()
+
+    def fit():
+        printout, (seconds, model) = recorded(
+            lambda: timed(lambda: pylibffm.train_with_bin(train, options))
+        )
+        epoch_seconds = float(np.median(np.diff(printout.times(_HEADER_OR_EPOCH))))
+        return epoch_seconds, seconds, memory.megabytes(), model
+
+    epoch_seconds, fit_seconds, peaks, models = zip(*repeated(fit), strict=True)
+    X_test, y_test = case.dataset.rows("test")
+    fields = case.dataset.fields
+    return Figures(
+        epochs=trial.epochs,
+        validation_loss=trial.validation_loss,
+        test_loss=log_loss(y_test, models[0].predict(X_test, fields)),
+        epoch_seconds=min(epoch_seconds),
+        fit_seconds=min(fit_seconds),
+        predict_seconds=best_seconds(lambda: models[0].predict(X_test, fields)),
+        peak_megabytes=peaks[0],  # later peaks include the earlier repeats' models
+    )
+
+
+def _options(case: Case, setting: Setting, epochs: int) -> dict:
+    return {"k": case.n_factors, "eta": setting.step, "lambda": setting.l2, "nr_iters": epochs}
+
+
+def _binary_rows(dataset: Dataset, split: str) -> Path:
+    """Return libffm's binary cache of a split, writing it on first use."""
+    import pylibffm
+
+    path = dataset.folder / f"{split}.libffm.bin"
+    if not path.exists():
+        written, _ = pylibffm.make_bin(dataset.folder, *dataset.rows(split), dataset.fields)
+        Path(written).replace(path)
+    return path
