@@ -42,16 +42,22 @@ def measure(case: Case, trial: Trial) -> Figures:
 
     epoch_seconds, fit_seconds, peaks, models = zip(*repeated(fit), strict=True)
     X_test, y_test = case.dataset.rows("test")
-    fields = case.dataset.fields
+    fields, model = case.dataset.fields, models[0]
+    model.W = _restrided(model.W)
     return Figures(
         epochs=trial.epochs,
         validation_loss=trial.validation_loss,
-        test_loss=log_loss(y_test, models[0].predict(X_test, fields)),
+        test_loss=log_loss(y_test, _restrided(model.predict(X_test, fields))),
         epoch_seconds=min(epoch_seconds),
         fit_seconds=min(fit_seconds),
-        predict_seconds=best_seconds(lambda: models[0].predict(X_test, fields)),
+        predict_seconds=best_seconds(lambda: model.predict(X_test, fields)),
         peak_megabytes=peaks[0],  # later peaks include the earlier repeats' models
     )
+
+
+def _restrided(vector: np.ndarray) -> np.ndarray:
+    """Under NumPy 2, pylibffm's vectors hold the right numbers but claim a stride of 0."""
+    return np.lib.stride_tricks.as_strided(vector, strides=(vector.itemsize,))
 
 
 def _options(case: Case, setting: Setting, epochs: int) -> dict:
