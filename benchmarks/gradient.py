@@ -25,6 +25,9 @@ peak MB     Peak resident memory while loading the training rows and fitting, le
             interpreter and imports (for fieldwise, with its kernels loaded). fieldwise's includes
             the CSR matrix and xLearn's its copy of the rows; libffm holds a block at a time.
 
+Lock-free threads can be slower than one thread, when cores share no cache, and on a virtual
+machine that changes from run to run: read a two-thread ratio beside the peer's one-thread time.
+
 The exit status is 1 if a test loss of ours is more than 0.5% above the best peer's.
 """
 

@@ -16,7 +16,7 @@ from benchmarks.measure import in_fresh_process
 from benchmarks.peers import PEERS
 
 _GRID = {
-    "step": (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0),
+    "step": (0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0),
     "l2": (2e-7, 2e-6, 2e-5, 2e-4, 2e-3, 2e-2, 2e-1),
 }
 
