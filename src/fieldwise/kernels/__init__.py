@@ -1,0 +1,1 @@
+"""Primitives that every kernel builds on: compiling, vectors, rows, key lookup and threads."""
