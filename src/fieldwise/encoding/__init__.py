@@ -1,0 +1,1 @@
+"""Turns users' tables and matrices into `Rows`."""

@@ -1,0 +1,121 @@
+"""When two cells are the same id.
+
+Each id has a 64-bit key. A whole number is its own key, whether it comes as 1, 1.0, "1" or "1.0".
+Any other text, "007" included, has a hash of its bytes, with "True" and "TRUE" read as "true". The
+hash is the same in every process and version: saved models depend on it. Null, NaN and "" are no
+id.
+"""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fieldwise.encoding.tables import is_text
+from fieldwise.kernels.compiling import kernel, piece
+from fieldwise.kernels.key_index import frozen, mixed
+from fieldwise.kernels.rows import unsigned
+
+_INT64_END = 2**63
+_FLAGS = tuple(int.from_bytes(word, "little") for word in (b"true", b"false"))
+
+
+def as_ids(column: pa.Array, name: str) -> pa.Array:
+    """The cells as int64 or as text."""
+    kind = column.type
+    if pa.types.is_floating(kind):
+        return _floats_as_ids(column)
+    if pa.types.is_integer(kind):
+        fits = kind != pa.uint64() or (pc.max(column).as_py() or 0) < _INT64_END
+        return column.cast(pa.int64() if fits else pa.large_string())
+    if isinstance(kind, pa.UuidType):
+        return pa.array([cell and str(cell) for cell in column.to_pylist()], pa.large_string())
+    try:
+        return column if is_text(kind) else column.cast(pa.large_string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        raise TypeError(
+            f"column {name!r} has the type {kind}, which cannot be read as ids: drop it, or turn "
+            "it into text"
+        ) from None
+
+
+def _floats_as_ids(column: pa.Array) -> pa.Array:
+    numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+    missing = np.isnan(numbers)
+    whole = (np.abs(numbers) < _INT64_END) & (numbers == np.floor(numbers))
+    integers = pa.array(np.where(whole, numbers, 0).astype(np.int64), mask=missing)
+    if (whole | missing).all():
+        return integers
+    text = pa.large_string()
+    return pc.if_else(whole | missing, integers.cast(text), column.cast(text))
+
+
+def id_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The key of each of `as_ids`' cells, and whether the cell holds an id at all."""
+    present = np.ones(len(ids), bool)
+    if ids.null_count:
+        present = ids.is_valid().to_numpy(zero_copy_only=False)
+    if len(ids) == 0:
+        return np.empty(0, np.int64), present
+    buffers = ids.buffers()
+    if ids.type == pa.int64():
+        return np.frombuffer(buffers[1], np.int64, len(ids), 8 * ids.offset), present
+    ends = np.frombuffer(buffers[1], np.int64, len(ids) + 1, 8 * ids.offset)
+    keys = np.empty(len(ids), np.int64)
+    _text_keys(frozen(ends), frozen(np.frombuffer(buffers[2] or b"", np.uint8)), keys)
+    return keys, present & (ends[1:] > ends[:-1])
+
+
+@piece
+def _whole_number(text: Any, start: int, stop: int) -> tuple[Any, Any]:
+    """Whether the text is an int64 as Python prints it, bar a trailing ".0", and which."""
+    negative = text[unsigned(start)] == ord("-")
+    first = at = start + negative
+    magnitude = np.uint64(0)
+    while at < stop and at - first < 19 and ord("0") <= text[unsigned(at)] <= ord("9"):
+        magnitude = magnitude * np.uint64(10) + np.uint64(text[unsigned(at)] - ord("0"))
+        at += 1
+    if at == first or (text[unsigned(first)] == ord("0") and (negative or at > first + 1)):
+        return False, 0
+    if at + 1 < stop and text[unsigned(at)] == ord("."):
+        at += 1
+        while at < stop and text[unsigned(at)] == ord("0"):
+            at += 1
+    fits = magnitude - np.uint64(negative) < np.uint64(_INT64_END)
+    return at == stop and fits, -np.int64(magnitude) if negative else np.int64(magnitude)
+
+
+@piece
+def _word(text: Any, start: int, length: int) -> Any:
+    word = np.uint64(0)
+    for offset in range(length):
+        word |= np.uint64(text[unsigned(start + offset)]) << np.uint64(8 * offset)
+    return word
+
+
+@piece
+def _hash(text: Any, start: int, stop: int) -> Any:
+    state, at = mixed(stop - start), start
+    while at + 8 <= stop:
+        state = mixed(state ^ _word(text, at, 8))
+        at += 8
+    tail = _word(text, at, stop - at)
+    if stop - start <= 5:
+        lower = np.int64(tail) | 0x2020202020 >> 8 * (5 - (stop - start))
+        tail = np.uint64(lower) if lower == _FLAGS[0] or lower == _FLAGS[1] else tail
+    return mixed(state ^ tail)
+
+
+@kernel
+def _text_keys(ends: Any, text: Any, keys: Any) -> None:
+    for cell in range(len(keys)):
+        start, stop = ends[cell], ends[cell + 1]
+        is_whole, number = _whole_number(text, start, stop) if stop > start else (True, 0)
+        keys[cell] = number if is_whole else np.int64(_hash(text, start, stop))
+
+
+@kernel
+def hash_buckets(keys: Any, n_buckets: int, buckets: Any) -> None:
+    for cell in range(len(keys)):
+        buckets[cell] = mixed(keys[cell]) % np.uint64(n_buckets)

@@ -1,0 +1,236 @@
+"""Encode NumPy and SciPy matrices: each column is one real feature.
+
+Columns are brought to unit size, so that training is stable whatever their units. The public
+weights have that scaling folded back in.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+from sklearn.utils import check_array
+
+from fieldwise.encoding.tables import as_table, has_column_names
+from fieldwise.kernels.compiling import kernel
+from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.rows import (
+    MAX_FEATURES,
+    MAX_FIELDS,
+    NO_FIELDS,
+    Rows,
+    count_features,
+    unsigned,
+)
+from fieldwise.kernels.threads import spans
+
+Matrix: TypeAlias = np.ndarray | sparse.csr_array | sparse.csr_matrix
+_MOST_CENTRED = 2048
+"""Folding centres into the weights takes the square of this in memory."""
+
+
+def as_matrix(data: Any) -> Matrix:
+    """`data` as a dense or CSR matrix of floats, with no copy if it is one."""
+    if has_column_names(data):
+        data = np.column_stack([column.to_numpy() for column in as_table(data).columns])
+    matrix = check_array(
+        data, accept_sparse="csr", dtype=["f8", "f4"], ensure_all_finite=False, input_name="X"
+    )
+    if matrix.shape[1] > MAX_FEATURES:
+        raise ValueError(f"X has {matrix.shape[1]:,} columns, and the limit is {MAX_FEATURES:,}")
+    if sparse.issparse(matrix):
+        starts, n_entries = matrix.indptr, min(len(matrix.indices), len(matrix.data))
+        is_whole = len(starts) == matrix.shape[0] + 1 and starts[0] == 0 and starts[-1] <= n_entries
+        if not is_whole or (starts[1:] < starts[:-1]).any():
+            raise ValueError("X is a damaged sparse matrix: its indptr does not fit its entries")
+    return matrix
+
+
+@dataclass(frozen=True, eq=False)
+class MatrixEncoder:
+    """Feature i is (column i - `centres[i]`) / `scales[i]`, in the field `fields[i]`."""
+
+    fields: np.ndarray
+    field_names: list[str]
+    centres: np.ndarray
+    scales: np.ndarray
+    """0 marks a column that has held only zeros so far, and counts as 1."""
+
+    @classmethod
+    def fit(cls, matrix: Matrix, fields: Any, centre: bool) -> "MatrixEncoder":
+        """`centre` allows shifting columns, which only linear terms can make up for."""
+        n_columns = matrix.shape[1]
+        if fields is None and (sparse.issparse(matrix) or n_columns > MAX_FIELDS):
+            labels, numbers = ["x"], np.zeros(n_columns)
+        elif fields is None:
+            labels, numbers = [f"x{column}" for column in range(n_columns)], np.arange(n_columns)
+        elif np.shape(fields) != (n_columns,):
+            raise ValueError(
+                f"fields has {np.size(fields):,} items, but X has {n_columns:,} columns"
+            )
+        else:
+            distinct = np.unique(fields)
+            labels, numbers = list(map(str, distinct.tolist())), np.searchsorted(distinct, fields)
+        if len(labels) > MAX_FIELDS:
+            raise ValueError(f"there are {len(labels):,} fields, and the limit is {MAX_FIELDS:,}")
+        zeros = np.zeros(n_columns)
+        return cls(numbers.astype(np.int16), labels, zeros, zeros)._scaled_for(matrix, centre)
+
+    def extended(self, matrix: Matrix, settings: object) -> tuple["MatrixEncoder", np.ndarray]:
+        """An encoder that has scales for the columns first used in `matrix`."""
+        return self._scaled_for(matrix, centre=False), np.arange(self.n_features)
+
+    def _scaled_for(self, matrix: Matrix, centre: bool) -> "MatrixEncoder":
+        moments, ones = np.zeros((self.n_features, 3)), np.zeros(self.n_features, np.int64)
+        for span in spans(matrix.shape[0], self.chunk_rows(matrix)):
+            _, columns, values = _entries(matrix, span)
+            if values is None:
+                count_features(frozen(columns), ones)
+            else:
+                _add_moments(frozen(columns), frozen(values), moments)
+        counts, sums, squares = moments.T + ones
+        scales = np.sqrt(squares / np.maximum(1, counts))
+        if not np.isfinite(scales).all():
+            raise ValueError(f"column {np.argmax(scales)} of X holds numbers too large to square")
+        centres = self.centres.copy()
+        # Sparse columns stay sparse; the rest train far better around their means.
+        filled = np.flatnonzero((counts >= 0.9 * matrix.shape[0]) & (counts != sums) & centre)
+        if 0 < len(filled) <= _MOST_CENTRED:
+            step = -(-matrix.shape[0] // 20_000)
+            cells = matrix[::step][:, filled]
+            cells = (cells.toarray() if sparse.issparse(cells) else cells).astype(np.float64)
+            means = sums[filled] / matrix.shape[0]
+            # A sample, since the sums of squares lose the spread of a column such as a time stamp.
+            spreads = np.sqrt(np.mean((cells - means) ** 2, axis=0))
+            shifted = (np.abs(means) > 0.3 * spreads) & (spreads > 1e-12 * scales[filled])
+            shifted &= np.ptp(cells, axis=0) > 0
+            centres[filled[shifted]], scales[filled[shifted]] = means[shifted], spreads[shifted]
+        return replace(self, centres=centres, scales=np.where(self.scales > 0, self.scales, scales))
+
+    @property
+    def n_features(self) -> int:
+        return len(self.fields)
+
+    @property
+    def n_columns(self) -> int:
+        return len(self.fields)
+
+    @cached_property
+    def multipliers(self) -> np.ndarray:
+        return 1 / np.where(self.scales > 0, self.scales, 1)
+
+    @cached_property
+    def centred(self) -> np.ndarray:
+        return np.flatnonzero(self.centres)
+
+    @cached_property
+    def _is_identity(self) -> bool:
+        return bool((self.multipliers == 1).all())
+
+    def names(self) -> list[str]:
+        return [f"x{column}" for column in range(self.n_features)]
+
+    def describe(self) -> dict[str, str]:
+        counts = np.bincount(self.fields).tolist()
+        readings = [f"{count:,} real values" if count > 1 else "a real value" for count in counts]
+        return dict(zip(self.field_names, readings, strict=True))
+
+    def prepare(self, data: Any) -> Matrix:
+        return as_matrix(data)
+
+    def encode(self, matrix: Matrix, with_fields: bool, n_threads: int = 1) -> Rows:
+        return self.encode_span(matrix, (0, matrix.shape[0]), with_fields)
+
+    def encode_span(self, matrix: Matrix, span: tuple[int, int], with_fields: bool) -> Rows:
+        starts, features, values = _entries(matrix, span, self.centres, self.centred)
+        if not self._is_identity:
+            values = self.multipliers[features] * (1 if values is None else values)
+        if values is not None:
+            with np.errstate(over="ignore"):  # an infinite value gives a score that is refused
+                values = values.astype(np.float32)
+        features = np.require(features, np.int32, ["C", "W"])
+        fields = NO_FIELDS
+        if with_fields and not _is_regular(starts, features, self.fields, len(self.field_names)):
+            fields = self.fields[features]
+        return Rows(starts, features, values, fields)
+
+    def chunk_rows(self, matrix: Matrix) -> int:
+        """Rows whose entries stay in the cache between checking and scoring."""
+        per_row = matrix.nnz / matrix.shape[0] if sparse.issparse(matrix) else matrix.shape[1]
+        return int((1 << 18) / max(1, per_row))
+
+
+def _entries(
+    matrix: Matrix,
+    span: tuple[int, int],
+    centres: np.ndarray | None = None,
+    centred: np.ndarray | tuple[()] = (),
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """The checked (starts, columns, values) of some rows; values are None if all are 1."""
+    first, stop = span
+    if isinstance(matrix, np.ndarray):
+        cells = matrix[first:stop] - centres if len(centred) else matrix[first:stop]
+        used = cells != 0
+        starts = np.concatenate([[0], np.cumsum(used.sum(axis=1))])
+        columns = np.broadcast_to(np.arange(cells.shape[1], dtype=np.int32), cells.shape)[used]
+        values = cells[used]
+    else:
+        entries = slice(matrix.indptr[first], matrix.indptr[stop])
+        starts = matrix.indptr[first : stop + 1].astype(np.int64) - entries.start
+        columns, values = matrix.indices[entries], matrix.data[entries]
+    n_outside, n_unsorted, n_not_one = _survey(
+        starts, frozen(columns), frozen(values), matrix.shape[1]
+    )
+    if n_outside:
+        raise ValueError("X is a damaged sparse matrix: an index lies outside its columns")
+    if n_not_one and not np.isfinite(values).all():
+        entry = np.argmin(np.isfinite(values))
+        raise ValueError(
+            f"X holds {'NaN' if np.isnan(values[entry]) else 'infinity'} at "
+            f"[{first + np.searchsorted(starts, entry, 'right') - 1}, {columns[entry]}]. A matrix "
+            "must be finite; pass a data frame to have missing cells handled"
+        )
+    if n_unsorted or (len(centred) and sparse.issparse(matrix)):
+        shape = (stop - first, matrix.shape[1])
+        tidy = sparse.csr_array((values, columns, starts), shape, dtype=np.float64, copy=True)
+        tidy.sum_duplicates()
+        if len(centred):
+            tidy = tidy - sparse.csr_array(np.ones((shape[0], 1))) @ sparse.csr_array([centres])
+        return tidy.indptr.astype(np.int64), tidy.indices, tidy.data
+    return starts, columns, values if n_not_one else None
+
+
+@kernel
+def _survey(starts: Any, columns: Any, values: Any, n_columns: int) -> tuple[int, int, int]:
+    """Count entries out of range, out of order or repeated, and other than 1, at memory speed."""
+    n_outside = n_unsorted = n_not_one = 0
+    for entry in range(len(columns)):
+        n_outside += bool(unsigned(columns[entry]) >= unsigned(n_columns))
+        n_not_one += values[entry] != 1
+    for entry in range(len(columns) - 1):
+        n_unsorted += columns[entry] >= columns[entry + 1]
+    for row in range(1, len(starts) - 1):
+        if starts[row - 1] < starts[row] < len(columns):
+            n_unsorted -= columns[starts[row] - 1] >= columns[starts[row]]
+    return n_outside, n_unsorted, n_not_one
+
+
+@kernel
+def _is_regular(starts: Any, features: Any, fields: Any, n_fields: int) -> bool:
+    for row in range(len(starts) - 1):
+        if starts[row + 1] - starts[row] != n_fields:
+            return False
+        for field in range(n_fields):
+            if fields[unsigned(features[unsigned(starts[row] + field)])] != field:
+                return False
+    return True
+
+
+@kernel
+def _add_moments(columns: Any, values: Any, moments: Any) -> None:
+    for entry in range(len(columns)):
+        column, value = unsigned(columns[entry]), np.float64(values[entry])
+        moments[column, 0] += value != 0
+        moments[column, 1] += value
+        moments[column, 2] += value * value
