@@ -1,0 +1,107 @@
+"""The container of a model file: nested JSON and arrays in one checksummed safetensors file."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from fieldwise.atomic import replacing
+
+FORMAT_VERSION = 1
+
+
+class ModelFileError(ValueError):
+    """A file that is no model, or a damaged one."""
+
+
+def write_archive(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
+    """Save dicts, lists, JSON's scalars, NumPy arrays and Arrow arrays of ids."""
+    tensors: dict[str, np.ndarray] = {}
+    text = json.dumps(_packed(content, "", tensors))
+    metadata = {
+        "fieldwise_format": str(FORMAT_VERSION),
+        "content": text,
+        "checksum": _checksum(text, tensors),
+    }
+    with replacing(path) as draft:
+        try:
+            save_file(tensors, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write {path}: {error}") from None
+
+
+def read_archive(path: str | os.PathLike[str]) -> dict[str, Any]:
+    if not Path(path).is_file():
+        problem = "it is a folder" if Path(path).is_dir() else "there is no such file"
+        raise FileNotFoundError(f"cannot load {path}: {problem}")
+    try:
+        with safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            _check_version(path, metadata.get("fieldwise_format"))
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, TypeError) as error:
+        raise ModelFileError(f"{path} is damaged, or is not a fieldwise model: {error}") from None
+    if metadata.get("checksum") != _checksum(metadata.get("content", ""), tensors):
+        raise ModelFileError(f"{path} is damaged: its content does not match its checksum")
+    return _unpacked(json.loads(metadata["content"]), tensors)
+
+
+def _check_version(path: str | os.PathLike[str], version: str | None) -> None:
+    if version is None:
+        raise ModelFileError(f"{path} is a safetensors file, but not a fieldwise model")
+    if version != str(FORMAT_VERSION):
+        raise ModelFileError(
+            f"{path} has model format {version}, and this fieldwise reads format "
+            f"{FORMAT_VERSION}: upgrade fieldwise"
+        )
+
+
+def _checksum(text: str, tensors: dict[str, np.ndarray]) -> str:
+    checksum = zlib.crc32(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name}{tensor.dtype}{tensor.shape}".encode(), checksum)
+        checksum = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, checksum)
+    return f"{checksum:08x}"
+
+
+def _packed(value: Any, name: str, tensors: dict[str, np.ndarray]) -> Any:
+    """`value` as JSON, with each array replaced by the name of its tensor."""
+    if isinstance(value, dict | list | tuple):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        packed = {key: _packed(item, f"{name}/{key}".lstrip("/"), tensors) for key, item in items}
+        return packed if isinstance(value, dict) else list(packed.values())
+    if isinstance(value, pa.Array):
+        if value.type == pa.int64():
+            return {"$integers": _packed(value.to_numpy(), name, tensors)}
+        ends = np.frombuffer(value.buffers()[1], np.int64, len(value) + 1, 8 * value.offset)
+        text = np.frombuffer(value.buffers()[2], np.uint8)[ends[0] : ends[-1]]
+        return {"$texts": _packed({"offsets": ends - ends[0], "utf8": text}, name, tensors)}
+    if isinstance(value, np.ndarray):
+        tensors[name] = np.ascontiguousarray(value)
+        return {"$tensor": name}
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _unpacked(value: Any, tensors: dict[str, np.ndarray]) -> Any:
+    if isinstance(value, list):
+        return [_unpacked(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    items = {key: _unpacked(item, tensors) for key, item in value.items()}
+    if "$tensor" in items:
+        return tensors[items["$tensor"]]
+    if "$integers" in items:
+        return pa.array(items["$integers"], pa.int64())
+    if "$texts" in items:
+        offsets, text = items["$texts"]["offsets"].astype(np.int64), items["$texts"]["utf8"]
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+        texts = pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+        texts.validate(full=True)
+        return texts
+    return items

@@ -1,0 +1,137 @@
+"""Losses and their links, each written once for every model and solver.
+
+With score s and target y, kernels minimise
+
+    logistic   log(1 + exp(s)) - y s            y is 0 or 1
+    softmax    log Σ exp(s_c) - s_y             y is a class number
+    squared    (s - y)² / 2                     y is standardised
+    poisson    exp(s) - y s + y log(y) - y      y is divided by its mean
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numba import float32
+from scipy.special import expit, softmax
+
+from fieldwise.kernels.compiling import kernel, piece
+
+LOSSES = ("logistic", "softmax", "squared", "poisson")
+LOGISTIC, SOFTMAX, SQUARED, POISSON = range(4)
+
+
+@piece
+def loss_and_gradient(code: int, scores: Any, target: Any) -> Any:
+    """Return one row's loss, and overwrite its `scores` with d loss / d score."""
+    score, one = scores[0], float32(1)
+    if code == LOGISTIC:
+        odds = math.exp(-abs(score))
+        scores[0] = (one if score >= 0 else odds) / (one + odds) - target
+        return math.log(one + odds) + (score if score >= 0 else float32(0)) - target * score
+    if code == SQUARED:
+        scores[0] = score - target
+        return float32(0.5) * scores[0] * scores[0]
+    if code == POISSON:
+        scores[0] = math.exp(score if score < 40 else float32(40)) - target
+        return scores[0] + target * (math.log(target) - score) if target > 0 else scores[0]
+    for output in range(len(scores)):
+        score = scores[output] if scores[output] > score else score
+    margin, mass = score - scores[int(target)], score - score
+    for output in range(len(scores)):
+        scores[output] = math.exp(scores[output] - score)
+        mass += scores[output]
+    for output in range(len(scores)):
+        scores[output] /= mass
+    scores[int(target)] -= one
+    return margin + math.log(mass)
+
+
+@kernel
+def _row_losses(code: int, scores: Any, targets: Any, losses: Any) -> None:
+    for row in range(len(targets)):
+        losses[row] = loss_and_gradient(code, scores[row], targets[row])
+
+
+@dataclass(frozen=True)
+class Link:
+    """A loss, and the map `offset + scale * s` from the kernels' scores to the users' raw scores.
+
+    Training on targets of unit size is what lets one default step and penalty suit all data.
+    """
+
+    loss: str
+    n_outputs: int = 1
+    offset: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def for_targets(cls, loss: str, y: np.ndarray, weights: np.ndarray | None) -> "Link":
+        """The link under which the real targets `y` have unit size."""
+        size = float(np.abs(y).max()) or 1.0  # so that no sum or square overflows
+        mean = float(np.average(y / size, weights=weights))
+        if loss == "poisson":
+            return cls(loss, offset=math.log(mean * size))
+        spread = math.sqrt(np.average((y / size - mean) ** 2, weights=weights))
+        return cls(loss, offset=mean * size, scale=size * (spread if spread > 1e-14 else 1))
+
+    @property
+    def code(self) -> int:
+        return LOSSES.index(self.loss)
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.loss in ("logistic", "softmax")
+
+    @property
+    def reported_name(self) -> str:
+        names = {"squared": "mean squared error", "poisson": "Poisson deviance"}
+        return names.get(self.loss, "log loss")
+
+    def unit_targets(self, y: np.ndarray) -> np.ndarray:
+        """Targets as the kernels see them."""
+        if self.loss == "poisson":
+            return y / math.exp(self.offset)
+        return (y - self.offset) / self.scale if self.loss == "squared" else y.astype(np.float64)
+
+    def best_constant(self, targets: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+        """The kernel scores that best fit unit `targets` when nothing else is known."""
+        if not self.is_classifier:
+            return np.zeros(1)
+        counts = np.bincount(targets.astype(np.intp), weights, minlength=max(2, self.n_outputs))
+        logs = np.log(np.where(counts > 0, counts, 0.5))
+        return logs[1:] - logs[0] if self.loss == "logistic" else logs - logs.mean()
+
+    def constant_slope_square(self, targets: np.ndarray, weights: np.ndarray) -> float:
+        """The mean of |d loss / d score|² at the best constant."""
+        if not self.is_classifier:
+            return float(np.average((targets - (self.loss == "poisson")) ** 2, weights=weights))
+        shares = np.bincount(targets.astype(np.intp), weights, minlength=2) + 0.5
+        impurity = 1 - float(np.sum((shares / shares.sum()) ** 2))
+        return impurity / 2 if self.loss == "logistic" else impurity
+
+    def raw_scores(self, scores: np.ndarray) -> np.ndarray:
+        return self.offset + self.scale * scores.astype(np.float64)
+
+    def predictions(self, scores: np.ndarray) -> np.ndarray:
+        """Expected values (n,) or class probabilities (n, classes), from kernel scores."""
+        raw = self.raw_scores(scores)
+        if self.loss == "logistic":
+            positive = expit(raw[:, 0])
+            return np.column_stack([1 - positive, positive])
+        if self.loss == "softmax":
+            return softmax(raw, axis=1)
+        return np.exp(np.minimum(raw[:, 0], 700)) if self.loss == "poisson" else raw[:, 0]
+
+    def row_losses(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        """The kernels' loss of each row."""
+        losses = np.empty(len(targets))
+        _row_losses(self.code, np.array(scores, "f8", order="C"), targets.astype("f8"), losses)
+        return losses
+
+    def reported(self, mean_loss: float) -> float:
+        """A mean kernel loss as users know it: log loss, squared error or Poisson deviance."""
+        if self.loss == "poisson":
+            return 2 * math.exp(self.offset) * mean_loss
+        return 2 * self.scale * self.scale * mean_loss if self.loss == "squared" else mean_loss

@@ -1,0 +1,65 @@
+"""The score of encoded rows: intercept, linear terms and one interaction term."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fieldwise.kernels.compiling import Compiled, piece, specialised
+from fieldwise.kernels.rows import Rows, unsigned, value_at
+from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.vectors import prefetch
+from fieldwise.model.terms import TERMS
+from fieldwise.model.terms.base import Rule, Span, cell_size, coming_unit, unit_at
+from fieldwise.model.weights import Weights
+
+_CHUNK_COST = 2_000_000
+"""A few milliseconds of work: enough to hide a call, and short enough for Ctrl-C."""
+
+
+def row_scorer(kind: str, width: int, rule: Rule | None) -> Compiled:
+    """Build the piece that scores one row for one output, in training and after it."""
+    interactions, cell = TERMS[kind].forward(width, rule), cell_size(rule)
+
+    @piece
+    def score_row(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
+        cells = tables.features.cells
+        score = tables.shared.cells[unsigned(output * cell)]
+        for entry in range(span.start, span.stop):
+            prefetch(cells, coming_unit(rows, entry, span, tables, output) * cell)
+            weight = cells[unsigned(unit_at(rows, entry, tables, output) * cell)]
+            score += weight * value_at(rows.values, entry)
+        return score + interactions(rows, span, tables, output, scratch)
+
+    return score_row
+
+
+@specialised
+def score_rows(kind: str, width: int) -> Callable[..., None]:
+    score_row = row_scorer(kind, width, None)
+
+    def run(rows: Any, first: int, stop: int, tables: Any, scratch: Any, scores: Any) -> None:
+        for row in range(first, stop):
+            start, end = rows.starts[row], rows.starts[row + 1]
+            span = Span(start, end, end - start)
+            for output in range(tables.n_outputs):
+                scores[row, output] = score_row(rows, span, tables, output, scratch)
+
+    return run
+
+
+def rows_per_chunk(weights: Weights, rows: Rows) -> int:
+    return max(1, int(_CHUNK_COST / weights.row_cost(rows)))
+
+
+def score(weights: Weights, rows: Rows, n_threads: int = 1) -> np.ndarray:
+    """Float32 scores (rows, outputs)."""
+    term, tables = weights.term, weights.tables()
+    run = score_rows(weights.kind, term.width)
+    scores = np.empty((rows.n_rows, weights.n_outputs), np.float32)
+
+    def score_span(span: tuple[int, int]) -> None:
+        run(rows, *span, tables, term.new_scratch(weights.n_outputs), scores)
+
+    run_all(score_span, spans(rows.n_rows, rows_per_chunk(weights, rows)), n_threads)
+    return scores

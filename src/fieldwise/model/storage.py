@@ -1,0 +1,103 @@
+"""A model as the content of an archive, and back, checked before any kernel sees it."""
+
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from fieldwise.encoding.matrix_encoder import MatrixEncoder
+from fieldwise.encoding.numbers import READINGS
+from fieldwise.encoding.parts import PARTS, Bins, Hashed, Part, Quantity
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.model.losses import LOSSES, Link
+from fieldwise.model.model import Encoder, Model
+from fieldwise.model.terms import TERMS
+from fieldwise.model.terms.poly2 import split_keys
+from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
+
+
+def model_content(model: Model) -> dict[str, Any]:
+    weights, encoder = model.weights, model.encoder
+    if isinstance(encoder, TableEncoder):
+        parts = [{"type": type(part).__name__, **_members(part)} for part in encoder.parts]
+        encoding = {"parts": parts}
+    else:
+        encoding = _members(encoder)
+    return {
+        "link": asdict(model.link),
+        "encoder": encoding,
+        "weights": {
+            "kind": weights.kind,
+            "n_factors": weights.n_factors,
+            "pair_keys": weights.pairs.keys(),
+            **weights.arrays(),
+        },
+    }
+
+
+def model_from(content: dict[str, Any]) -> Model:
+    """Raises `ValueError`, `KeyError` or `TypeError` if the content is not a whole model."""
+    link = Link(**content["link"])
+    require(link.loss in LOSSES and np.isfinite([link.offset, link.scale]).all(), "the link")
+    require(link.n_outputs > 2 if link.loss == "softmax" else link.n_outputs == 1, "the link")
+    encoder = _encoder_from(content["encoder"])
+    return Model(encoder, _weights_from(content["weights"], encoder, link.n_outputs), link)
+
+
+def require(holds: Any, subject: str) -> None:
+    if not holds:
+        raise ValueError(f"{subject} does not fit the rest of the model")
+
+
+def _members(instance: Any) -> dict[str, Any]:
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+
+
+def _encoder_from(content: dict[str, Any]) -> Encoder:
+    if "parts" in content:
+        encoder = TableEncoder([_part_from(dict(part)) for part in content["parts"]])
+        require(encoder.parts and (np.diff(encoder.part_fields) >= 0).all(), "the list of columns")
+        return encoder
+    matrix = MatrixEncoder(**content)
+    shape = (matrix.n_features,)
+    require(matrix.fields.shape == matrix.centres.shape == matrix.scales.shape == shape, "scaling")
+    require(matrix.fields.dtype == np.int16 and matrix.fields.min() >= 0, "fields")
+    require(matrix.fields.max() < len(matrix.field_names), "fields")
+    return matrix
+
+
+def _part_from(content: dict[str, Any]) -> Part:
+    part = PARTS[content.pop("type")](**content)
+    subject = f"column {part.column!r}"
+    require(not isinstance(part, Quantity) or part.reading in READINGS, subject)
+    require(not isinstance(part, Bins) or part.edges.ndim == 1, subject)
+    require(
+        not isinstance(part, Hashed) or (type(part.n_buckets) is int and part.n_buckets > 0),
+        subject,
+    )
+    return part
+
+
+def _weights_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> Weights:
+    n_factors, n_fields = content["n_factors"], len(encoder.field_names)
+    term = TERMS[content["kind"]](n_factors, n_fields)
+    require(type(n_factors) is int and term.has_factors <= n_factors <= MAX_FACTORS, "n_factors")
+    keys = content["pair_keys"]
+    first, second = split_keys(keys)
+    require(keys.dtype == np.int64 and keys.ndim == 1, "pair_keys")
+    require(((first >= 0) & (first < second) & (second < encoder.n_features)).all(), "pair_keys")
+    pairs = KeyIndex(keys)
+    shapes = {
+        "intercept": (n_outputs,),
+        "shared": (n_outputs, len(term.initial_shared())),
+        "linear": (encoder.n_features, n_outputs),
+        "vectors": (encoder.n_features, n_outputs, term.stride),
+        "pair_weights": (pairs.n_keys, n_outputs),
+    }
+    for name, shape in shapes.items():
+        require(content[name].shape == shape and content[name].dtype == np.float32, name)
+    arrays = {name: aligned_copy(content[name]) for name in shapes}
+    weights = Weights(content["kind"], n_factors, n_fields, pairs=pairs, **arrays)
+    require(weights.are_finite(), "a weight that is not finite")
+    return weights

@@ -1,0 +1,176 @@
+"""What every interaction term supplies, and the arguments of its compiled pieces.
+
+Parameters come in three *blocks*: one item per feature, one per pair of features, and one that
+all rows share. Each item has, for each output (class), a *cell* that starts with its scalar
+weight, and a run of `stride` numbers in `vectors`: a feature's factors, or the shared field
+weights. Item i of output c is *unit* `i * n_outputs + c`.
+
+A term is two pieces. `forward(rows, span, tables, output, scratch)` returns its part of the score
+and leaves in `scratch` what `backward(rows, span, tables, output, scratch, slope, steps)` needs
+to hand each parameter's gradient, for d loss / d score = `slope`, to the update rule.
+"""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numba import float32
+
+from fieldwise.kernels.compiling import Compiled, piece
+from fieldwise.kernels.rows import feature_at
+from fieldwise.kernels.vectors import aligned_zeros, padded_width
+
+NO_FLOATS = np.empty(0, np.float32)
+
+
+class Block(NamedTuple):
+    """Flat float32 arrays."""
+
+    cells: np.ndarray
+    vectors: np.ndarray = NO_FLOATS
+    weight_duals: np.ndarray = NO_FLOATS
+    vector_duals: np.ndarray = NO_FLOATS
+    """The duals are for an update rule that keeps a number beside each parameter."""
+
+
+class Tables(NamedTuple):
+    """All parameters, as kernels take them."""
+
+    features: Block
+    pairs: Block
+    shared: Block
+    pair_slots: np.ndarray
+    n_outputs: int
+    n_fields: int
+    stride: int
+
+
+class Span(NamedTuple):
+    """The entries of one row."""
+
+    start: int
+    stop: int
+    ahead: int
+    """Added to an entry, gives the matching entry of a coming row, to prefetch."""
+
+
+class Scratch(NamedTuple):
+    """One thread's working memory: for each output, `size` floats and `n_addresses` integers."""
+
+    floats: np.ndarray
+    addresses: np.ndarray
+    size: int
+    n_addresses: int
+
+
+class Factors(NamedTuple):
+    """Some features' unpadded factors for one output, and their fields."""
+
+    factors: np.ndarray
+    fields: np.ndarray
+
+
+class Rule(NamedTuple):
+    """How a gradient solver changes parameters."""
+
+    step_weight: Compiled
+    """(block, unit, gradient, steps): update the scalar weight."""
+    pace: Compiled
+    """(block, unit, squared norm of the vector's gradient, steps) -> pace"""
+    step_vector: Compiled
+    """(block, position, current vector, gradient, pace): update a stretch of the vector."""
+    is_descent: bool
+    """Whether a pace is (rate, kept), and the step `kept * vector - rate * gradient`."""
+
+
+CELL = 4
+"""Floats in a cell during training: the weight, then the rule's own numbers."""
+
+
+def cell_size(rule: Rule | None) -> int:
+    return CELL if rule else 1
+
+
+@piece
+def unit_at(rows: Any, entry: int, tables: Any, output: int) -> int:
+    return feature_at(rows.features, entry) * tables.n_outputs + output
+
+
+@piece
+def coming_unit(rows: Any, entry: int, span: Any, tables: Any, output: int) -> int:
+    ahead = entry + span.ahead
+    return unit_at(rows, ahead if ahead < len(rows.features) else entry, tables, output)
+
+
+@dataclass(frozen=True)
+class Term:
+    """No interactions: the linear model."""
+
+    n_factors: int
+    n_fields: int
+
+    has_factors: ClassVar[bool] = False
+    has_pairs: ClassVar[bool] = False
+    uses_fields: ClassVar[bool] = False
+
+    @staticmethod
+    def default_factors(n_fields: int) -> int:
+        return 16
+
+    @property
+    def width(self) -> int:
+        """Lanes of one factor vector; those past `n_factors` stay zero."""
+        return padded_width(self.n_factors) if self.has_factors else 0
+
+    @property
+    def stride(self) -> int:
+        """Floats of factors per feature and output."""
+        return self.width
+
+    def factors_in(self, vectors: np.ndarray) -> np.ndarray:
+        """The factors without their padding, as a view of `vectors` (..., stride)."""
+        return vectors[..., : self.n_factors]
+
+    def initial_shared(self) -> np.ndarray:
+        """The shared vector of one output before training."""
+        return np.zeros(0, np.float32)
+
+    def field_weights_in(self, shared: np.ndarray) -> np.ndarray | None:
+        return None
+
+    def pair_strengths(self, left: Factors, right: Factors, shared: np.ndarray) -> np.ndarray:
+        """The coefficient of xᵢxⱼ that the factors give, for each left i and right j."""
+        return np.zeros((len(left.fields), len(right.fields)))
+
+    def scratch_sizes(self) -> tuple[int, int]:
+        """Floats, a multiple of `width`, and addresses that one output needs."""
+        return 0, 0
+
+    def new_scratch(self, n_outputs: int) -> Scratch:
+        size, n_addresses = self.scratch_sizes()
+        floats = aligned_zeros((n_outputs * size,))
+        return Scratch(floats, np.zeros(n_outputs * n_addresses, np.int64), size, n_addresses)
+
+    def cost(self, row_length: float) -> float:
+        """Rough vector operations per row and output, to size chunks of work."""
+        return row_length * (1 + self.stride / 16)
+
+    @staticmethod
+    def forward(width: int, rule: Rule | None) -> Compiled:
+        """Build the forward piece: for training by `rule`, or for scoring alone."""
+
+        @piece
+        def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
+            return float32(0)
+
+        return forward
+
+    @staticmethod
+    def backward(width: int, rule: Rule) -> Compiled:
+        @piece
+        def backward(
+            rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+        ) -> None:
+            pass
+
+        return backward

@@ -1,0 +1,67 @@
+"""FM (Rendle 2010): Σ over i<j of ⟨vᵢ, vⱼ⟩xᵢxⱼ = (|S|² − Σ|vᵢxᵢ|²) / 2, with S = Σ vᵢxᵢ.
+
+The gradient for vᵢ is xᵢ(S − vᵢxᵢ). A feature's factors are one vector, kept in registers.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import float32
+
+from fieldwise.kernels.compiling import Compiled, piece
+from fieldwise.kernels.rows import value_at
+from fieldwise.kernels.vectors import LINE, filled, load, prefetch, store, total
+from fieldwise.model.terms.base import Factors, Rule, Term, coming_unit, unit_at
+
+
+class FM(Term):
+    has_factors = True
+
+    def pair_strengths(self, left: Factors, right: Factors, shared: np.ndarray) -> np.ndarray:
+        return left.factors @ right.factors.T
+
+    def scratch_sizes(self) -> tuple[int, int]:
+        return 2 * self.width, 0
+
+    @staticmethod
+    def forward(width: int, rule: Rule | None) -> Compiled:
+        @piece
+        def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
+            vectors = tables.features.vectors
+            summed, pairs = filled(0, width), filled(0, width)
+            for entry in range(span.start, span.stop):
+                coming = coming_unit(rows, entry, span, tables, output) * width
+                for line in range(0, width, LINE):
+                    prefetch(vectors, coming + line)
+                at = unit_at(rows, entry, tables, output) * width
+                own = load(vectors, at, width) * value_at(rows.values, entry)
+                pairs += own * summed  # pairs with earlier entries: no large squares to cancel
+                summed += own
+            store(scratch.floats, output * scratch.size, summed)
+            store(scratch.floats, output * scratch.size + width, pairs)
+            return total(pairs)
+
+        return forward
+
+    @staticmethod
+    def backward(width: int, rule: Rule) -> Compiled:
+        pace_for, step_vector = rule.pace, rule.step_vector
+
+        @piece
+        def backward(
+            rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+        ) -> None:
+            block = tables.features
+            summed = load(scratch.floats, output * scratch.size, width)
+            pairs = load(scratch.floats, output * scratch.size + width, width)
+            # The mean of |S - vᵢxᵢ|² over the row.
+            length = float32(span.stop - span.start)
+            norm = abs(total(summed * summed * (length - float32(1)) - pairs * 2)) / length
+            for entry in range(span.start, span.stop):
+                unit, value = unit_at(rows, entry, tables, output), value_at(rows.values, entry)
+                own = load(block.vectors, unit * width, width)
+                gradient = (summed - own * value) * (slope * value)
+                pace = pace_for(block, unit, norm * (slope * value) ** 2, steps.interactions)
+                step_vector(block, unit * width, own, gradient, pace)
+
+        return backward

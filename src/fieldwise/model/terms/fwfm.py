@@ -1,0 +1,155 @@
+"""FwFM (Pan et al. 2018): Σ over i<j of r[f(i), f(j)]⟨vᵢ, vⱼ⟩xᵢxⱼ, with r symmetric.
+
+Let E[f] = Σ vᵢxᵢ over the row's features in field f, Q[f] = Σ |vᵢxᵢ|², and M = r E. Then
+
+    score = Σ (⟨E[f], M[f]⟩ − r[f, f] Q[f]) / 2
+    gradient for vᵢ = xᵢ(M[f(i)] − r[f(i), f(i)] vᵢxᵢ)
+    gradient for r[f, g] = ⟨E[f], E[g]⟩, and (|E[f]|² − Q[f]) / 2 for r[f, f]
+
+r is the shared vector, with rows padded to whole cache lines. Scratch holds E, M, Q lane by lane,
+E transposed, then the gradient of r.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import float32
+
+from fieldwise.kernels.compiling import Compiled, piece
+from fieldwise.kernels.rows import field_at, unsigned, value_at
+from fieldwise.kernels.vectors import LINE, filled, load, prefetch, store, total
+from fieldwise.model.terms.base import Factors, Rule, Term, coming_unit, unit_at
+
+
+@piece
+def _padded(n_fields: int) -> int:
+    return (n_fields + LINE - 1) // LINE * LINE
+
+
+class FwFM(Term):
+    has_factors = True
+    uses_fields = True
+
+    @property
+    def _padded_fields(self) -> int:
+        return _padded.py_func(self.n_fields)  # type: ignore[attr-defined]
+
+    def initial_shared(self) -> np.ndarray:
+        shared = np.zeros(self.n_fields * self._padded_fields, np.float32)
+        self.field_weights_in(shared)[:] = 1  # start as an FM
+        return shared
+
+    def field_weights_in(self, shared: np.ndarray) -> np.ndarray:
+        by_field = shared.reshape(*shared.shape[:-1], self.n_fields, self._padded_fields)
+        return by_field[..., : self.n_fields]
+
+    def pair_strengths(self, left: Factors, right: Factors, shared: np.ndarray) -> np.ndarray:
+        by_fields = self.field_weights_in(shared)[np.ix_(left.fields, right.fields)]
+        return by_fields * (left.factors @ right.factors.T)
+
+    def scratch_sizes(self) -> tuple[int, int]:
+        return (4 * self.width + self.n_fields) * self._padded_fields, 0
+
+    def cost(self, row_length: float) -> float:
+        return (row_length + self.n_fields**2 / 4) * (1 + self.width / 16)
+
+    @staticmethod
+    def forward(width: int, rule: Rule | None) -> Compiled:
+        @piece
+        def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
+            vectors, weights, floats = (
+                tables.features.vectors,
+                tables.shared.vectors,
+                scratch.floats,
+            )
+            n_fields, padded = tables.n_fields, _padded(tables.n_fields)
+            sums = output * scratch.size
+            mixes, squares = sums + padded * width, sums + 2 * padded * width
+            for field in range(n_fields):
+                store(floats, sums + field * width, filled(0, width))
+                store(floats, squares + field * width, filled(0, width))
+            for entry in range(span.start, span.stop):
+                coming = coming_unit(rows, entry, span, tables, output) * width
+                for line in range(0, width, LINE):
+                    prefetch(vectors, coming + line)
+                own = load(vectors, unit_at(rows, entry, tables, output) * width, width)
+                own *= value_at(rows.values, entry)
+                at = field_at(rows.fields, entry, span.start) * width
+                store(floats, sums + at, load(floats, sums + at, width) + own)
+                store(floats, squares + at, load(floats, squares + at, width) + own * own)
+            score = filled(0, width)
+            for field in range(n_fields):
+                row, at = (output * n_fields + field) * padded, field * width
+                even, odd = filled(0, width), filled(0, width)
+                # Two sums hide the latency of one; the padding makes an odd count safe.
+                for other in range(0, n_fields, 2):
+                    pair = sums + other * width
+                    even += load(floats, pair, width) * weights[unsigned(row + other)]
+                    odd += load(floats, pair + width, width) * weights[unsigned(row + other + 1)]
+                store(floats, mixes + at, even + odd)
+                score += load(floats, sums + at, width) * (even + odd)
+                score -= load(floats, squares + at, width) * weights[unsigned(row + field)]
+            return float32(0.5) * total(score)
+
+        return forward
+
+    @staticmethod
+    def backward(width: int, rule: Rule) -> Compiled:
+        pace_for, step_vector = rule.pace, rule.step_vector
+
+        @piece
+        def step_field_weights(
+            tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+        ) -> None:
+            floats, n_fields, padded = scratch.floats, tables.n_fields, _padded(tables.n_fields)
+            sums = output * scratch.size
+            squares, columns = sums + 2 * padded * width, sums + 3 * padded * width
+            gradients, size = sums + 4 * padded * width, n_fields * padded
+            for field in range(n_fields):
+                for lane in range(width):
+                    number = floats[unsigned(sums + field * width + lane)]
+                    floats[unsigned(columns + lane * padded + field)] = number
+            for field in range(n_fields):
+                row = gradients + field * padded
+                for others in range(0, padded, LINE):
+                    dots = filled(0, LINE)
+                    for lane in range(width):
+                        number = floats[unsigned(sums + field * width + lane)]
+                        dots += load(floats, columns + lane * padded + others, LINE) * number
+                    store(floats, row + others, dots)
+                alone = total(load(floats, squares + field * width, width))
+                floats[unsigned(row + field)] = float32(0.5) * (
+                    floats[unsigned(row + field)] - alone
+                )
+            norm = filled(0, LINE)
+            for at in range(0, size, LINE):
+                norm += load(floats, gradients + at, LINE) * load(floats, gradients + at, LINE)
+            # One pace for the whole matrix keeps it symmetric.
+            pace = pace_for(tables.shared, output, total(norm) * slope * slope, steps)
+            for at in range(0, size, LINE):
+                current = load(tables.shared.vectors, output * size + at, LINE)
+                gradient = load(floats, gradients + at, LINE) * slope
+                step_vector(tables.shared, output * size + at, current, gradient, pace)
+
+        @piece
+        def backward(
+            rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+        ) -> None:
+            block, n_fields, padded = tables.features, tables.n_fields, _padded(tables.n_fields)
+            mixes = output * scratch.size + padded * width
+            for entry in range(span.start, span.stop):
+                field, value = (
+                    field_at(rows.fields, entry, span.start),
+                    value_at(rows.values, entry),
+                )
+                unit = unit_at(rows, entry, tables, output)
+                own = load(block.vectors, unit * width, width)
+                diagonal = (output * n_fields + field) * padded + field
+                itself = own * (tables.shared.vectors[unsigned(diagonal)] * value)
+                mix = load(scratch.floats, mixes + field * width, width)
+                gradient = (mix - itself) * (slope * value)
+                pace = pace_for(block, unit, total(gradient * gradient), steps.interactions)
+                step_vector(block, unit * width, own, gradient, pace)
+            step_field_weights(tables, output, scratch, slope, steps.shared)
+
+        return backward

@@ -1,0 +1,156 @@
+"""The parameters of a model, whatever solver fitted them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import require_memory
+from fieldwise.kernels.rows import Rows
+from fieldwise.kernels.vectors import aligned_zeros
+from fieldwise.model.terms import TERMS, Term
+from fieldwise.model.terms.base import Block, Tables
+from fieldwise.model.terms.poly2 import split_keys
+
+MAX_FACTORS = 1024
+
+
+@dataclass
+class Weights:
+    """Float32 arrays for d features, p pairs and c outputs; `terms/base.py` explains the layout."""
+
+    kind: str
+    """A key of `TERMS`."""
+    n_factors: int
+    n_fields: int
+    intercept: np.ndarray
+    """(c,)"""
+    shared: np.ndarray
+    """(c, size of the term's shared vector)"""
+    linear: np.ndarray
+    """(d, c)"""
+    vectors: np.ndarray
+    """(d, c, stride), starting on a cache line."""
+    pairs: KeyIndex
+    pair_weights: np.ndarray
+    """(p, c)"""
+
+    @classmethod
+    def zeros(
+        cls, kind: str, n_factors: int, n_fields: int, n_features: int, n_outputs: int
+    ) -> "Weights":
+        term = TERMS[kind](n_factors, n_fields)
+        require_weights_memory(term, n_features, n_outputs)
+        return cls(
+            kind,
+            n_factors if term.has_factors else 0,
+            n_fields,
+            intercept=np.zeros(n_outputs, np.float32),
+            shared=np.tile(term.initial_shared(), (n_outputs, 1)),
+            linear=np.zeros((n_features, n_outputs), np.float32),
+            vectors=aligned_zeros((n_features, n_outputs, term.stride)),
+            pairs=KeyIndex(),
+            pair_weights=np.zeros((0, n_outputs), np.float32),
+        )
+
+    @property
+    def term(self) -> Term:
+        return TERMS[self.kind](self.n_factors, self.n_fields)
+
+    @property
+    def n_features(self) -> int:
+        return len(self.linear)
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.intercept)
+
+    @property
+    def factors(self) -> np.ndarray:
+        """A view of the factors without padding: (d, c, k) or (d, c, fields, k)."""
+        return self.term.factors_in(self.vectors)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        names = ("intercept", "shared", "linear", "vectors", "pair_weights")
+        return {name: getattr(self, name) for name in names}
+
+    def tables(self) -> Tables:
+        return Tables(
+            Block(self.linear.ravel(), self.vectors.ravel()),
+            Block(self.pair_weights.ravel()),
+            Block(self.intercept, self.shared.ravel()),
+            self.pairs.slots,
+            self.n_outputs,
+            self.n_fields,
+            self.term.stride,
+        )
+
+    def row_cost(self, rows: Rows) -> float:
+        """Rough vector operations that one of `rows` takes."""
+        return self.n_outputs * (10 + self.term.cost(len(rows.features) / max(1, rows.n_rows)))
+
+    def are_finite(self) -> bool:
+        """Whether the weights are so far from overflowing that sums of their products are too."""
+        with np.errstate(all="ignore"):
+            return all(np.vdot(array, array) < 1e16 for array in self.arrays().values())
+
+    def copy(self, spare: "Weights | None" = None) -> "Weights":
+        """A copy of the numbers, in the arrays of `spare` if given; the pair index is shared."""
+        if spare is None:
+            blanks = {name: aligned_zeros(array.shape) for name, array in self.arrays().items()}
+            spare = replace(self, **blanks)  # type: ignore[arg-type]
+        for name, array in self.arrays().items():
+            getattr(spare, name)[...] = array
+        return spare
+
+    def rescaled(self, factor: float) -> "Weights":
+        """Weights whose scores are `factor` times these."""
+        scaled = self.copy()
+        for array in (scaled.intercept, scaled.linear, scaled.pair_weights):
+            array *= factor
+        scaled.vectors *= factor**0.5
+        return scaled
+
+    def renumbered(self, origins: np.ndarray) -> "Weights":
+        """A copy whose feature i has the weights of feature `origins[i]`.
+
+        Of the features with one origin, the first inherits its pairs.
+        """
+        require_weights_memory(self.term, len(origins), self.n_outputs, copies=3)
+        vectors = aligned_zeros((len(origins), *self.vectors.shape[1:]))
+        np.take(self.vectors, origins, axis=0, out=vectors, mode="clip")
+        heirs = heirs_of(origins)
+        first, second = split_keys(self.pairs.keys())
+        return replace(
+            self,
+            linear=self.linear[origins],
+            vectors=vectors,
+            pairs=KeyIndex(heirs[first] << 32 | heirs[second]),
+        )
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # Unpickled arrays may be unaligned, or read-only maps that kernels would compile anew for.
+        self.__dict__.update(state)
+        self.__dict__.update(self.copy().arrays())
+
+
+def heirs_of(origins: np.ndarray) -> np.ndarray:
+    """The first new feature that comes from each old one."""
+    return np.unique(origins, return_index=True)[1]
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = aligned_zeros(array.shape)
+    copy[...] = array
+    return copy
+
+
+def require_weights_memory(term: Term, n_features: int, n_outputs: int, copies: int = 1) -> None:
+    """Raise `MemoryError` unless `copies` of such weights fit, with a solver's own numbers."""
+    floats = n_features * (copies * (term.stride + 1) + 4) + copies * term.scratch_sizes()[0]
+    purpose = (
+        f"A model of {n_features:,} features, {term.n_fields:,} fields and {term.n_factors} factors"
+        + (f" for {n_outputs:,} classes" if n_outputs > 1 else "")
+    )
+    remedy = "Lower n_factors, raise min_frequency, set hash_size, or use model='fm'."
+    require_memory(4 * n_outputs * floats, purpose, remedy)
