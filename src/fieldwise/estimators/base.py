@@ -1,0 +1,283 @@
+"""What the classifier and the regressor share: they check their input and delegate."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.estimators import inputs
+from fieldwise.estimators.fitted import FittedAttributes
+from fieldwise.estimators.settings import check_parameters, encoding_settings
+from fieldwise.estimators.summary import Summary, summarise
+from fieldwise.estimators.targets import as_counts, as_vector, class_weights
+from fieldwise.estimators.tasks import Task
+from fieldwise.kernels.threads import thread_count
+from fieldwise.model.model import Encoder
+from fieldwise.model.terms import TERMS
+from fieldwise.progress import Progress, showing_progress
+from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.table import SOLVERS, resolved
+
+Columns = Sequence[str] | str | None
+
+_JOB_PARAMETERS = [
+    "model",
+    "solver",
+    "n_factors",
+    "max_iter",
+    "learning_rate",
+    "l1",
+    "l2",
+    "fit_linear",
+    "early_stopping",
+    "validation_fraction",
+    "eval_metric",
+]
+
+
+class FMEstimator(FittedAttributes, BaseEstimator):
+    """The parameters of `FMClassifier` and `FMRegressor`. None leaves a choice to the solver.
+
+    Parameters
+    ----------
+    model : "auto", "linear", "poly2", "fm", "ffm" or "fwfm"
+    solver : "auto", "adagrad", "ftrl" or "sgd"
+    n_factors : int
+        k, the length of a factor vector.
+    max_iter : int
+        The most epochs.
+    learning_rate : float
+        The step at the start of an epoch.
+    l1 : float
+        FTRL's L1 penalty on the summed loss: a weight stays exactly zero while the sum of its
+        gradients is smaller.
+    l2 : float
+        Adds `l2 * √n * |weights|² / 2` to the summed loss, for a feature that n rows hold.
+    fit_linear : bool
+        Whether features have linear weights. There is always an intercept.
+    early_stopping : bool
+        Whether to keep the best epoch, and to search a `learning_rate` and `l2` left at None.
+    validation_fraction : float
+        The share of rows held out for that when `fit` gets no `eval_set`.
+    eval_metric : "loss"
+        What early stopping goes by.
+    fields : array
+        For a matrix, the field of each column.
+    categorical, numeric, continuous, lists : column names
+        Read these as ids, as numbers in bins, as one real value, or as lists of ids.
+    min_frequency : int
+        Ids in fewer rows share their column's "(rare)" feature.
+    hash_size : int
+        Hash each column's ids into this many features instead of keeping a vocabulary.
+    n_jobs : int
+        Threads. A number lets gradient solvers race, so that a fit no longer repeats exactly.
+    random_state : int
+    verbose : bool
+        Show progress on standard error.
+    """
+
+    _metrics: tuple[str, ...] = ("loss",)
+    _task: Task
+    n_jobs: int | None
+    verbose: bool
+
+    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
+
+    def _new_task(self, y: np.ndarray, weights: np.ndarray, classes: Any) -> Task:
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+        """Train from scratch.
+
+        Parameters
+        ----------
+        X : table or matrix
+            A pandas, polars or Arrow table of raw columns, or a NumPy or SciPy matrix of real
+            features.
+        y : array or str
+            The targets, or the name of their column in `X`.
+        sample_weight : array, optional
+            How much each row counts against the others.
+        eval_set : (X, y) or (X, y, sample_weight), optional
+            Rows to measure each epoch on, and to stop early on. Without them, training rows are
+            held out for that, and then trained on too.
+        """
+        with showing_progress(self.verbose) as progress:
+            job, task, _ = self._job(X, y, sample_weight, eval_set, None, None, progress)
+            self._fit, self._task = SOLVERS[job.solver].fit(job), task
+        return self
+
+    def partial_fit(
+        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, classes: Any = None
+    ) -> Self:
+        """Go on training with one pass over these rows, learning the ids that are new.
+
+        A classifier whose first rows lack some classes needs all of them as `classes`. If the call
+        fails, the model stays as it was.
+        """
+        previous = self._fit if self.__sklearn_is_fitted__() else None
+        with showing_progress(self.verbose) as progress:
+            job, task, origins = self._job(
+                X, y, sample_weight, eval_set, classes, previous, progress
+            )
+            self._fit, self._task = SOLVERS[job.solver].resume(job, previous, origins), task
+        return self
+
+    def _job(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any,
+        eval_set: Any,
+        classes: Any,
+        previous: Fit | None,
+        progress: Progress,
+    ) -> tuple[Job, Task, np.ndarray]:
+        """The solver's job, the task, and the previous model's feature for each of the job's."""
+        parameters = self.get_params()
+        check_parameters(parameters, self._metrics)
+        settings, n_threads = encoding_settings(parameters), thread_count(parameters["n_jobs"])
+        X, y = inputs.split_target(X, y)
+        data = (
+            self._prepared(X, previous.model.encoder)
+            if previous
+            else inputs.first_data(X, settings)
+        )
+        y, weights = self._checked_targets(data, y, sample_weight)
+        task = self._task.continued(y, classes) if previous else self._new_task(y, weights, classes)
+        targets = task.targets(y)
+        by_class = class_weights(parameters.get("class_weight"), task.classes, targets, weights)
+        weights = _weighted(weights, by_class, targets)
+        if not (kept := weights > 0).all():
+            data, targets, weights = inputs.rows_of(data, kept), targets[kept], weights[kept]
+        if previous:
+            encoder, origins = previous.model.encoder.extended(data, settings)
+            parameters |= _continued_parameters(parameters, previous)
+        else:
+            encoder = inputs.new_encoder(data, task.hints(targets), settings, parameters, n_threads)
+            origins = np.zeros(0, np.int64)
+        with_fields = parameters["model"] in TERMS and TERMS[parameters["model"]].uses_fields
+
+        def examples(data: inputs.Data, targets: np.ndarray, weights: np.ndarray) -> Examples:
+            weights = weights / weights.max()  # so that the mean cannot overflow
+            return Examples(
+                encoder.encode(data, with_fields, n_threads), targets, weights / weights.mean()
+            )
+
+        validation = None
+        if eval_set is not None:
+            X_val, y_val, weights_val = _unpacked(eval_set)
+            try:
+                data_val = self._prepared(X_val, encoder)
+                y_val, weights_val = self._checked_targets(data_val, y_val, weights_val)
+                targets_val = task.targets(y_val)
+                weights_val = _weighted(weights_val, by_class, targets_val)
+                validation = examples(data_val, targets_val, weights_val)
+            except ValueError as error:
+                raise ValueError(f"eval_set: {error}") from None
+        job = Job(
+            **{name: parameters[name] for name in _JOB_PARAMETERS},
+            n_threads=n_threads,
+            lock_free=parameters["random_state"] is None or parameters["n_jobs"] is not None,
+            seed=int(check_random_state(parameters["random_state"]).randint(2**30)),
+            progress=progress,
+            encoder=encoder,
+            link=task.link,
+            train=examples(data, targets, weights),
+            validation=validation,
+        )
+        return resolved(job), task, origins
+
+    def _checked_targets(
+        self, data: inputs.Data, y: Any, weights: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None"
+            )
+        n_rows = data.shape[0]
+        if n_rows == 0:
+            raise ValueError("the table is empty: it has no rows")
+        y = as_vector(y, n_rows, "y")
+        if weights is None:
+            return y, np.ones(n_rows)
+        weights = as_counts(as_vector(weights, n_rows, "sample_weight"), "sample_weight")
+        if not weights.any():
+            raise ValueError("every sample_weight is zero")
+        return y, weights
+
+    def _prepared(self, X: Any, encoder: Encoder) -> inputs.Data:
+        data = encoder.prepare(X)
+        if data.shape[1] != encoder.n_columns:
+            raise ValueError(
+                f"X has {data.shape[1]} features, but {type(self).__name__} is expecting "
+                f"{encoder.n_columns} features as input"
+            )
+        return data
+
+    def _scores(self, X: Any) -> np.ndarray:
+        model = self._fitted.model
+        return model.scores(self._prepared(X, model.encoder), thread_count(self.n_jobs))
+
+    def raw_score(self, X: Any) -> np.ndarray:
+        """The model's formula before the link: (rows,), or (rows, classes) past two classes."""
+        raw = self._fitted.model.link.raw_scores(self._scores(X))
+        return raw[:, 0] if raw.shape[1] == 1 else raw
+
+    def encode(self, X: Any) -> sparse.csr_array:
+        """The rows as the features that the public weights belong to: see `encoded_names_`."""
+        encoder = self._fitted.model.encoder
+        data = self._prepared(X, encoder)
+        if isinstance(encoder, TableEncoder):
+            return encoder.encode(data, with_fields=False).to_matrix(encoder.n_features)
+        return sparse.csr_array(data)
+
+    def summary(self) -> Summary:
+        """What was fitted, how each column was read, and the validation figures."""
+        return summarise(type(self).__name__, self._fitted, self._task)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model, vocabulary and settings included, to one file for `fieldwise.load`."""
+        from fieldwise.estimators.saving import save  # it imports the estimators
+
+        save(self, path)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+def _weighted(weights: np.ndarray, by_class: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
+    if by_class is not None and not (weights := weights * by_class[targets.astype(np.intp)]).any():
+        raise ValueError("class_weight gives every row a weight of zero")
+    return weights
+
+
+def _unpacked(eval_set: Any) -> tuple[Any, Any, Any]:
+    if isinstance(eval_set, list) and len(eval_set) == 1:  # as boosting libraries take it
+        eval_set = eval_set[0]
+    if not isinstance(eval_set, tuple | list) or len(eval_set) not in (2, 3):
+        raise ValueError("eval_set must be (X, y) or (X, y, sample_weight)")
+    return *inputs.split_target(*eval_set[:2]), eval_set[2] if len(eval_set) == 3 else None
+
+
+def _continued_parameters(parameters: dict[str, Any], previous: Fit) -> dict[str, Any]:
+    """The shape of a model cannot change once it is fitted."""
+    weights = previous.model.weights
+    if parameters["model"] not in ("auto", weights.kind):
+        raise ValueError(
+            f"partial_fit cannot turn model={weights.kind!r} into {parameters['model']!r}: use fit"
+        )
+    if weights.n_factors and parameters["n_factors"] not in (None, weights.n_factors):
+        raise ValueError(f"partial_fit cannot change n_factors from {weights.n_factors}: use fit")
+    is_open = parameters["solver"] == "auto" and not parameters["l1"]
+    return {"model": weights.kind, "solver": previous.solver if is_open else parameters["solver"]}

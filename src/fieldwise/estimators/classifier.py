@@ -1,0 +1,73 @@
+"""The classifier."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+
+from fieldwise.estimators.base import Columns, FMEstimator
+from fieldwise.estimators.tasks import Task
+
+
+class FMClassifier(ClassifierMixin, FMEstimator):
+    """A factorization machine for two classes (logistic) or more (softmax), of any label type.
+
+    `FMEstimator` lists the parameters. The classifier adds `class_weight`: a dict of weights by
+    label, or "balanced". Its `eval_metric` may also be "auc".
+
+    >>> table = {"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}
+    >>> liked = ["yes", "no", "no", "yes"] * 20
+    >>> FMClassifier(random_state=0).fit(table, liked).predict({"user": ["bob"], "film": ["it"]})
+    array(['yes'], dtype='<U3')
+    """
+
+    _metrics = ("loss", "auc")
+
+    def __init__(
+        self,
+        model: str = "auto",
+        *,
+        solver: str = "auto",
+        n_factors: int | None = None,
+        max_iter: int | None = None,
+        learning_rate: float | None = None,
+        l1: float = 0.0,
+        l2: float | None = None,
+        fit_linear: bool = True,
+        class_weight: dict[Any, float] | str | None = None,
+        early_stopping: bool | None = None,
+        validation_fraction: float | None = None,
+        eval_metric: str = "loss",
+        fields: Any = None,
+        categorical: Columns = None,
+        numeric: Columns = None,
+        continuous: Columns = None,
+        lists: Columns = None,
+        min_frequency: int | None = None,
+        hash_size: int | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def _new_task(self, y: np.ndarray, weights: np.ndarray, classes: Any) -> Task:
+        return Task.classification(y if classes is None else np.asarray(classes))
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The labels, sorted."""
+        return np.asarray(self._fitted and self._task.classes)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(rows, classes) probabilities, in the order of `classes_`."""
+        return self._fitted.model.link.predictions(self._scores(X))
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """The same as `raw_score`."""
+        return self.raw_score(X)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label of each row."""
+        raw = self.raw_score(X)
+        return self.classes_[(raw > 0).astype(np.intp) if raw.ndim == 1 else raw.argmax(axis=1)]

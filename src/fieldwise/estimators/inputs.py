@@ -1,0 +1,60 @@
+"""From what users pass to `fit` to an encoder and its data."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from fieldwise.encoding.matrix_encoder import Matrix, MatrixEncoder, as_matrix
+from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.tables import as_table, has_column_names, is_table, listed
+from fieldwise.model.model import Encoder
+
+Data: TypeAlias = pa.Table | Matrix
+
+
+def split_target(X: Any, y: Any) -> tuple[Any, Any]:
+    """If `y` names a column of `X`, take that column out as the target."""
+    if not isinstance(y, str):
+        return X, y
+    if not has_column_names(X):
+        raise ValueError(f"y is the name {y!r}, but X has no named columns")
+    table = as_table(X)
+    if y not in table.column_names:
+        raise ValueError(
+            f"there is no target column {y!r}; the columns are {listed(table.column_names)}"
+        )
+    return table.drop_columns(y), table[y]
+
+
+def first_data(X: Any, settings: EncodingSettings) -> Data:
+    """Encoding settings make a dense matrix a table, with columns x0, x1 and so on."""
+    if is_table(X) or (settings != EncodingSettings() and not sparse.issparse(X)):
+        return as_table(X)
+    if settings != EncodingSettings():
+        raise ValueError("a sparse matrix is encoded already: encoding settings are for tables")
+    return as_matrix(X)
+
+
+def new_encoder(
+    data: Data,
+    hints: np.ndarray,
+    settings: EncodingSettings,
+    parameters: dict[str, Any],
+    n_threads: int,
+) -> Encoder:
+    """`hints` has a number per row that tells of its target."""
+    fields = parameters["fields"]
+    if isinstance(data, pa.Table):
+        if fields is not None:
+            raise ValueError("fields is for matrices; in a table each column is a field")
+        return TableEncoder.fit(data, hints, settings, n_threads)
+    if parameters["model"] == "ffm" and fields is None and sparse.issparse(data):
+        raise ValueError("model='ffm' on a sparse matrix needs fields=, the field of each column")
+    return MatrixEncoder.fit(data, fields, centre=parameters["fit_linear"])
+
+
+def rows_of(data: Data, kept: np.ndarray) -> Data:
+    return data.filter(kept) if isinstance(data, pa.Table) else data[kept]

@@ -1,0 +1,64 @@
+"""The regressor."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import RegressorMixin
+
+from fieldwise.estimators.base import Columns, FMEstimator
+from fieldwise.estimators.tasks import Task
+
+
+class FMRegressor(RegressorMixin, FMEstimator):
+    """A factorization machine for numbers.
+
+    `FMEstimator` lists the parameters. The regressor adds `loss`: "squared", or "poisson" for
+    counts, which predicts exp(raw score).
+
+    >>> table = {"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}
+    >>> model = FMRegressor(random_state=0).fit(table, [5, 1, 2, 4] * 20)
+    >>> model.predict({"user": ["bob"], "film": ["it"]}).round()
+    array([4.])
+    """
+
+    loss: str
+
+    def __init__(
+        self,
+        model: str = "auto",
+        *,
+        solver: str = "auto",
+        n_factors: int | None = None,
+        max_iter: int | None = None,
+        learning_rate: float | None = None,
+        l1: float = 0.0,
+        l2: float | None = None,
+        fit_linear: bool = True,
+        loss: str = "squared",
+        early_stopping: bool | None = None,
+        validation_fraction: float | None = None,
+        eval_metric: str = "loss",
+        fields: Any = None,
+        categorical: Columns = None,
+        numeric: Columns = None,
+        continuous: Columns = None,
+        lists: Columns = None,
+        min_frequency: int | None = None,
+        hash_size: int | None = None,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        self._keep_parameters(locals())
+
+    def _new_task(self, y: np.ndarray, weights: np.ndarray, classes: Any) -> Task:
+        return Task.regression(self.loss, y, weights)
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The expected value of each row."""
+        return self._fitted.model.link.predictions(self._scores(X))
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.positive_only = self.loss == "poisson"
+        return tags

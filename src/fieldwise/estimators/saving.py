@@ -1,0 +1,84 @@
+"""Save and load estimators."""
+
+import os
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from fieldwise.encoding.roles import ROLES
+from fieldwise.estimators.base import FMEstimator
+from fieldwise.estimators.classifier import FMClassifier
+from fieldwise.estimators.regressor import FMRegressor
+from fieldwise.estimators.settings import encoding_settings
+from fieldwise.estimators.tasks import Task
+from fieldwise.model.archive import ModelFileError, read_archive, write_archive
+from fieldwise.model.storage import model_content, model_from, require
+from fieldwise.solvers.job import Fit
+from fieldwise.solvers.table import SOLVERS
+
+_ESTIMATORS: dict[str, Any] = {"FMClassifier": FMClassifier, "FMRegressor": FMRegressor}
+
+
+def save(estimator: FMEstimator, path: str | os.PathLike[str]) -> None:
+    fit, classes = estimator._fitted, estimator._task.classes
+    content = {
+        "estimator": "FMRegressor" if classes is None else "FMClassifier",
+        "parameters": _plain_parameters(estimator.get_params(), classes),
+        "classes": None if classes is None else _plain_labels(classes),
+        **model_content(fit.model),
+        "fit": {name: value for name, value in vars(fit).items() if name != "model"},
+    }
+    write_archive(path, content)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Open a file that `save` wrote, as a fitted `FMClassifier` or `FMRegressor`.
+
+    Nothing in the file is run as code. Raises `ModelFileError` if it is damaged.
+    """
+    try:
+        content = read_archive(path)
+        model, parameters = model_from(content), content["parameters"]
+        classes = content["classes"] and _labels_from(content["classes"])
+        if isinstance(parameters.get("class_weight"), list):
+            parameters["class_weight"] = dict(
+                zip(classes.tolist(), parameters["class_weight"], strict=True)
+            )
+        estimator = _ESTIMATORS[content["estimator"]](**parameters)
+        estimator._fit, estimator._task = Fit(model, **content["fit"]), Task(model.link, classes)
+        n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
+        require(n_classes == (0 if classes is None else len(classes)), "the list of classes")
+        require(estimator.solver_ in SOLVERS, "the solver")
+    except ModelFileError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+        raise ModelFileError(f"{path} is damaged: {error!r}") from None
+    return estimator
+
+
+def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any]:
+    plain, settings = dict(parameters), encoding_settings(parameters)
+    plain |= {
+        role: getattr(settings, role) for role in ROLES if not isinstance(plain[role], str | None)
+    }
+    if plain["fields"] is not None:
+        fields = np.asarray(plain["fields"])
+        plain["fields"] = fields if fields.dtype.kind in "iuf" else fields.astype(str).tolist()
+    if isinstance(weights := plain.get("class_weight"), dict):
+        plain["class_weight"] = [weights.get(label, 1) for label in classes.tolist()]
+    if not isinstance(plain["random_state"], Integral):
+        plain["random_state"] = None
+    return plain
+
+
+def _plain_labels(classes: np.ndarray) -> dict[str, Any]:
+    labels = classes.astype(str).tolist() if classes.dtype.kind in "MmS" else classes.tolist()
+    for label in labels:
+        if not isinstance(label, str | int | float):
+            raise TypeError(f"a model file cannot hold the label {label!r}: use text or numbers")
+    return {"dtype": classes.dtype.str, "labels": labels}
+
+
+def _labels_from(content: dict[str, Any]) -> np.ndarray:
+    return np.array(content["labels"], dtype=content["dtype"])

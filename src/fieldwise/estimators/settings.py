@@ -1,0 +1,83 @@
+"""Check an estimator's parameters."""
+
+import math
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.tables import listed
+from fieldwise.model.terms import TERMS
+from fieldwise.model.weights import MAX_FACTORS
+from fieldwise.solvers.table import SOLVERS
+
+Rule = tuple[str, Callable[[Any], Any]]
+
+
+def _one_of(*choices: str) -> Rule:
+    return f"one of {listed(choices)}", lambda value: isinstance(value, str) and value in choices
+
+
+def _whole(most: float = math.inf) -> Rule:
+    limit = "of 1 or more" if most == math.inf else f"from 1 to {most:,}"
+    return (
+        f"a whole number {limit}",
+        lambda value: isinstance(value, Integral) and 1 <= int(value) <= most,
+    )
+
+
+def _real(description: str, test: Callable[[Any], Any]) -> Rule:
+    return (
+        description,
+        lambda value: isinstance(value, Real) and math.isfinite(value) and test(value),
+    )
+
+
+def _optional(rule: Rule) -> Rule:
+    return f"{rule[0]}, or None", lambda value: value is None or rule[1](value)
+
+
+_FLAG: Rule = ("True or False", lambda value: isinstance(value, bool | np.bool_))
+_PENALTY = _real("a number of 0 or more", lambda value: value >= 0)
+_RULES: dict[str, Rule] = {
+    "model": _one_of("auto", *TERMS),
+    "solver": _one_of("auto", *SOLVERS),
+    "loss": _one_of("squared", "poisson"),
+    "n_factors": _optional(_whole(MAX_FACTORS)),
+    "max_iter": _optional(_whole()),
+    "learning_rate": _optional(_real("a number above 0", lambda value: value > 0)),
+    "l1": _PENALTY,
+    "l2": _optional(_PENALTY),
+    "fit_linear": _FLAG,
+    "early_stopping": _optional(_FLAG),
+    "validation_fraction": _optional(_real("between 0 and 1", lambda value: 0 < value < 1)),
+    "class_weight": _optional(
+        ("a dict or 'balanced'", lambda value: isinstance(value, dict) or value == "balanced")
+    ),
+    "min_frequency": _optional(_whole()),
+    "hash_size": _optional(_whole(2**30)),
+    "n_jobs": _optional(
+        ("a whole number other than 0", lambda value: isinstance(value, Integral) and value != 0)
+    ),
+}
+
+
+def check_parameters(parameters: dict[str, Any], metrics: tuple[str, ...]) -> None:
+    for name, (description, holds) in (_RULES | {"eval_metric": _one_of(*metrics)}).items():
+        if name in parameters and not holds(parameters[name]):
+            raise ValueError(f"{name} must be {description}, not {parameters[name]!r}")
+
+
+def encoding_settings(parameters: dict[str, Any]) -> EncodingSettings:
+    def names(columns: Any) -> tuple[str, ...]:
+        if columns is None or isinstance(columns, str | Integral):
+            return () if columns is None else (str(columns),)
+        return tuple(map(str, columns))
+
+    return EncodingSettings(
+        **{role: names(parameters[role]) for role in ROLES},
+        min_frequency=parameters["min_frequency"],
+        hash_size=parameters["hash_size"] and int(parameters["hash_size"]),
+    )

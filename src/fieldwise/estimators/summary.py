@@ -1,0 +1,50 @@
+"""A fitted model in a few lines of text."""
+
+from fieldwise.encoding.tables import listed
+from fieldwise.estimators.tasks import Task
+from fieldwise.solvers.job import Fit
+
+_MOST_COLUMNS = 100
+
+
+class Summary(str):
+    """Text that shows as itself at a prompt and in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def summarise(estimator: str, fit: Fit, task: Task) -> Summary:
+    weights, link = fit.model.weights, fit.model.link
+    sizes = [f"{weights.n_features:,} features in {weights.n_fields:,} fields"]
+    if weights.n_factors:
+        sizes.append(f"{weights.n_factors} factors")
+    if weights.pairs.n_keys:
+        sizes.append(f"{weights.pairs.n_keys:,} pair weights")
+    settings = [
+        f"{name} {value:.3g}" for name, value in fit.chosen.items() if isinstance(value, float)
+    ]
+    facts = {
+        "model": ", ".join([weights.kind, *sizes]),
+        "solver": ", ".join(
+            [fit.solver, f"epoch {fit.best_iteration} of {len(fit.history)}", *settings]
+        ),
+    }
+    if task.classes is not None:
+        facts["classes"] = listed(task.classes.tolist())
+    for name, value in fit.history[fit.best_iteration - 1].items():
+        if name.startswith(("train", "validation")):
+            label = name.replace("_", " ").replace("loss", link.reported_name)
+            facts[label.replace("auc", "AUC")] = f"{value:.5g}"
+    readings = fit.model.encoder.describe()
+    columns = dict(list(readings.items())[:_MOST_COLUMNS])
+    if len(readings) > _MOST_COLUMNS:
+        columns["..."] = f"and {len(readings) - _MOST_COLUMNS:,} more"
+    return Summary("\n".join([estimator, *_aligned(facts), "Columns", *_aligned(columns)]))
+
+
+def _aligned(facts: dict[str, str]) -> list[str]:
+    # Control characters in a name must not reach a terminal.
+    names = [name if name.isprintable() else repr(name) for name in facts]
+    width = min(40, max(map(len, names)))
+    return [f"  {name:<{width}}  {text}" for name, text in zip(names, facts.values(), strict=True)]

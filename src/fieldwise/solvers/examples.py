@@ -1,0 +1,22 @@
+"""Rows with their targets, as solvers take them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fieldwise.kernels.rows import Rows
+
+
+@dataclass(frozen=True)
+class Examples:
+    rows: Rows
+    targets: np.ndarray
+    """float64: class numbers, or targets brought to unit size by the `Link`."""
+    importances: np.ndarray
+    """float64 sample weights with a mean of 1."""
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def take(self, chosen: np.ndarray) -> "Examples":
+        return Examples(self.rows.take(chosen), self.targets[chosen], self.importances[chosen])

@@ -1,0 +1,1 @@
+"""Stochastic gradient training: one epoch loop for every model and update rule."""

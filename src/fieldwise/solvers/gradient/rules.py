@@ -1,0 +1,134 @@
+"""Update rules. A new one is three pieces and an entry in `RULES`.
+
+A cell holds the weight, the summed squares of its gradients, one such sum for the whole vector
+(one per coordinate would double memory and its traffic), and the share of the L2 penalty that the
+item pays at each visit. Sums count from 1, so first steps are at most `rate` times the gradient.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import float32
+
+from fieldwise.kernels.compiling import piece
+from fieldwise.kernels.rows import unsigned
+from fieldwise.kernels.vectors import load, shrink, store
+from fieldwise.model.terms.base import CELL, Rule
+
+WEIGHT, WEIGHT_SQUARES, VECTOR_SQUARES, PENALTY_SHARE = range(CELL)
+
+
+class Step(NamedTuple):
+    """Float32 settings for one group of parameters."""
+
+    rate: np.float32
+    l2: np.float32
+    threshold: np.float32
+    """FTRL's L1, in the units of its duals."""
+
+
+class Steps(NamedTuple):
+    linear: Step
+    interactions: Step
+    shared: Step
+
+
+@piece
+def _accumulate(block: Any, unit: int, slot: int, square: Any) -> Any:
+    """Add `square` to one of a cell's sums, and return the sum."""
+    at = unsigned(unit * CELL + slot)
+    summed = block.cells[at] + square
+    block.cells[at] = summed
+    return summed
+
+
+@piece
+def _l2(block: Any, unit: int, step: Any) -> Any:
+    return step.l2 * block.cells[unsigned(unit * CELL + PENALTY_SHARE)]
+
+
+@piece
+def _descent(block: Any, unit: int, rate: Any, step: Any) -> Any:
+    kept = float32(1) - rate * _l2(block, unit, step)
+    return rate, kept if kept > 0 else float32(0)
+
+
+@piece
+def _descend_weight(block: Any, unit: int, gradient: Any, pace: Any) -> None:
+    rate, kept = pace
+    at = unsigned(unit * CELL)
+    block.cells[at] = block.cells[at] * kept - gradient * rate
+
+
+@piece
+def _descend_vector(block: Any, position: int, current: Any, gradient: Any, pace: Any) -> None:
+    rate, kept = pace
+    store(block.vectors, position, current * kept - gradient * rate)
+
+
+@piece
+def _sgd_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
+    _descend_weight(block, unit, gradient, _descent(block, unit, step.rate, step))
+
+
+@piece
+def _sgd_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
+    return _descent(block, unit, step.rate, step)
+
+
+@piece
+def _adagrad_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
+    rate = step.rate / math.sqrt(_accumulate(block, unit, WEIGHT_SQUARES, gradient * gradient))
+    _descend_weight(block, unit, gradient, _descent(block, unit, rate, step))
+
+
+@piece
+def _adagrad_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
+    rate = step.rate / math.sqrt(_accumulate(block, unit, VECTOR_SQUARES, square))
+    return _descent(block, unit, rate, step)
+
+
+# FTRL-Proximal (McMahan et al. 2013), with that paper's z kept as the dual u = -rate * z:
+#     u += (√n_new - √n_old) w - rate * (g + l2 w);    w = shrink(u, threshold) / √n_new
+@piece
+def _ftrl_pace_of(block: Any, unit: int, slot: int, square: Any, step: Any) -> Any:
+    before = math.sqrt(block.cells[unsigned(unit * CELL + slot)])
+    after = math.sqrt(_accumulate(block, unit, slot, square))
+    decay = step.rate * _l2(block, unit, step)
+    pull = after - before - (decay if decay < before else before)
+    return pull, step.rate, step.threshold, float32(1) / after
+
+
+@piece
+def _follow(
+    weights: Any, at: int, duals: Any, dual_at: int, current: Any, gradient: Any, pace: Any
+) -> None:
+    pull, rate, threshold, inverse_root = pace
+    dual = load(duals, dual_at, current) + current * pull - gradient * rate
+    store(duals, dual_at, dual)
+    store(weights, at, shrink(dual, threshold) * inverse_root)
+
+
+@piece
+def _ftrl_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
+    pace = _ftrl_pace_of(block, unit, WEIGHT_SQUARES, gradient * gradient, step)
+    current = load(block.cells, unit * CELL, 1)
+    _follow(block.cells, unit * CELL, block.weight_duals, unit, current, gradient, pace)
+
+
+@piece
+def _ftrl_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
+    return _ftrl_pace_of(block, unit, VECTOR_SQUARES, square, step)
+
+
+@piece
+def _ftrl_vector(block: Any, position: int, current: Any, gradient: Any, pace: Any) -> None:
+    _follow(block.vectors, position, block.vector_duals, position, current, gradient, pace)
+
+
+RULES = {
+    "adagrad": Rule(_adagrad_weight, _adagrad_pace, _descend_vector, is_descent=True),
+    "ftrl": Rule(_ftrl_weight, _ftrl_pace, _ftrl_vector, is_descent=False),
+    "sgd": Rule(_sgd_weight, _sgd_pace, _descend_vector, is_descent=True),
+}

@@ -1,0 +1,173 @@
+"""The gradient solvers' plan: hold rows out, search settings, stop early, then use every row."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from fieldwise.kernels.threads import run_all
+from fieldwise.model.model import Model
+from fieldwise.model.weights import Weights, require_weights_memory
+from fieldwise.progress import Progress
+from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.rules import RULES
+from fieldwise.solvers.gradient.run import DivergenceError, Run, run_epochs
+from fieldwise.solvers.gradient.schedule import Tuning
+from fieldwise.solvers.gradient.start import Start, blank_weights, fill_untrained, renumbered_state
+from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.validation import split_rows
+
+_LEAST_ROWS_TO_HOLD_OUT = 100
+_SEARCH_COST = 1.5e8
+"""Settings are searched where an epoch takes fewer vector operations: about a tenth of a second."""
+_SEARCH_FACTOR = 2.5
+_THREAD_COST = 4e6
+
+
+def fit(job: Job) -> Fit:
+    weights = blank_weights(job)
+    stop_early = job.early_stopping
+    if stop_early is None:
+        stop_early = job.validation is not None or len(job.train) >= _LEAST_ROWS_TO_HOLD_OUT
+    _require_memory(job, weights, n_snapshots=stop_early)
+    start = Start.of(job, weights, {}, is_blank=True)
+    everything = np.arange(len(job.train))
+    tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear)
+    if not stop_early:
+        n_epochs = job.max_iter or int(np.clip(20_000 // len(job.train), 10, 100))
+        return _fit_of(start, _run(start, tuning, everything, n_epochs, job.validation, False))
+
+    chosen, validation = everything, job.validation
+    if validation is None:
+        rng = np.random.default_rng(job.seed)
+        chosen, held = split_rows(job.train, job.link, job.validation_fraction, rng)
+        if len(held) == 0 or len(chosen) == 0:
+            raise ValueError(
+                f"{len(job.train)} rows are too few to hold some out: change validation_fraction, "
+                "or set early_stopping=False"
+            )
+        validation = job.train.take(held)
+    best = _best_run(start, tuning, chosen, validation)
+    if job.validation is not None:
+        return _fit_of(start, best)
+    if len(validation) > 0.03 * len(job.train):
+        best.weights = weights  # frees the pilot's
+        final = _run(start, best.schedule.tuning, everything, best.epoch, None, False)
+    else:  # too few rows to be worth a second run
+        start = replace(
+            start, weights=best.weights, state=best.state, is_blank=False, fresh=held[:0]
+        )
+        final = _run(start, best.schedule.tuning, held, 1, None, False)
+    return _fit_of(start, replace(final, history=best.history, epoch=best.epoch))
+
+
+def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+    """One epoch on the job's rows. Feature i was feature `origins[i]` of the `previous` model."""
+    if previous is None:
+        weights, state, history = blank_weights(job), {}, []
+    else:
+        weights, history = previous.model.weights.renumbered(origins), previous.history
+        state = renumbered_state(previous.state, origins)
+        if previous.solver != job.solver or previous.model.link != job.link:
+            state = {name: array for name, array in state.items() if name.endswith("counts")}
+            weights = weights.rescaled(previous.model.link.scale / job.link.scale)
+    _require_memory(job, weights, n_snapshots=previous is not None)
+    start = Start.of(job, weights, state, is_blank=previous is None)
+    multipliers = previous.chosen.get("multipliers", ()) if previous else ()
+    tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear, *multipliers)
+    job = replace(job, seed=job.seed + len(history))
+    run = _run(replace(start, job=job), tuning, np.arange(len(job.train)), 1, job.validation, False)
+    epoch = len(history) + 1
+    return _fit_of(
+        start, replace(run, history=[*history, run.history[0] | {"epoch": epoch}], epoch=epoch)
+    )
+
+
+def _require_memory(job: Job, weights: Weights, n_snapshots: int) -> None:
+    copies = (1 + n_snapshots) * (1 if RULES[job.solver].is_descent else 2)
+    require_weights_memory(weights.term, weights.n_features, weights.n_outputs, copies)
+
+
+def _epoch_cost(start: Start) -> float:
+    rows, weights = start.job.train.rows, start.weights
+    return rows.n_rows * weights.row_cost(rows)
+
+
+def _run(
+    start: Start,
+    tuning: Tuning,
+    chosen: np.ndarray,
+    n_epochs: int,
+    validation: Examples | None,
+    stop_early: bool,
+    is_trial: bool = False,
+) -> Run:
+    """Trials are quiet and use one thread, so that several can go side by side."""
+    job = start.job
+    progress = Progress() if is_trial else job.progress
+    is_threaded = job.lock_free and not is_trial and _epoch_cost(start) > _THREAD_COST
+    while True:
+        schedule = start.schedule(tuning)
+        # A constant target is fitted already, and random factors could only spoil that.
+        is_constant = n_epochs > 1 and np.ptp(job.train.targets) == 0
+        spread = 0 if is_constant else schedule.initial_spread
+        workspace = start.workspace(spread, job.n_threads if is_threaded else 1)
+        progress.start("Choosing the epoch" if stop_early else "Training", n_epochs * len(chosen))
+        try:
+            return run_epochs(
+                job, workspace, schedule, chosen, n_epochs, validation, stop_early, progress
+            )
+        except DivergenceError:
+            if tuning.learning_rate is not None or tuning.rate_multiplier < 1e-6:
+                raise
+            tuning = replace(tuning, rate_multiplier=tuning.rate_multiplier / 5)
+            del workspace
+
+
+def _best_run(start: Start, tuning: Tuning, chosen: np.ndarray, validation: Examples) -> Run:
+    """Stop early at the default settings, then at their neighbours for as long as that pays."""
+    job = start.job
+    n_epochs = job.max_iter or 100
+    best = _run(start, tuning, chosen, n_epochs, validation, True)
+    if _epoch_cost(start) > _SEARCH_COST or start.weights.vectors.nbytes > 1 << 27:
+        return best
+
+    def trial(tuning: Tuning) -> Run:
+        return _run(start, tuning, chosen, n_epochs, validation, True, is_trial=True)
+
+    searched = {"l2_multiplier": job.l2, "rate_multiplier": job.learning_rate}
+    names = [name for name, given in searched.items() if given is None]
+    job.progress.start("Choosing the step and penalty", len(names))
+    for name in names:
+        best = _climb(best, name, trial, job.n_threads)
+        job.progress.advance(1)
+    return best
+
+
+def _climb(best: Run, name: str, trial: Callable[[Tuning], Run], n_threads: int) -> Run:
+    """Move one multiplier up or down while the validation rows clearly gain."""
+    factors = [1 / _SEARCH_FACTOR, _SEARCH_FACTOR]
+    for _ in range(5):
+        tuning = best.schedule.tuning
+        neighbours = [replace(tuning, **{name: getattr(tuning, name) * by}) for by in factors]
+        runs = run_all(trial, neighbours, n_threads)
+        winner = min(range(len(runs)), key=lambda index: runs[index].measure.badness)
+        if not runs[winner].measure.clearly_beats(best.measure):
+            break
+        best, factors = runs[winner], [factors[winner]]
+    return best
+
+
+def _fit_of(start: Start, run: Run) -> Fit:
+    job, schedule = start.job, run.schedule
+    if job.l1 == 0:  # L1's zeros stay zeros
+        fill_untrained(run.weights, job.encoder, start.counts)
+    has_interactions = run.weights.kind != "linear"
+    chosen = {
+        "learning_rate": schedule.rates()[has_interactions],
+        "l2": schedule.penalties()[has_interactions],
+        "multipliers": [schedule.tuning.rate_multiplier, schedule.tuning.l2_multiplier],
+    }
+    state = run.state | {"counts": start.counts, "pair_counts": start.pair_counts}
+    model = Model(job.encoder, run.weights, job.link)
+    return Fit(model, job.solver, run.history, run.epoch, chosen, state)

@@ -1,0 +1,139 @@
+"""Set weights up for training, and fill in those that training never touched."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fieldwise.encoding.parts import MISSING, Categories, Scaled
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.kernels.key_index import KeyIndex, frozen
+from fieldwise.kernels.memory import require_memory
+from fieldwise.kernels.rows import count_features
+from fieldwise.kernels.threads import spans
+from fieldwise.model.model import Encoder
+from fieldwise.model.terms import TERMS
+from fieldwise.model.terms.base import CELL
+from fieldwise.model.terms.poly2 import pair_keys
+from fieldwise.model.weights import Weights, heirs_of
+from fieldwise.solvers.gradient.replicas import hot_features
+from fieldwise.solvers.gradient.rules import PENALTY_SHARE
+from fieldwise.solvers.gradient.schedule import Schedule, Tuning
+from fieldwise.solvers.gradient.workspace import Workspace
+from fieldwise.solvers.job import Job
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where runs begin. Each run gets a workspace of its own."""
+
+    job: Job
+    weights: Weights
+    state: dict[str, np.ndarray]
+    """The rule's numbers from earlier training, if any."""
+    counts: np.ndarray
+    """Rows that hold each feature, in all training so far and the job's."""
+    pair_counts: np.ndarray
+    fresh: np.ndarray
+    """The features that the job's rows use for the first time."""
+    is_blank: bool
+    row_size: float
+
+    @classmethod
+    def of(
+        cls, job: Job, weights: Weights, state: dict[str, np.ndarray], is_blank: bool
+    ) -> "Start":
+        rows = job.train.rows
+        seen = np.zeros(weights.n_features, np.int64)
+        for first, stop in spans(len(rows.features), 1 << 24):
+            count_features(frozen(rows.features[first:stop]), seen)
+        before = state.get("counts", np.full_like(seen, not is_blank))
+        pair_counts = state.get("pair_counts", np.ones(weights.pairs.n_keys, np.int64))
+        if weights.term.has_pairs:
+            weights, pair_counts = _with_new_pairs(weights, pair_counts, job)
+        squares = len(rows.features) if rows.values is None else np.vdot(rows.values, rows.values)
+        fresh = np.flatnonzero((seen > 0) & (before == 0))
+        row_size = float(squares) / rows.n_rows
+        return cls(job, weights, state, before + seen, pair_counts, fresh, is_blank, row_size)
+
+    def schedule(self, tuning: Tuning) -> Schedule:
+        job = self.job
+        slope_square = job.link.constant_slope_square(job.train.targets, job.train.importances)
+        if "slope_square" in self.state:
+            slope_square = float(self.state["slope_square"][0])
+        is_regression = not job.link.is_classifier
+        return Schedule(
+            tuning,
+            self.weights.kind,
+            job.solver,
+            is_regression,
+            len(job.train),
+            self.row_size,
+            slope_square,
+        )
+
+    def workspace(self, spread: float, n_threads: int) -> Workspace:
+        job = self.job
+        # Copies would hide features from the index of pairs, and blur L1's exact zeros.
+        can_copy = n_threads > 1 and not self.weights.term.has_pairs and job.l1 == 0
+        hot = (
+            hot_features(self.counts, len(job.train.rows.features) / len(job.train))
+            if can_copy
+            else np.zeros(0, np.int64)
+        )
+        workspace = Workspace(self.weights, job.solver, job.train, hot, n_threads, self.is_blank)
+        if "features.cells" in self.state:
+            workspace.restore(self.state)
+        for name, counts in [("features", self.counts), ("pairs", self.pair_counts)]:
+            shares = np.maximum(counts, 1).astype(np.float32) ** np.float32(-0.5)
+            workspace.blocks[name].cells[: len(counts), PENALTY_SHARE::CELL] = shares[:, None]
+        if self.weights.term.has_factors:
+            workspace.randomise(self.fresh, spread, not self.is_blank, job.seed)
+        return workspace
+
+
+def blank_weights(job: Job) -> Weights:
+    n_fields, n_outputs = len(job.encoder.field_names), job.link.n_outputs
+    n_factors = job.n_factors or TERMS[job.model].default_factors(n_fields)
+    weights = Weights.zeros(job.model, n_factors, n_fields, job.encoder.n_features, n_outputs)
+    weights.intercept[:] = job.link.best_constant(job.train.targets, job.train.importances)
+    return weights
+
+
+def _with_new_pairs(weights: Weights, counts: np.ndarray, job: Job) -> tuple[Weights, np.ndarray]:
+    pairs, counts = KeyIndex(weights.pairs.keys()), counts.copy()
+    for keys in pair_keys(job.train.rows):
+        numbers = pairs.insert(keys)
+        if pairs.n_keys > len(counts):
+            remedy = "Raise min_frequency, or use model='fm'."
+            needed = pairs.n_keys * (80 + 64 * weights.n_outputs)
+            require_memory(needed, f"Poly2 with {pairs.n_keys:,} pairs or more", remedy)
+            counts = np.pad(counts, (0, 2 * pairs.n_keys - len(counts)))
+        count_features(frozen(numbers), counts)
+    padding = ((0, pairs.n_keys - weights.pairs.n_keys), (0, 0))
+    grown = replace(weights, pairs=pairs, pair_weights=np.pad(weights.pair_weights, padding))
+    return grown, counts[: pairs.n_keys]
+
+
+def renumbered_state(state: dict[str, np.ndarray], origins: np.ndarray) -> dict[str, np.ndarray]:
+    """The state for `Weights.renumbered(origins)`: features that are new have no history."""
+    if "counts" not in state:
+        return {}
+    heirs = heirs_of(origins)
+    counts = np.zeros(len(origins), np.int64)
+    counts[heirs] = state["counts"]
+    return state | {"counts": counts, "heirs": heirs}
+
+
+def fill_untrained(weights: Weights, encoder: Encoder, counts: np.ndarray) -> None:
+    """Give each feature of a table that no row held the mean weights of its part."""
+    if not isinstance(encoder, TableEncoder):
+        return
+    for part, first, stop in zip(encoder.parts, encoder.offsets, encoder.offsets[1:], strict=False):
+        trained = counts[first:stop] > 0
+        untrained = ~trained
+        if isinstance(part, Categories) and part.is_list:
+            untrained[MISSING] = False  # an empty list adds nothing
+        if trained.any() and untrained.any() and not isinstance(part, Scaled):
+            for array in (weights.linear[first:stop], weights.vectors[first:stop]):
+                mean = np.einsum("i,i...->...", trained.astype(np.float32), array) / trained.sum()
+                array[untrained] = mean

@@ -1,0 +1,183 @@
+"""Weights in training, with their update rule's numbers, and the epochs that change them."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from threading import Event, Lock
+from typing import Any
+
+import numpy as np
+
+from fieldwise.kernels.compiling import kernel
+from fieldwise.kernels.key_index import mixed
+from fieldwise.kernels.rows import Rows, unsigned
+from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.vectors import aligned_zeros
+from fieldwise.model.scoring import rows_per_chunk
+from fieldwise.model.terms.base import CELL, Block, Tables
+from fieldwise.model.weights import Weights, aligned_copy
+from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.kernel import train_rows
+from fieldwise.solvers.gradient.replicas import Replica, rows_using_copies
+from fieldwise.solvers.gradient.rules import (
+    RULES,
+    VECTOR_SQUARES,
+    WEIGHT,
+    WEIGHT_SQUARES,
+)
+from fieldwise.solvers.gradient.schedule import Schedule
+
+_BLOCKS = ("features", "pairs", "shared")
+_NOISE_SIZE = 1 << 15
+
+
+class Workspace:
+    """A working copy of `weights`, as blocks of 2-D arrays with a row per item."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        solver: str,
+        examples: Examples,
+        hot: np.ndarray,
+        n_threads: int,
+        is_blank: bool,
+    ) -> None:
+        self.solver, self.hot, self.n_threads = solver, hot, n_threads
+        n_features, n_outputs, stride = weights.vectors.shape
+        n_items = n_features + n_threads * len(hot)
+        vectors = aligned_zeros((n_items, n_outputs, stride))
+        if not is_blank:
+            vectors[:n_features] = weights.vectors
+        self.weights = replace(weights, vectors=vectors[:n_features], shared=weights.shared.copy())
+        self.blocks = {
+            "features": self._block(weights.linear, vectors),
+            "pairs": self._block(weights.pair_weights, np.zeros((weights.pairs.n_keys, 0), "f4")),
+            "shared": self._block(weights.intercept[None], self.weights.shared[None]),
+        }
+        self.rows: Rows = examples.rows
+        if len(hot):
+            self.rows = rows_using_copies(examples.rows, hot, n_features, n_threads)
+        self.targets = examples.targets.astype(np.float32)
+        self.importances = examples.importances.astype(np.float32)
+
+    def _block(self, scalars: np.ndarray, vectors: np.ndarray) -> Block:
+        n_items, n_outputs = len(vectors), scalars.shape[1]
+        cells = aligned_zeros((n_items, n_outputs, CELL))
+        cells[..., WEIGHT_SQUARES] = cells[..., VECTOR_SQUARES] = 1
+        cells[: len(scalars), :, WEIGHT] = scalars
+        vectors = vectors.reshape(n_items, math.prod(vectors.shape[1:]))
+        duals = [cells[..., WEIGHT], vectors]
+        duals = [
+            aligned_copy(dual[:, :0] if RULES[self.solver].is_descent else dual) for dual in duals
+        ]
+        return Block(cells.reshape(n_items, n_outputs * CELL), vectors, *duals)
+
+    def _saved(self) -> dict[str, np.ndarray]:
+        sizes = (self.weights.n_features, self.weights.pairs.n_keys, 1)
+        return {
+            f"{name}.{array}": getattr(self.blocks[name], array)[:size]
+            for name, size in zip(_BLOCKS, sizes, strict=True)
+            for array in ("cells", "weight_duals", "vector_duals")
+        }
+
+    def state(self) -> dict[str, np.ndarray]:
+        """What `restore` needs to go on from here."""
+        return {name: array.copy() for name, array in self._saved().items()}
+
+    def restore(self, state: dict[str, np.ndarray]) -> None:
+        """Take over the rule's numbers. By now there may be more pairs, and the features of the
+        state may have moved to its "heirs"."""
+        for name, array in self._saved().items():
+            has_moved = name.startswith("features") and "heirs" in state
+            places = state["heirs"] if has_moved else np.arange(len(state[name]))
+            if name.endswith("cells"):
+                for slot in (WEIGHT_SQUARES, VECTOR_SQUARES):
+                    array[places, slot::CELL] = state[name][:, slot::CELL]
+            else:
+                array[places] = state[name]
+
+    def randomise(self, features: np.ndarray, spread: float, add: bool, seed: int) -> None:
+        """Give `features` random factors, from windows on one short run of random numbers."""
+        block, term = self.blocks["features"], self.weights.term
+        mask = np.zeros((self.weights.n_outputs, term.stride), np.float32)
+        term.factors_in(mask)[:] = spread
+        noise = np.random.default_rng(seed).standard_normal(_NOISE_SIZE + mask.size, np.float32)
+
+        def fill(span: tuple[int, int]) -> None:
+            for array in (block.vectors, block.vector_duals):
+                _add_noise(array, features[slice(*span)], noise, mask.ravel(), add, seed)
+
+        run_all(fill, spans(len(features), (1 << 21) // max(1, mask.size)), self.n_threads)
+
+    def current(self) -> Weights:
+        """The weights as they stand; vectors are views that the next epoch changes."""
+
+        def scalars(name: str, n_items: int) -> np.ndarray:
+            return self.blocks[name].cells[:n_items, WEIGHT::CELL].copy()
+
+        return replace(
+            self.weights,
+            linear=scalars("features", self.weights.n_features),
+            pair_weights=scalars("pairs", self.weights.pairs.n_keys),
+            intercept=scalars("shared", 1)[0],
+        )
+
+    def epoch(
+        self, order: np.ndarray, loss: int, schedule: Schedule, advance: Callable[[int], None]
+    ) -> float:
+        """Train on the rows in `order`, and return their mean loss on the way."""
+        term = self.weights.term
+        run = train_rows(self.weights.kind, term.width, self.solver)
+        chunk = min(rows_per_chunk(self.weights, self.rows), max(64, len(order) // 16))
+        cancelled, merging = Event(), Lock()
+
+        def work(thread: int) -> float:
+            own = order if self.n_threads == 1 else order[order % self.n_threads == thread]
+            with merging:
+                tables, replicas = self._tables_for(thread)
+            scratch = term.new_scratch(self.weights.n_outputs)
+            slopes = aligned_zeros((self.weights.n_outputs + 16,))[:-16]  # on its own cache line
+            arguments = (self.rows, self.targets, self.importances)
+            summed = 0.0
+            for start, stop in spans(len(own), chunk):
+                steps = schedule.steps(start / len(own))
+                sums = run(*arguments, own[start:stop], loss, tables, steps, scratch, slopes)
+                summed += sums[0]
+                with merging:
+                    schedule.observe(sums[1], stop - start)
+                    for replica in replicas:
+                        replica.merge(1 / self.n_threads)
+                    advance(stop - start)
+                if cancelled.is_set() or not math.isfinite(summed):
+                    break
+            return summed
+
+        try:
+            summed = sum(run_all(work, range(self.n_threads), self.n_threads))
+        finally:
+            cancelled.set()
+        return summed / float(self.importances[order].sum(dtype=np.float64))
+
+    def _tables_for(self, thread: int) -> tuple[Tables, list[Replica]]:
+        blocks, replicas = dict(self.blocks), []
+        if len(self.hot):
+            first = self.weights.n_features + thread * len(self.hot)
+            for array in blocks["features"]:
+                replicas.append(Replica(array, self.hot, array[first : first + len(self.hot)]))
+            blocks["shared"] = Block(*(aligned_zeros(array.shape) for array in blocks["shared"]))
+            for real, copy in zip(self.blocks["shared"], blocks["shared"], strict=True):
+                replicas.append(Replica(real, np.zeros(1, np.int64), copy))
+        flat = {name: Block(*(array.ravel() for array in block)) for name, block in blocks.items()}
+        tables = self.weights.tables()._replace(**flat)  # type: ignore[arg-type]
+        return tables, [replica for replica in replicas if replica.copy.size]
+
+
+@kernel
+def _add_noise(vectors: Any, features: Any, noise: Any, mask: Any, add: bool, seed: int) -> None:
+    for feature in features:
+        row, window = unsigned(feature), mixed(feature + (seed << 32)) % unsigned(_NOISE_SIZE)
+        for column in range(vectors.shape[1]):
+            number = noise[window + unsigned(column)] * mask[column]
+            # Reading fresh memory before writing it would fault each page twice.
+            vectors[row, column] = vectors[row, column] + number if add else number

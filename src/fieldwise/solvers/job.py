@@ -1,0 +1,49 @@
+"""What a solver is asked to do, and what it gives back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fieldwise.model.losses import Link
+from fieldwise.model.model import Encoder, Model
+from fieldwise.progress import Progress
+from fieldwise.solvers.examples import Examples
+
+
+@dataclass(frozen=True)
+class Job:
+    """The data, and the estimator's checked settings; None leaves a choice to the solver."""
+
+    model: str
+    solver: str
+    n_factors: int | None
+    max_iter: int | None
+    learning_rate: float | None
+    l1: float
+    l2: float | None
+    fit_linear: bool
+    early_stopping: bool | None
+    validation_fraction: float | None
+    eval_metric: str
+    n_threads: int
+    lock_free: bool
+    """Whether threads may race, at the price of a fit that does not repeat exactly."""
+    seed: int
+    progress: Progress
+    encoder: Encoder
+    link: Link
+    train: Examples
+    validation: Examples | None
+
+
+@dataclass(frozen=True)
+class Fit:
+    model: Model
+    solver: str
+    history: list[dict[str, float]]
+    best_iteration: int
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """Settings as they were used, for the summary and for `partial_fit`."""
+    state: dict[str, np.ndarray] = field(default_factory=dict)
+    """The solver's own arrays, for `partial_fit`."""

@@ -1,0 +1,73 @@
+"""Hold rows out, and measure a model on them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from fieldwise.model.losses import Link
+from fieldwise.solvers.examples import Examples
+
+_ENOUGH_HELD_OUT = 50_000
+
+
+def split_rows(
+    examples: Examples, link: Link, fraction: float | None, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Row numbers to train on and to hold out; each class is held out in proportion."""
+    fraction = fraction or min(
+        0.1 if len(examples) > 20_000 else 0.2, _ENOUGH_HELD_OUT / len(examples)
+    )
+    order = rng.permutation(len(examples))
+    if link.is_classifier:
+        order = order[np.argsort(examples.targets[order].astype(np.int16), kind="stable")]
+    held = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.25)) > 0
+    return np.sort(order[~held]), np.sort(order[held])
+
+
+@dataclass(frozen=True)
+class Measure:
+    """How well some scores fit the validation rows."""
+
+    row_losses: np.ndarray
+    """Weighted by importance."""
+    figures: dict[str, float]
+    badness: float
+    """The chosen metric, turned so that lower is better."""
+
+    @classmethod
+    def of(cls, scores: np.ndarray, examples: Examples, link: Link, metric: str) -> "Measure":
+        losses = link.row_losses(scores, examples.targets) * examples.importances
+        badness = float(losses.sum() / examples.importances.sum())
+        figures = {"validation_loss": link.reported(badness)}
+        if metric == "auc":
+            figures["validation_auc"] = _auc(link.predictions(scores), examples)
+            badness = -figures["validation_auc"]
+        return cls(losses, figures, badness if np.isfinite(badness) else np.inf)
+
+    def clearly_beats(self, other: "Measure") -> bool:
+        """Whether this is better by more than the choice of rows could well explain."""
+        if "validation_auc" in self.figures or not np.isfinite(other.badness):
+            return self.badness < other.badness
+        gains = other.row_losses - self.row_losses
+        return bool(gains.mean() > gains.std() / np.sqrt(len(gains)))
+
+
+UNMEASURED = Measure(np.zeros(0), {}, np.inf)
+
+
+def _auc(probabilities: np.ndarray, examples: Examples) -> float:
+    """For more than two classes, the mean over classes of one against the rest."""
+    from sklearn.metrics import roc_auc_score  # slow to import
+
+    present = np.unique(examples.targets).astype(int)
+    if len(present) < 2:
+        raise ValueError("eval_metric='auc' needs two classes among the validation rows")
+    if not np.isfinite(probabilities).all():
+        return 0.0
+    areas = [
+        roc_auc_score(
+            examples.targets == c, probabilities[:, c], sample_weight=examples.importances
+        )
+        for c in (present[1:] if probabilities.shape[1] == 2 else present)
+    ]
+    return float(np.mean(areas))
