@@ -1,0 +1,1 @@
+"""Read users' data files and write predictions."""
