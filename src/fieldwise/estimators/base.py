@@ -12,7 +12,7 @@ from sklearn.utils import check_random_state
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.estimators import inputs
 from fieldwise.estimators.fitted import FittedAttributes
-from fieldwise.estimators.settings import check_parameters, encoding_settings
+from fieldwise.estimators.settings import checked_parameters, encoding_settings
 from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.estimators.targets import as_counts, as_vector, class_weights
 from fieldwise.estimators.tasks import Task
@@ -58,7 +58,7 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         FTRL's L1 penalty on the summed loss: a weight stays exactly zero while the sum of its
         gradients is smaller.
     l2 : float
-        Adds `l2 * √n * |weights|² / 2` to the summed loss, for a feature that n rows hold.
+        Adds `l2 * |weights|² / 2` to the summed loss.
     fit_linear : bool
         Whether features have linear weights. There is always an intercept.
     early_stopping : bool
@@ -70,7 +70,8 @@ class FMEstimator(FittedAttributes, BaseEstimator):
     fields : array
         For a matrix, the field of each column.
     categorical, numeric, continuous, lists : column names
-        Read these as ids, as numbers in bins, as one real value, or as lists of ids.
+        Read these as ids, as numbers in bins, as one real value, or as lists of ids: text is
+        split at `|`, `,` and `;`.
     min_frequency : int
         Ids in fewer rows share their column's "(rare)" feature.
     hash_size : int
@@ -90,6 +91,9 @@ class FMEstimator(FittedAttributes, BaseEstimator):
     def _keep_parameters(self, arguments: dict[str, Any]) -> None:
         for name in self._get_param_names():
             setattr(self, name, arguments[name])
+
+    def _checked_parameters(self) -> dict[str, Any]:
+        return checked_parameters(self.get_params(), self._metrics)
 
     def _new_task(self, y: np.ndarray, weights: np.ndarray, classes: Any) -> Task:
         raise NotImplementedError
@@ -142,8 +146,7 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         progress: Progress,
     ) -> tuple[Job, Task, np.ndarray]:
         """The solver's job, the task, and the previous model's feature for each of the job's."""
-        parameters = self.get_params()
-        check_parameters(parameters, self._metrics)
+        parameters = self._checked_parameters()
         settings, n_threads = encoding_settings(parameters), thread_count(parameters["n_jobs"])
         X, y = inputs.split_target(X, y)
         data = (
@@ -181,7 +184,7 @@ class FMEstimator(FittedAttributes, BaseEstimator):
                 targets_val = task.targets(y_val)
                 weights_val = _weighted(weights_val, by_class, targets_val)
                 validation = examples(data_val, targets_val, weights_val)
-            except ValueError as error:
+            except (TypeError, ValueError) as error:
                 raise ValueError(f"eval_set: {error}") from None
         job = Job(
             **{name: parameters[name] for name in _JOB_PARAMETERS},
@@ -279,5 +282,7 @@ def _continued_parameters(parameters: dict[str, Any], previous: Fit) -> dict[str
         )
     if weights.n_factors and parameters["n_factors"] not in (None, weights.n_factors):
         raise ValueError(f"partial_fit cannot change n_factors from {weights.n_factors}: use fit")
+    if parameters.get("loss", loss := previous.model.link.loss) != loss:
+        raise ValueError(f"partial_fit cannot change loss from {loss!r}: use fit")
     is_open = parameters["solver"] == "auto" and not parameters["l1"]
     return {"model": weights.kind, "solver": previous.solver if is_open else parameters["solver"]}

@@ -1,13 +1,17 @@
 """Step sizes and penalties: their defaults, and how they move during training.
 
-A feature seen in n rows is penalised by `l2 * √n * |θ|² / 2`, on the summed loss. Noise gives its
-gradient a size of σ√n, where σ is the typical slope of the loss, so a default `l2` of about σ
-removes what noise alone would build and keeps the rest, for rare and frequent features alike. σ is
-measured as training goes. The constants were fitted on held-out training rows of ten real and
-generated tables, of 2 to 39 columns.
+Good values differ a hundredfold between tables, so the defaults follow three measurements:
+
+- the length of a row, since more terms share each error;
+- σ, the typical slope of the loss: noisy targets need small steps and strong penalties;
+- the size of the factors, since large ones need long steps to get there.
+
+The constants were fitted on held-out training rows of ten real and generated tables of 2 to 39
+columns, and are in units of a row of 10 ids and σ = 0.4.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +19,37 @@ from fieldwise.solvers.gradient.rules import Step, Steps
 
 _FINAL_RATE = 0.2
 """The step falls to this share within each epoch, so that an epoch ends on quiet weights."""
+
+
+class _Law(NamedTuple):
+    """A default of `scale * length ** length_power * σ ** noise_power`."""
+
+    scale: float
+    length_power: float
+    noise_power: float
+
+
+class _Defaults(NamedTuple):
+    linear_rate: _Law
+    rate: _Law
+    linear_l2: _Law
+    l2: _Law
+    count_power: float
+    """A feature in n rows pays `l2 * n ** (1 - count_power)`: 1 is a plain ridge penalty."""
+    growth: float
+    """The step is multiplied by √(1 + growth * a vector's squared length)."""
+
+
+_FM = _Defaults(
+    _Law(0.12, -0.7, 0), _Law(0.3, -0.7, -1.15), _Law(4, 0.5, 1), _Law(15, 1.3, 1.7), 1, 14
+)
+_DEFAULTS = {
+    "linear": _FM._replace(linear_rate=_Law(0.2, -0.7, -0.5), rate=_Law(0.2, -0.7, -0.5)),
+    "poly2": _FM._replace(rate=_Law(0.1, -1.4, -1), l2=_Law(10, 1.5, 1.7)),
+    "ffm": _Defaults(
+        _Law(0.07, -0.7, 0), _Law(0.45, -0.6, -0.7), _Law(0.5, 0.5, 1), _Law(0.5, 0.2, 0.8), 0.5, 5
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -40,54 +75,52 @@ class Schedule:
     """The mean of Σx² over a row: for ids, the number of columns."""
     slope_square: float
     """σ², a running mean."""
+    factor_square: float = 0.0
+    """The mean squared length of the vectors in a row."""
 
     def __post_init__(self) -> None:
-        self.slope_square = max(self.slope_square, 1e-6)
+        self.slope_square = max(self.slope_square, 1e-4)
         self._least_square = self.slope_square / 100
-
-    @property
-    def _size(self) -> float:
-        return max(self.row_size, 1.0) / 10
+        self._defaults = _DEFAULTS.get(self.model, _FM)
+        self._length = max(self.row_size, 2.0) / 10
 
     @property
     def initial_spread(self) -> float:
-        return 0.04 * self._size**-0.5
+        return 0.06 * self._length**-0.5
+
+    def penalty_shares(self, counts: np.ndarray) -> np.ndarray:
+        """The share of `l2` that items in `counts` rows pay at each visit."""
+        power = self._defaults.count_power if self.tuning.l2 is None else 1
+        return 1 / np.maximum(counts, 1).astype(np.float32) ** power
 
     def observe(self, summed_squares: float, n_rows: int) -> None:
+        """Take in the summed squared slopes of the rows just trained on."""
         weight = min(1.0, 4 * n_rows / max(self.n_rows, 200))
         self.slope_square += weight * (summed_squares / n_rows - self.slope_square)
+
+    def _default(self, law: _Law) -> float:
+        noise = min(max(self.slope_square, self._least_square), 4) ** 0.5 / 0.4
+        return law.scale * self._length**law.length_power * noise**law.noise_power
 
     def rates(self) -> tuple[float, float]:
         """The steps for linear and for interaction weights at the start of an epoch."""
         if self.tuning.learning_rate is not None:
             return self.tuning.learning_rate, self.tuning.learning_rate
-        size, noise = self._size, self._noise / 0.4
-        linear = 0.06 * size**-0.8
-        if self.model == "poly2":
-            interactions = linear
-        elif self.model == "ffm":
-            interactions = 0.4 * size**-0.8 * noise**-0.4
-        else:
-            interactions = 0.2 * size**-1.2 * noise**-0.4
+        linear, rate = map(self._default, (self._defaults.linear_rate, self._defaults.rate))
         if self.solver == "sgd":  # its steps never shrink with the gradients
-            scale = 0.03 if self.is_regression else 0.15
-            linear, interactions = scale * linear, scale * interactions
-        elif self.is_regression and self.model != "poly2":
-            interactions *= 2
-        return linear * self.tuning.rate_multiplier, interactions * self.tuning.rate_multiplier
+            scale = 0.05 if self.is_regression else 0.2
+            linear, rate = scale * min(linear, 0.5), scale * min(rate, 0.5)
+        else:
+            rate *= (1 + self._defaults.growth * min(self.factor_square, 25)) ** 0.5
+            rate *= 1.4 if self.is_regression else 1
+        return linear * self.tuning.rate_multiplier, rate * self.tuning.rate_multiplier
 
     def penalties(self) -> tuple[float, float]:
         """`l2` for linear and for interaction weights."""
         if self.tuning.l2 is not None:
             return self.tuning.l2, self.tuning.l2
-        size, scale = self._size, self._noise * self.tuning.l2_multiplier
-        linear = 1.6 * size**0.5
-        interactions = {"poly2": linear, "ffm": size**0.2}.get(self.model, 2 * size**0.5)
-        return scale * linear, scale * interactions
-
-    @property
-    def _noise(self) -> float:
-        return float(np.sqrt(max(self.slope_square, self._least_square)))
+        linear, l2 = map(self._default, (self._defaults.linear_l2, self._defaults.l2))
+        return linear * self.tuning.l2_multiplier, l2 * self.tuning.l2_multiplier
 
     def steps(self, share_of_epoch: float) -> Steps:
         fall = 1 - (1 - _FINAL_RATE) * share_of_epoch

@@ -111,7 +111,7 @@ def _run(
         # A constant target is fitted already, and random factors could only spoil that.
         is_constant = n_epochs > 1 and np.ptp(job.train.targets) == 0
         spread = 0 if is_constant else schedule.initial_spread
-        workspace = start.workspace(spread, job.n_threads if is_threaded else 1)
+        workspace = start.workspace(schedule, spread, job.n_threads if is_threaded else 1)
         progress.start("Choosing the epoch" if stop_early else "Training", n_epochs * len(chosen))
         try:
             return run_epochs(

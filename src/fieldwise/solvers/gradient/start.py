@@ -71,7 +71,7 @@ class Start:
             slope_square,
         )
 
-    def workspace(self, spread: float, n_threads: int) -> Workspace:
+    def workspace(self, schedule: Schedule, spread: float, n_threads: int) -> Workspace:
         job = self.job
         # Copies would hide features from the index of pairs, and blur L1's exact zeros.
         can_copy = n_threads > 1 and not self.weights.term.has_pairs and job.l1 == 0
@@ -84,7 +84,7 @@ class Start:
         if "features.cells" in self.state:
             workspace.restore(self.state)
         for name, counts in [("features", self.counts), ("pairs", self.pair_counts)]:
-            shares = np.maximum(counts, 1).astype(np.float32) ** np.float32(-0.5)
+            shares = schedule.penalty_shares(counts)
             workspace.blocks[name].cells[: len(counts), PENALTY_SHARE::CELL] = shares[:, None]
         if self.weights.term.has_factors:
             workspace.randomise(self.fresh, spread, not self.is_blank, job.seed)

@@ -58,6 +58,9 @@ class Workspace:
         self.rows: Rows = examples.rows
         if len(hot):
             self.rows = rows_using_copies(examples.rows, hot, n_features, n_threads)
+        n_entries = len(self.rows.features)
+        places = np.random.default_rng(0).integers(max(1, n_entries), size=min(128, n_entries))
+        self._sampled = self.rows.features[places]
         self.targets = examples.targets.astype(np.float32)
         self.importances = examples.importances.astype(np.float32)
 
@@ -141,6 +144,7 @@ class Workspace:
             arguments = (self.rows, self.targets, self.importances)
             summed = 0.0
             for start, stop in spans(len(own), chunk):
+                schedule.factor_square = self._factor_square()
                 steps = schedule.steps(start / len(own))
                 sums = run(*arguments, own[start:stop], loss, tables, steps, scratch, slopes)
                 summed += sums[0]
@@ -158,6 +162,11 @@ class Workspace:
         finally:
             cancelled.set()
         return summed / float(self.importances[order].sum(dtype=np.float64))
+
+    def _factor_square(self) -> float:
+        """The mean squared length of one output's vector, over a sample of the entries."""
+        sample = self.blocks["features"].vectors[self._sampled]
+        return float(np.vdot(sample, sample)) / max(1, len(sample) * self.weights.n_outputs)
 
     def _tables_for(self, thread: int) -> tuple[Tables, list[Replica]]:
         blocks, replicas = dict(self.blocks), []
