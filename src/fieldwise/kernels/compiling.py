@@ -29,12 +29,13 @@ _OPTIONS = {
     "fastmath": {"arcp", "contract", "nsz", "reassoc"},
     "no_cfunc_wrapper": True,
 }
+PIECE_OPTIONS = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True}
 _SOURCE_ROOT = Path(__file__).parents[2]
 
 
 def piece(function: Callable[..., Any]) -> Compiled:
     """Compile `function` into the kernels that call it."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return numba.njit(**PIECE_OPTIONS)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Compiled:

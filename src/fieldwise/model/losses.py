@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 from numba import float32
-from scipy.special import expit, softmax
+from scipy.special import softmax
 
 from fieldwise.kernels.compiling import kernel, piece
+from fieldwise.kernels.elementary import exp, log
 
 LOSSES = ("logistic", "softmax", "squared", "poisson")
 LOGISTIC, SOFTMAX, SQUARED, POISSON = range(4)
@@ -27,25 +28,25 @@ def loss_and_gradient(code: int, scores: Any, target: Any) -> Any:
     """Return one row's loss, and overwrite its `scores` with d loss / d score."""
     score, one = scores[0], float32(1)
     if code == LOGISTIC:
-        odds = math.exp(-abs(score))
+        odds = exp(-abs(score))
         scores[0] = (one if score >= 0 else odds) / (one + odds) - target
-        return math.log(one + odds) + (score if score >= 0 else float32(0)) - target * score
+        return log(one + odds) + (score if score >= 0 else float32(0)) - target * score
     if code == SQUARED:
         scores[0] = score - target
         return float32(0.5) * scores[0] * scores[0]
     if code == POISSON:
-        scores[0] = math.exp(score if score < 40 else float32(40)) - target
-        return scores[0] + target * (math.log(target) - score) if target > 0 else scores[0]
+        scores[0] = exp(score if score < 40 else float32(40)) - target
+        return scores[0] + target * (log(target) - score) if target > 0 else scores[0]
     for output in range(len(scores)):
         score = scores[output] if scores[output] > score else score
     margin, mass = score - scores[int(target)], score - score
     for output in range(len(scores)):
-        scores[output] = math.exp(scores[output] - score)
+        scores[output] = exp(scores[output] - score)
         mass += scores[output]
     for output in range(len(scores)):
         scores[output] /= mass
     scores[int(target)] -= one
-    return margin + math.log(mass)
+    return margin + log(mass)
 
 
 @kernel
@@ -118,8 +119,11 @@ class Link:
         """Expected values (n,) or class probabilities (n, classes), from kernel scores."""
         raw = self.raw_scores(scores)
         if self.loss == "logistic":
-            positive = expit(raw[:, 0])
-            return np.column_stack([1 - positive, positive])
+            # NumPy's exp is vectorised, and SciPy's expit is not.
+            probabilities = np.empty((len(raw), 2))
+            np.reciprocal(1 + np.exp(np.minimum(-raw[:, 0], 700)), out=probabilities[:, 1])
+            np.subtract(1, probabilities[:, 1], out=probabilities[:, 0])
+            return probabilities
         if self.loss == "softmax":
             return softmax(raw, axis=1)
         return np.exp(np.minimum(raw[:, 0], 700)) if self.loss == "poisson" else raw[:, 0]

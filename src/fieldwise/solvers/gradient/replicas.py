@@ -15,7 +15,9 @@ from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.rows import Rows, unsigned
 from fieldwise.kernels.threads import run_all, spans
 
-_LEAST_SHARE_OF_ROWS = 1 / 500
+MERGE_GAIN = 1.5
+"""The threads' shares add up to this: at 1 copied features learn slowly, from 2 they overshoot."""
+_LEAST_SHARE_OF_ROWS = 1 / 100
 _MOST_COPIES = 2048
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import piece
+from fieldwise.kernels.elementary import rough_inverse_root
 from fieldwise.kernels.rows import unsigned
 from fieldwise.kernels.vectors import load, shrink, store
 from fieldwise.model.terms.base import CELL, Rule
@@ -26,6 +27,8 @@ class Step(NamedTuple):
     l2: np.float32
     threshold: np.float32
     """FTRL's L1, in the units of its duals."""
+    braking: np.float32
+    """The weight of squared gradients in their sums: how soon adaptive steps shorten."""
 
 
 class Steps(NamedTuple):
@@ -35,10 +38,10 @@ class Steps(NamedTuple):
 
 
 @piece
-def _accumulate(block: Any, unit: int, slot: int, square: Any) -> Any:
+def _accumulate(block: Any, unit: int, slot: int, square: Any, step: Any) -> Any:
     """Add `square` to one of a cell's sums, and return the sum."""
     at = unsigned(unit * CELL + slot)
-    summed = block.cells[at] + square
+    summed = block.cells[at] + square * step.braking
     block.cells[at] = summed
     return summed
 
@@ -79,13 +82,15 @@ def _sgd_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
 
 @piece
 def _adagrad_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
-    rate = step.rate / math.sqrt(_accumulate(block, unit, WEIGHT_SQUARES, gradient * gradient))
+    rate = step.rate * rough_inverse_root(
+        _accumulate(block, unit, WEIGHT_SQUARES, gradient * gradient, step)
+    )
     _descend_weight(block, unit, gradient, _descent(block, unit, rate, step))
 
 
 @piece
 def _adagrad_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
-    rate = step.rate / math.sqrt(_accumulate(block, unit, VECTOR_SQUARES, square))
+    rate = step.rate * rough_inverse_root(_accumulate(block, unit, VECTOR_SQUARES, square, step))
     return _descent(block, unit, rate, step)
 
 
@@ -94,7 +99,7 @@ def _adagrad_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
 @piece
 def _ftrl_pace_of(block: Any, unit: int, slot: int, square: Any, step: Any) -> Any:
     before = math.sqrt(block.cells[unsigned(unit * CELL + slot)])
-    after = math.sqrt(_accumulate(block, unit, slot, square))
+    after = math.sqrt(_accumulate(block, unit, slot, square, step))
     decay = step.rate * _l2(block, unit, step)
     pull = after - before - (decay if decay < before else before)
     return pull, step.rate, step.threshold, float32(1) / after

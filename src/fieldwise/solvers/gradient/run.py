@@ -10,6 +10,7 @@ from fieldwise.model.weights import Weights
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.schedule import Schedule
+from fieldwise.solvers.gradient.shuffling import shuffled
 from fieldwise.solvers.gradient.workspace import Workspace
 from fieldwise.solvers.job import Job
 from fieldwise.solvers.validation import UNMEASURED, Measure
@@ -51,7 +52,7 @@ def run_epochs(
     last_gain = 0
     for epoch in range(1, n_epochs + 1):
         began = time.perf_counter()
-        loss = workspace.epoch(rng.permutation(chosen), job.link.code, schedule, progress.advance)
+        loss = workspace.epoch(shuffled(chosen, rng), job.link.code, schedule, progress.advance)
         if not np.isfinite(loss):
             if run.epoch and schedule.tuning.learning_rate is None:
                 break

@@ -34,6 +34,9 @@ class _Defaults(NamedTuple):
     rate: _Law
     linear_l2: _Law
     l2: _Law
+    linear_braking: _Law
+    braking: _Law
+    spread: _Law
     count_power: float
     """A feature in n rows pays `l2 * n ** (1 - count_power)`: 1 is a plain ridge penalty."""
     growth: float
@@ -41,13 +44,29 @@ class _Defaults(NamedTuple):
 
 
 _FM = _Defaults(
-    _Law(0.12, -0.7, 0), _Law(0.3, -0.7, -1.15), _Law(4, 0.5, 1), _Law(15, 1.3, 1.7), 1, 14
+    _Law(0.12, -0.7, 0),
+    _Law(0.3, -0.7, -1.15),
+    _Law(4, 0.5, 1),
+    _Law(15, 1.3, 1.7),
+    _Law(1, 0, 0),
+    _Law(1, 0, 0),
+    _Law(0.05, -0.5, 0),
+    1,
+    14,
 )
 _DEFAULTS = {
     "linear": _FM._replace(linear_rate=_Law(0.2, -0.7, -0.5), rate=_Law(0.2, -0.7, -0.5)),
     "poly2": _FM._replace(rate=_Law(0.1, -1.4, -1), l2=_Law(10, 1.5, 1.7)),
     "ffm": _Defaults(
-        _Law(0.07, -0.7, 0), _Law(0.45, -0.6, -0.7), _Law(0.5, 0.5, 1), _Law(0.5, 0.2, 0.8), 0.5, 5
+        _Law(0.07, -0.7, 0),
+        _Law(0.45, -0.6, -0.7),
+        _Law(0.5, 0.5, 1),
+        _Law(0.5, 0.2, 0.8),
+        _Law(1, 0, 0),
+        _Law(1, 0, 0),
+        _Law(0.06, -0.5, 0),
+        0.5,
+        5,
     ),
 }
 
@@ -86,7 +105,7 @@ class Schedule:
 
     @property
     def initial_spread(self) -> float:
-        return 0.06 * self._length**-0.5
+        return self._default(self._defaults.spread)
 
     def penalty_shares(self, counts: np.ndarray) -> np.ndarray:
         """The share of `l2` that items in `counts` rows pay at each visit."""
@@ -125,12 +144,18 @@ class Schedule:
     def steps(self, share_of_epoch: float) -> Steps:
         fall = 1 - (1 - _FINAL_RATE) * share_of_epoch
 
-        def step(rate: float, l2: float, l1: float) -> Step:
-            return Step(np.float32(rate * fall), np.float32(l2), np.float32(rate * l1))
+        def step(rate: float, l2: float, l1: float, braking: _Law) -> Step:
+            braking_used = self._default(braking) if self.tuning.learning_rate is None else 1
+            return Step(*np.array([rate * fall, l2, rate * l1, braking_used], np.float32))
 
         (linear_rate, rate), (linear_l2, l2) = self.rates(), self.penalties()
         return Steps(
-            linear=step(linear_rate * self.tuning.fit_linear, linear_l2, self.tuning.l1),
-            interactions=step(rate, l2, self.tuning.l1),
-            shared=step(linear_rate, 0, 0),
+            linear=step(
+                linear_rate * self.tuning.fit_linear,
+                linear_l2,
+                self.tuning.l1,
+                self._defaults.linear_braking,
+            ),
+            interactions=step(rate, l2, self.tuning.l1, self._defaults.braking),
+            shared=step(linear_rate, 0, 0, self._defaults.linear_braking),
         )

@@ -14,6 +14,7 @@ from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.gradient.run import DivergenceError, Run, run_epochs
 from fieldwise.solvers.gradient.schedule import Tuning
 from fieldwise.solvers.gradient.start import Start, blank_weights, fill_untrained, renumbered_state
+from fieldwise.solvers.gradient.state import check_state
 from fieldwise.solvers.job import Fit, Job
 from fieldwise.solvers.validation import split_rows
 
@@ -66,6 +67,7 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
     if previous is None:
         weights, state, history = blank_weights(job), {}, []
     else:
+        check_state(previous)
         weights, history = previous.model.weights.renumbered(origins), previous.history
         state = renumbered_state(previous.state, origins)
         if previous.solver != job.solver or previous.model.link != job.link:

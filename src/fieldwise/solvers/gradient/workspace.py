@@ -18,7 +18,7 @@ from fieldwise.model.terms.base import CELL, Block, Tables
 from fieldwise.model.weights import Weights, aligned_copy
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.kernel import train_rows
-from fieldwise.solvers.gradient.replicas import Replica, rows_using_copies
+from fieldwise.solvers.gradient.replicas import MERGE_GAIN, Replica, rows_using_copies
 from fieldwise.solvers.gradient.rules import (
     RULES,
     VECTOR_SQUARES,
@@ -26,6 +26,7 @@ from fieldwise.solvers.gradient.rules import (
     WEIGHT_SQUARES,
 )
 from fieldwise.solvers.gradient.schedule import Schedule
+from fieldwise.solvers.gradient.shuffling import rows_of_thread
 
 _BLOCKS = ("features", "pairs", "shared")
 _NOISE_SIZE = 1 << 15
@@ -136,7 +137,7 @@ class Workspace:
         cancelled, merging = Event(), Lock()
 
         def work(thread: int) -> float:
-            own = order if self.n_threads == 1 else order[order % self.n_threads == thread]
+            own = rows_of_thread(order, thread, self.n_threads)
             with merging:
                 tables, replicas = self._tables_for(thread)
             scratch = term.new_scratch(self.weights.n_outputs)
@@ -151,17 +152,19 @@ class Workspace:
                 with merging:
                     schedule.observe(sums[1], stop - start)
                     for replica in replicas:
-                        replica.merge(1 / self.n_threads)
+                        replica.merge(MERGE_GAIN / self.n_threads)
                     advance(stop - start)
                 if cancelled.is_set() or not math.isfinite(summed):
                     break
             return summed
 
+        is_all = len(order) == len(self.importances)  # which have a mean of 1
+        weight = len(order) if is_all else float(self.importances[order].sum(dtype=np.float64))
         try:
             summed = sum(run_all(work, range(self.n_threads), self.n_threads))
         finally:
             cancelled.set()
-        return summed / float(self.importances[order].sum(dtype=np.float64))
+        return summed / weight
 
     def _factor_square(self) -> float:
         """The mean squared length of one output's vector, over a sample of the entries."""
