@@ -20,6 +20,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     draft = target.with_name(f".{uuid.uuid4().hex[:12]}.{target.name[-100:]}")
     try:
         draft.touch()
+    except OSError as error:  # its message would name the draft
+        raise type(error)(f"cannot write {path}: {error.strerror}") from None
+    try:
         mode = (target if target.exists() else draft).stat().st_mode
         draft.chmod(mode | 0o600)  # a private file stays private, also while it is written
         yield draft

@@ -1,9 +1,9 @@
 """When two cells are the same id.
 
 Each id has a 64-bit key. A whole number is its own key, whether it comes as 1, 1.0, "1" or "1.0".
-Any other text, "007" included, has a hash of its bytes, with "True" and "TRUE" read as "true". The
-hash is the same in every process and version: saved models depend on it. Null, NaN and "" are no
-id.
+True and False, also as text in any case, are 1 and 0. Any other text, "007" included, has a hash of
+its bytes, which is the same in every process and version: saved models depend on it. Other types go
+by their text. Null, NaN and "" are no id.
 """
 
 from typing import Any
@@ -12,13 +12,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fieldwise.encoding.numbers import as_numbers
 from fieldwise.encoding.tables import is_text
 from fieldwise.kernels.compiling import kernel, piece
 from fieldwise.kernels.key_index import frozen, mixed
 from fieldwise.kernels.rows import unsigned
 
 _INT64_END = 2**63
-_FLAGS = tuple(int.from_bytes(word, "little") for word in (b"true", b"false"))
+_TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
+_CASE_BITS = 0x2020202020
 
 
 def as_ids(column: pa.Array, name: str) -> pa.Array:
@@ -29,6 +31,13 @@ def as_ids(column: pa.Array, name: str) -> pa.Array:
     if pa.types.is_integer(kind):
         fits = kind != pa.uint64() or (pc.max(column).as_py() or 0) < _INT64_END
         return column.cast(pa.int64() if fits else pa.large_string())
+    if pa.types.is_duration(kind):
+        return _floats_as_ids(pa.array(as_numbers(column, name)))
+    if pa.types.is_temporal(kind) or pa.types.is_decimal(kind):
+        return _shortest_text(column)
+    if getattr(kind, "extension_name", None) == "pandas.interval":  # as `pandas.cut` gives
+        ends = [as_ids(end, name).cast(pa.string()) for end in column.storage.flatten()]
+        return pc.binary_join_element_wise(*ends, " to ").cast(pa.large_string())
     if isinstance(kind, pa.UuidType):
         return pa.array([cell and str(cell) for cell in column.to_pylist()], pa.large_string())
     try:
@@ -38,6 +47,14 @@ def as_ids(column: pa.Array, name: str) -> pa.Array:
             f"column {name!r} has the type {kind}, which cannot be read as ids: drop it, or turn "
             "it into text"
         ) from None
+
+
+def _shortest_text(column: pa.Array) -> pa.Array:
+    """Text without the zeros that tell only of the type: its unit of time, or its scale."""
+    if pa.types.is_timestamp(column.type):
+        column = column.cast(pa.timestamp(column.type.unit))  # in UTC, if it has a zone
+    text = pc.replace_substring_regex(column.cast(pa.large_string()), r"(\.\d*?)0+$", r"\1")
+    return pc.replace_substring_regex(text, r"( 00:00:00)?\.?$", "", max_replacements=1)
 
 
 def _floats_as_ids(column: pa.Array) -> pa.Array:
@@ -100,19 +117,25 @@ def _hash(text: Any, start: int, stop: int) -> Any:
     while at + 8 <= stop:
         state = mixed(state ^ _word(text, at, 8))
         at += 8
-    tail = _word(text, at, stop - at)
-    if stop - start <= 5:
-        lower = np.int64(tail) | 0x2020202020 >> 8 * (5 - (stop - start))
-        tail = np.uint64(lower) if lower == _FLAGS[0] or lower == _FLAGS[1] else tail
-    return mixed(state ^ tail)
+    return mixed(state ^ _word(text, at, stop - at))
+
+
+@piece
+def _text_key(text: Any, start: int, stop: int) -> Any:
+    length = stop - start
+    if 4 <= length <= 5:
+        lower = np.int64(_word(text, start, length)) | _CASE_BITS >> 8 * (5 - length)
+        if lower in (_TRUE, _FALSE):
+            return np.int64(lower == _TRUE)
+    is_whole, number = _whole_number(text, start, stop)
+    return number if is_whole else np.int64(_hash(text, start, stop))
 
 
 @kernel
 def _text_keys(ends: Any, text: Any, keys: Any) -> None:
     for cell in range(len(keys)):
         start, stop = ends[cell], ends[cell + 1]
-        is_whole, number = _whole_number(text, start, stop) if stop > start else (True, 0)
-        keys[cell] = number if is_whole else np.int64(_hash(text, start, stop))
+        keys[cell] = _text_key(text, start, stop) if stop > start else 0
 
 
 @kernel

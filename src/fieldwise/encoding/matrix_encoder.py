@@ -62,7 +62,7 @@ class MatrixEncoder:
         """`centre` allows shifting columns, which only linear terms can make up for."""
         n_columns = matrix.shape[1]
         if fields is None and (sparse.issparse(matrix) or n_columns > MAX_FIELDS):
-            labels, numbers = ["x"], np.zeros(n_columns)
+            labels, numbers = ["x"], np.zeros(n_columns, np.intp)
         elif fields is None:
             labels, numbers = [f"x{column}" for column in range(n_columns)], np.arange(n_columns)
         elif np.shape(fields) != (n_columns,):
@@ -98,8 +98,8 @@ class MatrixEncoder:
         filled = np.flatnonzero((counts >= 0.9 * matrix.shape[0]) & (counts != sums) & centre)
         if 0 < len(filled) <= _MOST_CENTRED:
             step = -(-matrix.shape[0] // 20_000)
-            cells = matrix[::step][:, filled]
-            cells = (cells.toarray() if sparse.issparse(cells) else cells).astype(np.float64)
+            cells = matrix[::step][:, filled].astype(np.float64)
+            cells = cells if isinstance(cells, np.ndarray) else cells.toarray()
             means = sums[filled] / matrix.shape[0]
             # A sample, since the sums of squares lose the spread of a column such as a time stamp.
             spreads = np.sqrt(np.mean((cells - means) ** 2, axis=0))
@@ -157,7 +157,7 @@ class MatrixEncoder:
 
     def chunk_rows(self, matrix: Matrix) -> int:
         """Rows whose entries stay in the cache between checking and scoring."""
-        per_row = matrix.nnz / matrix.shape[0] if sparse.issparse(matrix) else matrix.shape[1]
+        per_row = matrix.size / matrix.shape[0]  # a sparse matrix counts only its entries
         return int((1 << 18) / max(1, per_row))
 
 
@@ -189,7 +189,7 @@ def _entries(
         raise ValueError(
             f"X holds {'NaN' if np.isnan(values[entry]) else 'infinity'} at "
             f"[{first + np.searchsorted(starts, entry, 'right') - 1}, {columns[entry]}]. A matrix "
-            "must be finite; pass a data frame to have missing cells handled"
+            "must be finite; a table with named columns may have missing cells"
         )
     if n_unsorted or (len(centred) and sparse.issparse(matrix)):
         shape = (stop - first, matrix.shape[1])

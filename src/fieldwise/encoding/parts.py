@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 
 from fieldwise.encoding.ids import as_ids, hash_buckets, id_keys
 from fieldwise.encoding.numbers import CALENDAR, READINGS
-from fieldwise.encoding.tables import contiguous, is_list
+from fieldwise.encoding.tables import contiguous, is_list, is_text, split_lists
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex, frozen
 
@@ -68,16 +68,22 @@ class Categories(Part):
     def is_one_hot(self) -> bool:
         return not self.is_list
 
-    def ids_in(self, cells: pa.Array) -> pa.Array:
-        if is_list(cells.type) and not self.is_list:
+    def ids_in(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray | None]:
+        """All the ids in `cells`, and how many each cell holds if they are lists."""
+        if self.is_list and is_text(cells.type):
+            cells = split_lists(cells)
+        if not is_list(cells.type):
+            return as_ids(cells, self.column), None
+        if not self.is_list:
             raise TypeError(f"column {self.column!r} holds lists, but was read as single ids")
-        return as_ids(contiguous(cells.flatten()) if is_list(cells.type) else cells, self.column)
+        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+        return as_ids(contiguous(cells.flatten()), self.column), lengths
 
     def encode(self, cells: pa.Array) -> Entries:
-        codes = self.codes_of(self.ids_in(cells))
-        if not is_list(cells.type):
+        ids, lengths = self.ids_in(cells)
+        codes = self.codes_of(ids)
+        if lengths is None:
             return Entries(codes)
-        lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
         owners = np.repeat(np.arange(len(cells)), lengths)[codes != MISSING]
         empty = np.flatnonzero(np.bincount(owners, minlength=len(cells)) == 0)
         pairs = np.sort(np.concatenate([owners << 32 | codes[codes != MISSING], empty << 32]))
@@ -100,19 +106,8 @@ class Vocabulary(Categories):
     def _index(self) -> KeyIndex:
         return KeyIndex(id_keys(self.ids)[0])
 
-    @cached_property
-    def _holds_booleans(self) -> bool:
-        return 0 < len(self.ids) <= 2 and set(self.ids.to_pylist()) <= {"true", "false"}
-
     def __getstate__(self) -> dict[str, Any]:
         return {"column": self.column, "is_list": self.is_list, "ids": self.ids}
-
-    def ids_in(self, cells: pa.Array) -> pa.Array:
-        ids = super().ids_in(cells)
-        is_flags = self._holds_booleans and ids.type == pa.int64()
-        if is_flags and pc.all(pc.is_in(ids.drop_null(), pa.array([0, 1]))).as_py():
-            return ids.cast(pa.bool_()).cast(pa.large_string())
-        return ids
 
     def codes_of(self, ids: pa.Array) -> np.ndarray:
         keys, present = id_keys(ids)
@@ -120,7 +115,7 @@ class Vocabulary(Categories):
 
     def extended(self, cells: pa.Array, min_frequency: int | None) -> "Vocabulary":
         """Add the ids that `cells` hold often enough, the most frequent first."""
-        ids = self.ids_in(cells)
+        ids, _ = self.ids_in(cells)
         keys, present = id_keys(ids)
         if len(self.ids):
             present &= self._index.find(keys) < 0

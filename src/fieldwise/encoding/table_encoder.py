@@ -40,7 +40,9 @@ class TableEncoder:
         roles = settings.declared_roles(table.column_names)
 
         def plan(name: str) -> list[Part]:
-            return plan_column(name, contiguous(table[name]), roles.get(name), targets, settings)
+            typed_role = "categorical" if pa.types.is_dictionary(table[name].type) else None
+            role = roles.get(name, typed_role)
+            return plan_column(name, contiguous(table[name]), role, targets, settings)
 
         return cls(
             [part for parts in run_all(plan, table.column_names, n_threads) for part in parts]

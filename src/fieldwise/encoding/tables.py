@@ -1,15 +1,17 @@
 """Take any table as Arrow columns."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from narwhals.dependencies import is_pandas_like_dataframe
 
 _UNCONVERTIBLE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
+_NOT_IN_ARROW = (nw.Object, nw.Int128, nw.UInt128)
 
 
 def is_table(data: Any) -> bool:
@@ -20,7 +22,17 @@ def is_table(data: Any) -> bool:
     if isinstance(data, np.ndarray):
         is_text = data.dtype.kind in "UST" or (data.dtype == object and _has_text(data))
         return data.dtype.names is not None or (data.ndim == 2 and is_text)
-    return has_column_names(data)
+    return has_column_names(data) and not _is_wrapped_matrix(data)
+
+
+def _is_wrapped_matrix(data: Any) -> bool:
+    """scikit-learn's contract: `pandas.DataFrame(matrix)` trains as the matrix does."""
+    return (
+        is_pandas_like_dataframe(data)
+        and list(data.columns) == list(range(data.shape[1]))
+        and all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in data.dtypes)
+        and data.shape[1] > 0
+    )
 
 
 def has_column_names(data: Any) -> bool:
@@ -81,8 +93,9 @@ def _named_columns(data: Any, names: list[str] | None) -> list[tuple[str, Any]]:
         return [(str(key), [row.get(key) for row in data]) for key in keys]
     if isinstance(data, np.ndarray):
         return [(name, data[name]) for name in data.dtype.names or ()]
-    table = data if isinstance(data, pa.Table | pa.RecordBatch) else _as_frame(data).to_arrow()
-    return list(zip(table.column_names, table.columns, strict=True))
+    if isinstance(data, pa.Table | pa.RecordBatch):
+        return list(zip(data.column_names, data.columns, strict=True))
+    return [(column.name, column.to_native()) for column in _as_frame(data).iter_columns()]
 
 
 def _positional_columns(data: Any, names: list[str] | None) -> list[tuple[str, Any]]:
@@ -105,9 +118,13 @@ def as_column(cells: Any, name: str) -> pa.Array | pa.ChunkedArray:
         return cells
     if isinstance(cells, str) or not hasattr(cells, "__len__"):
         raise ValueError(f"column {name!r} is one value, not a column; pass one row as [row]")
+    if isinstance(cells, Mapping | Set):
+        raise TypeError(f"column {name!r} is a {type(cells).__name__}; pass its cells as a list")
     series = nw.from_native(cells, allow_series=True, pass_through=True)
     if isinstance(series, nw.Series) and not series.implementation.is_pandas_like():
-        return series.to_arrow()
+        if series.dtype not in _NOT_IN_ARROW:
+            return series.to_arrow()
+        cells = series.to_list()
     try:
         return pa.array(cells, from_pandas=True)
     except _UNCONVERTIBLE:
@@ -133,13 +150,19 @@ def _mixed_as_text(cells: list[Any], name: str) -> pa.Array:
 def contiguous(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One array, with categories replaced by their values."""
     if pa.types.is_dictionary(column.type):
-        values = pa.large_string() if is_text(column.type.value_type) else column.type.value_type
-        column = column.cast(pa.dictionary(column.type.index_type, values)).cast(values)
+        chunks = pa.chunked_array(column).chunks or [pa.array([], column.type)]
+        column = pa.chunked_array([contiguous(one.dictionary).take(one.indices) for one in chunks])
     elif is_text(column.type):
         column = column.cast(pa.large_string())  # joined chunks may pass 2 GB
     if isinstance(column, pa.ChunkedArray):
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     return column
+
+
+def split_lists(text: pa.Array) -> pa.Array:
+    """Read cells such as `a|b`, `a, b`, `a;b` and `['a', 'b']` as lists."""
+    trimmed = pc.utf8_trim(text, " \t[]'\"")
+    return pc.split_pattern_regex(trimmed, r"""[\s'"]*[|,;][\s'"]*""")
 
 
 def is_text(kind: pa.DataType) -> bool:

@@ -24,7 +24,7 @@ def save(estimator: FMEstimator, path: str | os.PathLike[str]) -> None:
     fit, classes = estimator._fitted, estimator._task.classes
     content = {
         "estimator": "FMRegressor" if classes is None else "FMClassifier",
-        "parameters": _plain_parameters(estimator.get_params(), classes),
+        "parameters": _plain_parameters(estimator._checked_parameters(), classes),
         "classes": None if classes is None else _plain_labels(classes),
         **model_content(fit.model),
         "fit": {name: value for name, value in vars(fit).items() if name != "model"},
@@ -49,12 +49,24 @@ def load(path: str | os.PathLike[str]) -> Any:
         estimator._fit, estimator._task = Fit(model, **content["fit"]), Task(model.link, classes)
         n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
         require(n_classes == (0 if classes is None else len(classes)), "the list of classes")
-        require(estimator.solver_ in SOLVERS, "the solver")
+        require((content["estimator"] == "FMClassifier") == (n_classes > 0), "the estimator")
+        _check_fit(estimator._fit)
+        estimator._checked_parameters()
     except ModelFileError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError) as error:
         raise ModelFileError(f"{path} is damaged: {error!r}") from None
     return estimator
+
+
+def _check_fit(fit: Fit) -> None:
+    """The shapes of the solver's state are for the solver to check, when it resumes."""
+    require(fit.solver in SOLVERS, "the solver")
+    figures = [figure for entry in fit.history for figure in entry.values()]
+    require(all(isinstance(figure, int | float) for figure in figures), "the history")
+    require(fit.best_iteration in range(1, len(fit.history) + 1), "best_iteration")
+    require(isinstance(fit.chosen, dict), "the chosen settings")
+    require(all(isinstance(array, np.ndarray) for array in fit.state.values()), "the state")
 
 
 def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any]:

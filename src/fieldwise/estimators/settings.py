@@ -1,7 +1,7 @@
 """Check an estimator's parameters."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any
 
@@ -39,23 +39,34 @@ def _optional(rule: Rule) -> Rule:
     return f"{rule[0]}, or None", lambda value: value is None or rule[1](value)
 
 
-_FLAG: Rule = ("True or False", lambda value: isinstance(value, bool | np.bool_))
-_PENALTY = _real("a number of 0 or more", lambda value: value >= 0)
+_FLAG: Rule = ("True or False", lambda value: isinstance(value, bool))
+# Kernels multiply steps by penalties in float32.
+_STEP = _real("a number above 0, up to 1e12", lambda value: 0 < value <= 1e12)
+_PENALTY = _real("a number from 0 to 1e20", lambda value: 0 <= value <= 1e20)
+_COLUMNS = _optional(("column names", lambda value: isinstance(value, Collection | Integral)))
 _RULES: dict[str, Rule] = {
     "model": _one_of("auto", *TERMS),
     "solver": _one_of("auto", *SOLVERS),
     "loss": _one_of("squared", "poisson"),
     "n_factors": _optional(_whole(MAX_FACTORS)),
     "max_iter": _optional(_whole()),
-    "learning_rate": _optional(_real("a number above 0", lambda value: value > 0)),
+    "learning_rate": _optional(_STEP),
     "l1": _PENALTY,
     "l2": _optional(_PENALTY),
     "fit_linear": _FLAG,
     "early_stopping": _optional(_FLAG),
     "validation_fraction": _optional(_real("between 0 and 1", lambda value: 0 < value < 1)),
     "class_weight": _optional(
-        ("a dict or 'balanced'", lambda value: isinstance(value, dict) or value == "balanced")
+        (
+            "'balanced' or a dict of weights from 0 to 1e20",
+            lambda value: (
+                all(map(_PENALTY[1], value.values()))
+                if isinstance(value, dict)
+                else _one_of("balanced")[1](value)
+            ),
+        )
     ),
+    **dict.fromkeys(ROLES, _COLUMNS),
     "min_frequency": _optional(_whole()),
     "hash_size": _optional(_whole(2**30)),
     "n_jobs": _optional(
@@ -64,10 +75,16 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def check_parameters(parameters: dict[str, Any], metrics: tuple[str, ...]) -> None:
+def checked_parameters(parameters: dict[str, Any], metrics: tuple[str, ...]) -> dict[str, Any]:
+    """The parameters, with Python's numbers for NumPy's, which overflow and cannot be literals."""
+    parameters = {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in parameters.items()
+    }
     for name, (description, holds) in (_RULES | {"eval_metric": _one_of(*metrics)}).items():
         if name in parameters and not holds(parameters[name]):
             raise ValueError(f"{name} must be {description}, not {parameters[name]!r}")
+    return parameters
 
 
 def encoding_settings(parameters: dict[str, Any]) -> EncodingSettings:
@@ -79,5 +96,5 @@ def encoding_settings(parameters: dict[str, Any]) -> EncodingSettings:
     return EncodingSettings(
         **{role: names(parameters[role]) for role in ROLES},
         min_frequency=parameters["min_frequency"],
-        hash_size=parameters["hash_size"] and int(parameters["hash_size"]),
+        hash_size=parameters["hash_size"],
     )

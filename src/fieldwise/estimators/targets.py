@@ -120,7 +120,4 @@ def class_weights(
         raise ValueError(
             f"class_weight names {listed(unknown)}; the classes are {listed(classes.tolist())}"
         )
-    chosen = np.array([class_weight.get(label, 1) for label in classes.tolist()], np.float64)
-    if not (np.isfinite(chosen) & (chosen >= 0)).all():
-        raise ValueError(f"class_weight must hold finite weights of 0 or more, not {class_weight}")
-    return chosen
+    return np.array([class_weight.get(label, 1) for label in classes.tolist()], np.float64)

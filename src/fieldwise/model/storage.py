@@ -4,10 +4,12 @@ from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from fieldwise.encoding.ids import id_keys
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.numbers import READINGS
-from fieldwise.encoding.parts import PARTS, Bins, Hashed, Part, Quantity
+from fieldwise.encoding.parts import PARTS, Bins, Hashed, Part, Quantity, Scaled, Vocabulary
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.model.losses import LOSSES, Link
@@ -40,6 +42,7 @@ def model_from(content: dict[str, Any]) -> Model:
     """Raises `ValueError`, `KeyError` or `TypeError` if the content is not a whole model."""
     link = Link(**content["link"])
     require(link.loss in LOSSES and np.isfinite([link.offset, link.scale]).all(), "the link")
+    require(link.scale > 0 and type(link.n_outputs) is int, "the link")
     require(link.n_outputs > 2 if link.loss == "softmax" else link.n_outputs == 1, "the link")
     encoder = _encoder_from(content["encoder"])
     return Model(encoder, _weights_from(content["weights"], encoder, link.n_outputs), link)
@@ -62,6 +65,8 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
     matrix = MatrixEncoder(**content)
     shape = (matrix.n_features,)
     require(matrix.fields.shape == matrix.centres.shape == matrix.scales.shape == shape, "scaling")
+    require(np.isfinite([matrix.centres, matrix.scales]).all(), "scaling")
+    require(all(isinstance(name, str) for name in matrix.field_names), "fields")
     require(matrix.fields.dtype == np.int16 and matrix.fields.min() >= 0, "fields")
     require(matrix.fields.max() < len(matrix.field_names), "fields")
     return matrix
@@ -69,14 +74,23 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
 
 def _part_from(content: dict[str, Any]) -> Part:
     part = PARTS[content.pop("type")](**content)
-    subject = f"column {part.column!r}"
-    require(not isinstance(part, Quantity) or part.reading in READINGS, subject)
-    require(not isinstance(part, Bins) or part.edges.ndim == 1, subject)
-    require(
-        not isinstance(part, Hashed) or (type(part.n_buckets) is int and part.n_buckets > 0),
-        subject,
-    )
+    require(isinstance(part.column, str) and _is_sound(part), f"column {part.column!r}")
     return part
+
+
+def _is_sound(part: Part) -> Any:
+    if isinstance(part, Quantity) and part.reading not in READINGS:
+        return False
+    match part:
+        case Vocabulary(ids=ids):
+            return isinstance(ids, pa.Array) and KeyIndex(id_keys(ids)[0]).n_keys == len(ids)
+        case Hashed(n_buckets=n_buckets):
+            return type(n_buckets) is int and n_buckets > 0
+        case Bins(edges=edges):
+            return edges.ndim == 1 and edges.dtype == np.float64 and (edges[1:] > edges[:-1]).all()
+        case Scaled():
+            return part.low <= part.centre <= part.high and part.scale > 0
+    return True
 
 
 def _weights_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> Weights:
