@@ -99,7 +99,8 @@ class Schedule:
 
     def __post_init__(self) -> None:
         self.slope_square = max(self.slope_square, 1e-4)
-        self._least_square = self.slope_square / 100
+        # Where a class is rare, σ is small from the start, but not because the data is clean.
+        self._least_square = max(self.slope_square / 100, 0.05 - self.slope_square)
         self._defaults = _DEFAULTS.get(self.model, _FM)
         self._length = max(self.row_size, 2.0) / 10
 

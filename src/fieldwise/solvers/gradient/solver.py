@@ -29,9 +29,11 @@ def fit(job: Job) -> Fit:
     weights = blank_weights(job)
     stop_early = job.early_stopping
     if stop_early is None:
-        stop_early = job.validation is not None or len(job.train) >= _LEAST_ROWS_TO_HOLD_OUT
+        stop_early = job.validation is not None or _can_spare_rows(job)
     _require_memory(job, weights, n_snapshots=stop_early)
     start = Start.of(job, weights, {}, is_blank=True)
+    if np.ptp(job.train.targets) == 0:  # fitted already: random factors could only spoil that
+        start = replace(start, fresh=start.fresh[:0])
     everything = np.arange(len(job.train))
     tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear)
     if not stop_early:
@@ -85,6 +87,13 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
     )
 
 
+def _can_spare_rows(job: Job) -> bool:
+    """Held-out rows that all had one target would reward any model that is sure of it."""
+    sample = job.train.targets[:: max(1, len(job.train) // 1000)]
+    n_unusual = np.count_nonzero(job.train.targets != np.median(sample))
+    return len(job.train) >= _LEAST_ROWS_TO_HOLD_OUT and bool(n_unusual >= 15)
+
+
 def _require_memory(job: Job, weights: Weights, n_snapshots: int) -> None:
     copies = (1 + n_snapshots) * (1 if RULES[job.solver].is_descent else 2)
     require_weights_memory(weights.term, weights.n_features, weights.n_outputs, copies)
@@ -110,9 +119,7 @@ def _run(
     is_threaded = job.lock_free and not is_trial and _epoch_cost(start) > _THREAD_COST
     while True:
         schedule = start.schedule(tuning)
-        # A constant target is fitted already, and random factors could only spoil that.
-        is_constant = n_epochs > 1 and np.ptp(job.train.targets) == 0
-        spread = 0 if is_constant else schedule.initial_spread
+        spread = schedule.initial_spread
         workspace = start.workspace(schedule, spread, job.n_threads if is_threaded else 1)
         progress.start("Choosing the epoch" if stop_early else "Training", n_epochs * len(chosen))
         try:
