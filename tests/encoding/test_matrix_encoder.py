@@ -1,0 +1,121 @@
+import itertools
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import sparse
+from support import samples
+from support.internals import FIELDS, one_hot_matrix, ragged_matrix
+
+from fieldwise.encoding.matrix_encoder import MatrixEncoder, _survey
+
+MATRIX = ragged_matrix(200, FIELDS, np.random.default_rng(0)) + 5 * (FIELDS == 2)
+Y = MATRIX[:, 0] * MATRIX[:, 3] + MATRIX[:, 5]
+
+
+def with_split_and_shuffled_entries(matrix):
+    tidy = sparse.csr_array(matrix)
+    rows = np.tile(np.repeat(np.arange(len(matrix)), np.diff(tidy.indptr)), 2)
+    order = np.lexsort([np.random.default_rng(0).random(len(rows)), rows])
+    entries = np.tile(tidy.data / 2, 2)[order], np.tile(tidy.indices, 2)[order], 2 * tidy.indptr
+    return sparse.csr_array(entries, matrix.shape)
+
+
+def read_only(matrix):
+    view = matrix.view()
+    view.flags.writeable = False
+    return view
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(-1, 5), st.sampled_from([1, 2])), max_size=4)))
+def test_the_survey_equals_its_twin(rows):
+    starts = np.cumsum([0, *map(len, rows)])
+    columns, values = np.array([entry for row in rows for entry in row], "i4").reshape(-1, 2).T
+    unsorted = sum(a[0] >= b[0] for row in rows for a, b in itertools.pairwise(row))
+    expected = np.sum((columns < 0) | (columns >= 5)), unsorted, np.sum(values != 1)
+    assert _survey(starts, columns.copy(), values * 1.0, 5) == expected
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, with_split_and_shuffled_entries])
+@pytest.mark.parametrize("matrix", [MATRIX, one_hot_matrix(50, FIELDS, np.random.default_rng(0))])
+def test_rows_hold_the_centred_and_scaled_columns(form, matrix):
+    encoder = MatrixEncoder.fit(form(matrix), FIELDS, centre=True)
+    rows = encoder.encode(form(matrix), with_fields=True)
+    encoded = rows.to_matrix(len(FIELDS)).toarray()
+    assert_allclose(encoded, (matrix - encoder.centres) / encoder.scales, atol=1e-6)
+    assert_allclose(np.sum(encoded**2, axis=0) / np.count_nonzero(encoded, axis=0), 1, rtol=1e-5)
+    fields = rows.fields if len(rows.fields) else np.tile(np.unique(FIELDS), len(matrix))
+    assert fields.tolist() == FIELDS[rows.features].tolist()
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        sparse.csr_matrix,
+        sparse.csc_array,
+        sparse.coo_array,
+        sparse.dok_array,
+        with_split_and_shuffled_entries,
+        np.asfortranarray,
+        np.ndarray.tolist,
+        read_only,
+        pd.DataFrame,
+    ],
+)
+def test_every_form_of_a_matrix_gives_the_same_model(form):
+    model = samples.regressor(model="ffm", fields=FIELDS, early_stopping=False, max_iter=3)
+    expected, matrix = model.fit(MATRIX, Y).predict(MATRIX), form(MATRIX)
+    assert_allclose(model.fit(matrix, Y).predict(matrix), expected, atol=1e-4)
+    assert_allclose(sparse.csr_array(matrix).toarray(), MATRIX, err_msg="the input was changed")
+
+
+def test_the_units_of_columns_do_not_matter():
+    model = samples.regressor(early_stopping=False, max_iter=5)
+    expected = model.fit(MATRIX, Y).predict(MATRIX)
+    rescaled = MATRIX * np.logspace(-30, 30, len(FIELDS)) + 1.7e9 * (FIELDS == 2) * 1e7
+    assert_allclose(model.fit(rescaled, Y).predict(rescaled), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("cell", "name"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_cell_that_is_not_finite_is_named(form, cell, name):
+    bad = MATRIX.copy()
+    bad[17, 4] = cell
+    with pytest.raises(ValueError, match=rf"X holds {name} at \[17, 4\]"):
+        samples.regressor().fit(form(bad), Y)
+    with pytest.raises(ValueError, match=rf"X holds {name} at \[17, 4\]"):
+        samples.regressor().fit(MATRIX, Y).predict(form(bad))
+
+
+def test_values_that_overflow_the_score_are_refused():
+    with pytest.raises(ValueError, match=r"row 2 .* has no finite score"):
+        samples.regressor().fit(MATRIX, Y).predict(MATRIX[:2] * [[1], [1e30]])
+
+
+@pytest.mark.parametrize(("array", "value"), [("indices", 9), ("indices", -1), ("indptr", 10**6)])
+def test_a_damaged_sparse_matrix_is_refused(array, value):
+    matrix = sparse.csr_array(MATRIX)
+    getattr(matrix, array)[5] = value
+    with pytest.raises(ValueError, match="damaged sparse matrix"):
+        samples.regressor().fit(matrix, Y)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "ffm"}, "needs fields="),
+        ({"fields": [0, 1]}, "fields has 2 items, but X has 9 columns"),
+        ({"min_frequency": 2}, "encoding settings are for tables"),
+    ],
+)
+def test_settings_that_do_not_suit_a_sparse_matrix_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        samples.regressor(**settings).fit(sparse.csr_array(MATRIX), Y)
+
+
+def test_fields_may_have_names():
+    model = samples.regressor(fields=np.array(list("edcba"))[FIELDS]).fit(MATRIX, Y)
+    assert [model.field_names_[field] for field in model.encoded_fields_] == list("eedddcbaa")

@@ -1,0 +1,34 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_array_equal
+from support.internals import FIELDS, one_hot_matrix, ragged_matrix, rows_of
+
+from fieldwise.kernels.rows import count_features, stacked
+
+
+def dense(rows):
+    return rows.to_matrix(len(FIELDS)).toarray()
+
+
+@given(st.sampled_from([ragged_matrix, one_hot_matrix]), st.lists(st.integers(0, 9), max_size=15))
+def test_taking_rows_equals_indexing_the_matrix(make_matrix, chosen):
+    matrix = make_matrix(10, FIELDS, np.random.default_rng(0))
+    rows = rows_of(matrix, FIELDS)
+    taken = rows.take(np.array(chosen, np.int64))
+    assert_array_equal(dense(taken), matrix[chosen])
+    assert_array_equal(taken.fields, FIELDS[taken.features] if len(rows.fields) else [])
+
+
+def test_stacking_chunks_equals_stacking_matrices():
+    matrix = ragged_matrix(20, FIELDS, np.random.default_rng(0))
+    whole = stacked([rows_of(chunk, FIELDS) for chunk in np.split(matrix, [5, 12])])
+    assert_array_equal(dense(whole), matrix)
+    assert_array_equal(whole.fields, FIELDS[whole.features])
+
+
+@given(st.lists(st.integers(0, 5)))
+def test_counting_adds_to_the_counts(features):
+    counts = np.ones(6, np.int64)
+    count_features(np.array(features, np.int32), counts)
+    assert counts.tolist() == [1 + features.count(feature) for feature in range(6)]

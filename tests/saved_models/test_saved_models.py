@@ -1,0 +1,27 @@
+"""Models of every released format keep loading; `write_models.py` wrote them."""
+
+import json
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+
+from fieldwise import load
+from fieldwise.model.archive import FORMAT_VERSION
+
+FOLDER = Path(__file__).parent
+MODELS = sorted(path.relative_to(FOLDER).as_posix() for path in FOLDER.glob("format_*/*.fm"))
+
+
+def test_every_format_has_models():
+    formats = {Path(name).parent.name for name in MODELS}
+    assert formats == {f"format_{version}" for version in range(1, FORMAT_VERSION + 1)}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_old_model_scores_as_it_did_and_trains_on(name):
+    estimator = load(FOLDER / name)
+    expected = json.loads((FOLDER / name).with_suffix(".json").read_text())
+    assert_allclose(estimator.raw_score(expected["rows"]), expected["raw_scores"], atol=1e-5)
+    n_epochs = estimator.n_iter_
+    assert estimator.partial_fit(expected["rows"], expected["targets"]).n_iter_ == n_epochs + 1

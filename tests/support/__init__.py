@@ -1,0 +1,1 @@
+"""What the tests share: slow twins, sample data and ways to run the product."""

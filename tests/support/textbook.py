@@ -1,0 +1,80 @@
+"""The models and losses as their papers write them: float64, one row and one pair at a time."""
+
+import itertools
+
+import numpy as np
+from scipy import sparse
+from scipy.special import logsumexp, xlogy
+
+STRENGTHS = {
+    "linear": lambda p, i, j, f: 0,
+    "poly2": lambda p, i, j, f: p["pairs"][i, j],
+    "fm": lambda p, i, j, f: p["v"][i] @ p["v"][j],
+    "ffm": lambda p, i, j, f: p["v"][i, f[j]] @ p["v"][j, f[i]],
+    "fwfm": lambda p, i, j, f: p["r"][f[i], f[j]] * (p["v"][i] @ p["v"][j]),
+}
+
+
+def score(model, parameters, x, fields):
+    """`parameters` holds one output's w0, w, and whichever of v, r and pairs the model has."""
+    total = parameters["w0"] + parameters["w"] @ x
+    for i, j in itertools.combinations(np.flatnonzero(x), 2):
+        total = total + STRENGTHS[model](parameters, i, j, fields) * x[i] * x[j]
+    return float(total)
+
+
+def scores(model, outputs, matrix, fields):
+    """(rows, outputs), from the parameters of each output."""
+    return np.array([[score(model, output, x, fields) for output in outputs] for x in matrix])
+
+
+def loss(name, scores, target):
+    if name == "softmax":
+        return logsumexp(scores) - scores[int(target)]
+    if name == "logistic":
+        return np.logaddexp(0, scores[0]) - target * scores[0]
+    if name == "poisson":
+        return np.exp(scores[0]) - target * scores[0] + xlogy(target, target) - target
+    return (scores[0] - target) ** 2 / 2
+
+
+def finite_differences(function, array, step=1e-5):
+    """The gradient of `function()` with respect to `array`, which it reads."""
+    gradient = np.zeros_like(array)
+    for index in np.ndindex(array.shape):
+        kept = array[index]
+        array[index] = kept + step
+        above = function()
+        array[index] = kept - step
+        gradient[index] = (above - function()) / (2 * step)
+        array[index] = kept
+    return gradient
+
+
+def public_parameters(estimator):
+    """The parameters of each output, from a fitted estimator's public attributes alone."""
+    attributes = {
+        "w0": estimator.intercept_,
+        "w": estimator.linear_weights_,
+        "v": estimator.factors_,
+        "pairs": estimator.pair_weights_,
+    }
+    if estimator.model_ == "fwfm":
+        attributes["r"] = estimator.field_weights_
+    if np.ndim(estimator.intercept_) == 0:
+        attributes = {name: [value] for name, value in attributes.items()}
+    return [
+        {name: _dense(by_output[output]) for name, by_output in attributes.items()}
+        for output in range(len(attributes["w0"]))
+    ]
+
+
+def public_scores(estimator, data):
+    """What `raw_score` should give."""
+    matrix = _dense(estimator.encode(data))
+    raw = scores(estimator.model_, public_parameters(estimator), matrix, estimator.encoded_fields_)
+    return raw[:, 0] if raw.shape[1] == 1 else raw
+
+
+def _dense(array):
+    return np.array(array.toarray() if sparse.issparse(array) else array, np.float64)
