@@ -26,6 +26,7 @@ def test_planted_weights_are_recovered(model, solver):
     y = planted["w0"] + matrix @ planted["w"] + products @ strengths(planted)
     estimator = samples.regressor(model=model, solver=solver, n_factors=4, fields=fields, l2=0)
     estimator.set_params(early_stopping=False, max_iter=100)
+    estimator.set_params(learning_rate=0.01 if solver == "sgd" else 0.3)
     [found] = textbook.public_parameters(estimator.fit(matrix, y + rng.normal(0, 0.05, len(y))))
     assert_allclose(found["w0"], planted["w0"], atol=0.02)
     assert_allclose(found["w"], planted["w"], atol=0.02)

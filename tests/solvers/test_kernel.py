@@ -31,7 +31,7 @@ FULL_ROW = np.array([[0.5, 1, 1, -2, 0.25, 1, 0, 0, -1.5]])
 
 
 def train(weights, solver, loss, matrix, targets, l2=0.0, l1=0.0):
-    """The weights after one pass over the rows at a constant step, and the mean loss."""
+    """The weights after one pass over the rows at a constant step, and their weighted loss."""
     examples = Examples(rows_of(matrix, FIELDS), targets, np.full(len(matrix), IMPORTANCE))
     workspace = Workspace(weights, solver, examples, np.zeros(0, np.int64), 1, is_blank=False)
     for block in workspace.blocks.values():
@@ -77,8 +77,9 @@ def check_sgd_step(model, loss, n_factors, matrix):
     n_outputs = 3 if loss == "softmax" else 1
     weights = random_weights(model, n_factors, FIELDS, n_outputs, np.random.default_rng(0))
     outputs = parameters_of(weights)
-    stepped, mean_loss = train(weights, "sgd", loss, matrix, np.ones(1))
-    assert mean_loss == pytest.approx(row_loss(model, loss, outputs, matrix[0], 1), abs=1e-4)
+    stepped, weighted_loss = train(weights, "sgd", loss, matrix, np.ones(1))
+    expected_loss = IMPORTANCE * row_loss(model, loss, outputs, matrix[0], 1)
+    assert weighted_loss == pytest.approx(expected_loss, abs=1e-4)
     expected = [
         {name: own[name] - RATE * by_name[name] for name in own}
         for own, by_name in zip(outputs, gradients(model, loss, outputs, matrix[0], 1), strict=True)
