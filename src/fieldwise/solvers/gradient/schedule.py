@@ -44,15 +44,15 @@ class _Defaults(NamedTuple):
 
 
 _FM = _Defaults(
-    _Law(0.12, -0.7, 0),
-    _Law(0.3, -0.7, -1.15),
-    _Law(4, 0.5, 1),
-    _Law(15, 1.3, 1.7),
-    _Law(1, 0, 0),
-    _Law(1, 0, 0),
-    _Law(0.05, -0.5, 0),
-    1,
-    14,
+    linear_rate=_Law(0.08, -0.7, -0.2),
+    rate=_Law(0.4, -0.2, -0.8),
+    linear_l2=_Law(2.1, 0.2, 1.3),
+    l2=_Law(15, 1.4, 2),
+    linear_braking=_Law(0.36, 0.2, 0),
+    braking=_Law(0.9, -0.15, 0),
+    spread=_Law(0.03, -0.35, 0),
+    count_power=1,
+    growth=15,
 )
 _DEFAULTS = {
     "linear": _FM._replace(linear_rate=_Law(0.2, -0.7, -0.5), rate=_Law(0.2, -0.7, -0.5)),
