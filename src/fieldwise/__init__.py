@@ -5,16 +5,29 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fieldwise.estimators.classifier import FMClassifier
+    from fieldwise.estimators.importing import import_model
     from fieldwise.estimators.regressor import FMRegressor
     from fieldwise.estimators.saving import load
+    from fieldwise.files.source import DataFileError, Files
     from fieldwise.model.archive import ModelFileError
 
-__all__ = ["FMClassifier", "FMRegressor", "ModelFileError", "load"]
+__all__ = [
+    "DataFileError",
+    "FMClassifier",
+    "FMRegressor",
+    "Files",
+    "ModelFileError",
+    "import_model",
+    "load",
+]
 
 _MODULES = {
+    "DataFileError": "files.source",
     "FMClassifier": "estimators.classifier",
     "FMRegressor": "estimators.regressor",
+    "Files": "files.source",
     "ModelFileError": "model.archive",
+    "import_model": "estimators.importing",
     "load": "estimators.saving",
 }
 

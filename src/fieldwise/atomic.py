@@ -7,9 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a draft to write, which takes the place of `path` only if the block succeeds."""
+def checked_target(path: str | os.PathLike[str]) -> Path:
+    """The file that writing to `path` makes or replaces."""
     target = Path(path).resolve()  # through links, so that a link stays a link
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: the folder {target.parent} does not exist")
@@ -17,6 +16,13 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         raise IsADirectoryError(f"cannot write {path}: it is a folder")
     if target.exists() and not target.is_file():
         raise OSError(f"cannot write {path}: it is not a regular file")
+    return target
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a draft to write, which takes the place of `path` only if the block succeeds."""
+    target = checked_target(path)
     draft = target.with_name(f".{uuid.uuid4().hex[:12]}.{target.name[-100:]}")
     try:
         draft.touch()

@@ -9,8 +9,8 @@ from typing import Any
 class Progress:
     """Says nothing."""
 
-    def start(self, label: str, total: int) -> None:
-        """Begin a stage of `total` steps."""
+    def start(self, label: str, total: int, unit: str = "") -> None:
+        """Begin a stage of `total` steps, such as rows, or bytes if `unit` is "B"."""
 
     def advance(self, steps: int) -> None:
         """Count steps of the stage; called from any thread."""
@@ -23,8 +23,13 @@ def _as_text(figures: dict[str, float]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:.5g}" for name, value in figures.items())
 
 
+def _as_rate(per_second: float, unit: str) -> str:
+    thousands = sum(per_second >= size for size in (1e3, 1e6, 1e9))
+    return f"{per_second / 1000**thousands:.3g} {['', 'k', 'M', 'G'][thousands]}{unit}/s"
+
+
 class _Lines(Progress):
-    def start(self, label: str, total: int) -> None:
+    def start(self, label: str, total: int, unit: str = "") -> None:
         self.label = label
 
     def report(self, figures: dict[str, float]) -> None:
@@ -34,10 +39,10 @@ class _Lines(Progress):
 class _Bar(Progress):
     def __init__(self, display: Any) -> None:
         self.display = display
-        self.task = display.add_task("Reading columns", total=None, figures="")
+        self.task = display.add_task("Reading columns", total=None, figures="", unit="")
 
-    def start(self, label: str, total: int) -> None:
-        self.display.reset(self.task, description=label, total=total)
+    def start(self, label: str, total: int, unit: str = "") -> None:
+        self.display.reset(self.task, description=label, total=total, unit=unit, figures="")
 
     def advance(self, steps: int) -> None:
         self.display.advance(self.task, steps)
@@ -56,6 +61,14 @@ def showing_progress(verbose: bool | int) -> Iterator[Progress]:
     from rich import progress  # slow to import
     from rich.console import Console
 
-    columns: list[Any] = [*progress.Progress.get_default_columns(), "{task.fields[figures]}"]
+    class Rate(progress.ProgressColumn):
+        def render(self, task: Any) -> str:
+            return _as_rate(task.speed, task.fields["unit"]) if task.speed else ""
+
+    columns: list[Any] = [
+        *progress.Progress.get_default_columns(),
+        Rate(),
+        "{task.fields[figures]}",
+    ]
     with progress.Progress(*columns, console=Console(stderr=True), transient=True) as display:
         yield _Bar(display)

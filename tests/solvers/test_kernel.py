@@ -41,8 +41,9 @@ def train(weights, solver, loss, matrix, targets, l2=0.0, l1=0.0):
     schedule = SimpleNamespace(
         steps=lambda _: Steps(penalised, penalised, free), observe=lambda *_: None
     )
-    mean_loss = workspace.epoch(np.arange(len(matrix)), LOSSES.index(loss), schedule, int)
-    return workspace.current(), mean_loss
+    order = np.arange(len(matrix))
+    summed, _ = workspace.train(order, 0, len(order), LOSSES.index(loss), schedule, int)
+    return workspace.current(), summed / len(order)
 
 
 def row_loss(model, loss, outputs, x, target):

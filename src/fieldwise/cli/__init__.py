@@ -2,28 +2,49 @@
 
 import signal
 import sys
+import warnings
+from typing import Any
 
 import typer
 
+from fieldwise.cli.convert import convert
+from fieldwise.cli.evaluate import evaluate
+from fieldwise.cli.importing import import_
+from fieldwise.cli.inspecting import inspect
 from fieldwise.cli.predict import predict
 from fieldwise.cli.train import train
 
 app = typer.Typer(
     help="Factorization machines for tables of ids: fast, accurate and with no tuning.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, predict):
-    app.command(no_args_is_help=True)(command)
+for command in (train, predict, evaluate, inspect, convert, import_):
+    app.command(command.__name__.rstrip("_"))(command)
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     # A `kill` then unwinds like Ctrl-C, which removes drafts and temporary files.
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(prog_name="fieldwise")
-    except (ValueError, TypeError, OSError, MemoryError) as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
-        printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in cause)
-        sys.exit(f"fieldwise: error: {printable}")
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *where: _say("warning", message)  # type: ignore[assignment]
+            return app(arguments or ["--help"], "fieldwise", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        _say("error", f"{error.format_message()} See --help.")
+        return error.exit_code
+    except (ValueError, TypeError, OSError, MemoryError, NotImplementedError) as error:
+        _say("error", str(error) or type(error).__name__)
+        return 1
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _say(kind: str, message: Any) -> None:
+    # Control characters from a file must not reach the terminal.
+    line = " ".join(str(message).splitlines())
+    printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)
+    print(f"fieldwise: {kind}: {printable}", file=sys.stderr)

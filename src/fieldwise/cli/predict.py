@@ -1,34 +1,71 @@
 """`fieldwise predict`."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from fieldwise.cli import options
 from fieldwise.cli.outputs import check_output
+from fieldwise.files.source import STANDARD_STREAM, Files
+from fieldwise.progress import showing_progress
 
 
+@options.reads_files
 def predict(
-    model: Annotated[Path, typer.Argument(help="A model file.")],
-    file: Annotated[Path, typer.Argument(help="A CSV or Parquet file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The CSV file to write.")],
+    model: options.ModelPath,
+    files: Files,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; - is standard output."),
+    ] = STANDARD_STREAM,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option("--keep", "-k", help="Copy this column to the output.", metavar="COLUMN"),
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Write scores before the link.")] = False,
+    n_jobs: options.Threads = None,
+    quiet: options.Quiet = False,
 ) -> None:
-    """Predict each row of a file: its value, or the positive class's probability."""
-    check_output(output, [model, file])
+    """Predict each row, in order: its value, or the positive class's probability.
+
+    With more than two classes, each one's probability comes before the likeliest class.
+    """
+    check_output(output, [model, *files.expanded()], may_be_stream=True)
     import pyarrow as pa
-    import pyarrow.csv
 
-    from fieldwise import FMClassifier, load
-    from fieldwise.atomic import replacing
-    from fieldwise.files.tables import read_table
+    from fieldwise import load
+    from fieldwise.files.reader import Reader, Request
+    from fieldwise.files.scoring import scored_batches
+    from fieldwise.files.writing import write_tables
+    from fieldwise.kernels.threads import thread_count
 
-    estimator, table = load(model), read_table(file)
-    if not isinstance(estimator, FMClassifier):
-        columns = {"prediction": estimator.predict(table)}
-    elif len(estimator.classes_) == 2:
-        columns = {"probability": estimator.predict_proba(table)[:, 1]}
-    else:
-        names = [f"probability_{label}" for label in estimator.classes_]
-        columns = dict(zip(names, estimator.predict_proba(table).T, strict=True))
-    with replacing(output) as draft:
-        pyarrow.csv.write_csv(pa.table(columns), draft)
+    estimator, kept = load(model), list(dict.fromkeys(keep or []))
+    fitted, task = estimator._fitted.model, estimator._task
+
+    def table(scored: Any) -> pa.Table:
+        results = _columns(task, scored.scores, raw)
+        if clashes := [name for name in kept if name in results]:
+            raise ValueError(f"cannot keep the column {clashes[0]!r}: a result has that name")
+        return pa.table({name: scored.batch.data[name] for name in kept} | results)
+
+    # A bar would be drawn over the rows on a terminal.
+    is_shown = options.shows_bar(quiet) and not (output == STANDARD_STREAM and sys.stdout.isatty())
+    with showing_progress(is_shown) as progress, files.opened() as found:
+        reader = Reader(found, files, Request(fitted.encoder, kept=kept))
+        batches = scored_batches(fitted, reader, progress, thread_count(n_jobs))
+        write_tables(output, map(table, batches))
+
+
+def _columns(task: Any, scores: Any, raw: bool) -> dict[str, Any]:
+    import pyarrow as pa
+
+    link, classes = task.link, task.classes
+    numbers = link.raw_scores(scores) if raw else link.predictions(scores)
+    name = "score" if raw else "prediction" if classes is None else "probability"
+    if link.n_outputs == 1:
+        return {name: numbers if numbers.ndim == 1 else numbers[:, -1]}
+    names = [f"{name}_{label}" for label in classes.tolist()]
+    likeliest = pa.array(classes).take(numbers.argmax(axis=1))
+    return dict(zip(names, numbers.T, strict=True)) | {"prediction": likeliest}

@@ -1,76 +1,158 @@
 """`fieldwise train`."""
 
 import sys
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from fieldwise.cli.outputs import check_output
+from fieldwise.cli import options
+from fieldwise.cli.inspecting import description
+from fieldwise.cli.outputs import check_output, print_json
+from fieldwise.files.source import Files
+from fieldwise.progress import showing_progress
+
+_model, _training = options.in_panel("Model"), options.in_panel("Training")
 
 
-def _model(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Model", show_default=False)
-
-
-def _training(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Training", show_default=False)
-
-
-def _columns(help: str) -> Any:
-    return typer.Option(help=help, rich_help_panel="Columns", show_default=False)
-
-
+@options.reads_files
 def train(
-    file: Annotated[Path, typer.Argument(help="A CSV or Parquet file.")],
-    target: Annotated[str, typer.Option("--target", "-t", help="The column to predict.")],
+    files: Files,
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
+    target: options.Target = None,
+    weight: options.Weight = None,
+    validation: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A file to stop early on; by default, rows are held out.", metavar="FILE"
+        ),
+    ] = None,
+    continue_from: Annotated[
+        Path | None, typer.Option(help="Train this model for one more pass.", metavar="MODEL")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(help="Save each epoch here: the same command then resumes.", metavar="FOLDER"),
+    ] = None,
+    n_jobs: options.Threads = None,
+    as_json: options.AsJson = False,
+    quiet: options.Quiet = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Print each epoch if there is no terminal.")
+    ] = False,
     task: Annotated[
         Literal["classification", "regression"] | None,
-        _model("By default, text or two values are classes, and other numbers are regression."),
+        _model(
+            "classification (if the target is text or has two values) or regression.",
+            metavar="NAME",
+        ),
     ] = None,
     model: Annotated[str | None, _model("auto, linear, poly2, fm, ffm or fwfm.")] = None,
     n_factors: Annotated[int | None, _model("The length of a factor vector.")] = None,
     fit_linear: Annotated[bool | None, _model("Whether features have linear weights.")] = None,
     loss: Annotated[str | None, _model("For regression: squared, or poisson for counts.")] = None,
-    solver: Annotated[str | None, _training("auto, adagrad, ftrl or sgd.")] = None,
+    solver: Annotated[str | None, _training("auto, adagrad, ftrl, sgd, als or mcmc.")] = None,
     max_iter: Annotated[int | None, _training("The most epochs.")] = None,
     learning_rate: Annotated[float | None, _training("The step of gradient solvers.")] = None,
     l1: Annotated[float | None, _training("FTRL's L1 penalty.")] = None,
-    l2: Annotated[float | None, _training("The L2 penalty.")] = None,
-    class_weight: Annotated[str | None, _training("'balanced' weights classes equally.")] = None,
+    l2: Annotated[float | None, _training("The L2 penalty, on the summed loss.")] = None,
+    class_weight: Annotated[str | None, _training("balanced, or such as no=1,yes=3.")] = None,
     early_stopping: Annotated[bool | None, _training("Whether to keep the best epoch.")] = None,
     validation_fraction: Annotated[float | None, _training("The share of rows held out.")] = None,
     eval_metric: Annotated[str | None, _training("What picks the epoch: loss or auc.")] = None,
-    n_jobs: Annotated[int | None, _training("Threads; by default, all cores.")] = None,
     random_state: Annotated[int | None, _training("A seed, so that a run repeats.")] = None,
-    categorical: Annotated[list[str] | None, _columns("Read this column as ids.")] = None,
-    numeric: Annotated[list[str] | None, _columns("Read this column as numbers in bins.")] = None,
-    continuous: Annotated[list[str] | None, _columns("Read this column as a real value.")] = None,
-    lists: Annotated[list[str] | None, _columns("Read this column as lists of ids.")] = None,
-    min_frequency: Annotated[int | None, _columns("Ids in fewer rows share a feature.")] = None,
-    hash_size: Annotated[int | None, _columns("Hash a column's ids into this many.")] = None,
+    categorical: options.Categorical = None,
+    numeric: options.Numeric = None,
+    continuous: options.Continuous = None,
+    lists: options.Lists = None,
+    min_frequency: options.MinFrequency = None,
+    hash_size: options.HashSize = None,
 ) -> None:
-    """Train a model on a file, and save it."""
-    parameters = {name: value for name, value in locals().items() if value is not None}
-    check_output(output, [file])
-    import pyarrow.compute as pc
+    """Train a model on files of any size, and save it.
 
-    from fieldwise import FMClassifier, FMRegressor
-    from fieldwise.encoding.numbers import is_number
-    from fieldwise.estimators.inputs import split_target
-    from fieldwise.files.tables import read_table
+    For example: fieldwise train clicks.csv --target click --output clicks.fm
+    """
+    given = {name: value for name, value in locals().items() if value is not None}
+    held_out = replace(files, paths=validation) if validation else None
+    check_output(
+        output, [*files.expanded(), *(held_out.expanded() if held_out else []), continue_from]
+    )
+    from fieldwise import FMClassifier, FMRegressor, load
+    from fieldwise.estimators.from_files import scanned
+    from fieldwise.solvers.gradient.checkpoint import clear_checkpoints, prepare_checkpoints
 
-    table, y = split_target(read_table(file), target)
-    if task is None:
-        is_real = is_number(y.type) and (loss or pc.count_distinct(y).as_py() > 2)
-        task = "regression" if is_real else "classification"
-        print(f"Treating {target!r} as {task}; --task overrides that.", file=sys.stderr)
-    kind = FMClassifier if task == "classification" else FMRegressor
-    for name in ("file", "target", "output", "task"):
-        parameters.pop(name, None)
-    for name in parameters.keys() - kind._get_param_names():
-        raise ValueError(f"--{name.replace('_', '-')} does not apply to {task}")
-    estimator = kind(**parameters, verbose=sys.stderr.isatty()).fit(table, y)
+    if checkpoint:
+        prepare_checkpoints(checkpoint)
+    task = task or ("regression" if loss else "classification" if class_weight else None)
+    eval_set = held_out and (held_out, target, weight)
+    is_shown = verbose or options.shows_bar(quiet)
+    if continue_from:
+        for name in sorted(given.keys() & {"task", "max_iter", "checkpoint", "early_stopping"}):
+            raise ValueError(f"{_flag(name)} does not apply to --continue-from, which is one pass")
+        estimator = _with_options(load(continue_from), given)
+        estimator.set_params(verbose=is_shown).partial_fit(files, target, weight, eval_set)
+    else:
+        # Until the target is read, a classifier stands in: it takes labels of any kind.
+        kind = FMRegressor if task == "regression" else FMClassifier
+        estimator = _with_options(kind(), given | {"class_weight": None})
+        with ExitStack() as stack:
+            with showing_progress(is_shown) as progress:
+                scan = stack.enter_context(scanned(estimator, files, target, weight, progress))
+            if task is None and _guessed_task(scan, quiet) == "regression":
+                estimator = _with_options(FMRegressor(), given)
+            if class_weight:
+                given["class_weight"] = _class_weights(class_weight, scan.targets)
+                estimator = _with_options(estimator, given)
+            estimator.set_params(verbose=is_shown)
+            estimator.fit(scan, target, weight, eval_set, checkpoint=checkpoint)
     estimator.set_params(verbose=False).save(output)
-    print(estimator.summary())
+    if checkpoint:
+        clear_checkpoints(checkpoint)
+    if as_json:
+        print_json(description(estimator, output))
+    else:
+        print(estimator.summary())
+
+
+def _guessed_task(scan: Any, quiet: bool) -> str:
+    y, name = scan.targets, scan.reader.request.target
+    column = scan.reader.typing.types.get(name)
+    if column and column.is_misfit_odd:
+        raise column.misfit.error("is no number, unlike the other targets: mend it, or set --task")
+    is_real = y.dtype.kind in "iuf" or type(y[0]).__name__ == "Decimal"
+    task = "regression" if is_real and ((y != y.min()) & (y != y.max())).any() else "classification"
+    if not quiet:
+        subject = repr(name) if name else "the labels"
+        print(f"Treating {subject} as {task}; --task overrides that.", file=sys.stderr)
+    return task
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _with_options(estimator: Any, given: dict[str, Any]) -> Any:
+    names = estimator.get_params().keys()
+    for name in sorted({"loss", "class_weight"} - names):
+        if given.get(name):
+            raise ValueError(f"{_flag(name)} does not apply to this task")
+    if isinstance(text := given.get("class_weight"), str) and hasattr(estimator, "classes_"):
+        given = given | {"class_weight": _class_weights(text, estimator.classes_)}
+    estimator.set_params(**{name: given[name] for name in given.keys() & names})
+    estimator._checked_parameters()  # before a long file is read
+    return estimator
+
+
+def _class_weights(text: str, labels: Any) -> Any:
+    if text == "balanced":
+        return text
+    known = {str(label).removesuffix(".0").lower(): label for label in set(labels.tolist())}
+    pairs = [pair.strip().rpartition("=") for pair in text.split(",")]
+    try:
+        return {known.get(name.lower(), name): float(weight) for name, _, weight in pairs}
+    except ValueError:
+        raise ValueError(
+            f"--class-weight must be balanced or like no=1,yes=3, not {text!r}"
+        ) from None

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fieldwise.encoding.id_counts import IdCounts
 from fieldwise.encoding.ids import as_ids, hash_buckets, id_keys
 from fieldwise.encoding.numbers import CALENDAR, READINGS
 from fieldwise.encoding.tables import contiguous, is_list, is_text, split_lists
@@ -115,20 +116,26 @@ class Vocabulary(Categories):
 
     def extended(self, cells: pa.Array, min_frequency: int | None) -> "Vocabulary":
         """Add the ids that `cells` hold often enough, the most frequent first."""
+        counted = IdCounts()
+        self.count_new(cells, counted)
+        return self.with_counted(counted, min_frequency)
+
+    def count_new(self, cells: pa.Array, counted: IdCounts) -> None:
         ids, _ = self.ids_in(cells)
-        keys, present = id_keys(ids)
+        keys, is_new = id_keys(ids)
         if len(self.ids):
-            present &= self._index.find(keys) < 0
-        places = np.flatnonzero(present)
-        numbers = KeyIndex().insert(keys if len(places) == len(keys) else keys[places])
-        counts = np.bincount(numbers)
-        place_of = np.empty(len(counts), np.int64)
-        place_of[numbers[::-1]] = places[::-1]  # the first spelling wins
+            is_new &= self._index.find(keys) < 0
+        if not is_new.all():
+            keys, ids = keys[is_new], ids.filter(is_new)
+        counted.add(keys, ids=ids)
+
+    def with_counted(self, counted: IdCounts, min_frequency: int | None) -> "Vocabulary":
+        counts = counted.counts
         by_frequency = np.argsort(-counts, kind="stable")
         kept = by_frequency[counts[by_frequency] >= (min_frequency or frequent_enough(counts))]
         if len(kept) == 0:
             return self
-        both = [part for part in (self.ids, ids.take(place_of[kept])) if len(part)]
+        both = [part for part in (self.ids, counted.ids.take(kept)) if len(part)]
         kind = both[0].type if both[0].type == both[-1].type else pa.large_string()
         return replace(self, ids=pa.concat_arrays([part.cast(kind) for part in both]))
 

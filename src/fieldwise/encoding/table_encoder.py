@@ -58,6 +58,10 @@ class TableEncoder:
             else part
             for part in self.parts
         ]
+        return self.with_parts(parts)
+
+    def with_parts(self, parts: list[Part]) -> tuple["TableEncoder", np.ndarray]:
+        """As `extended`, given the grown parts."""
         origins = []
         for old, new, offset in zip(self.parts, parts, self.offsets, strict=False):
             codes = np.arange(new.n_features)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,19 +10,23 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
+from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.estimators import inputs
+from fieldwise.estimators import from_files, inputs, streaming
 from fieldwise.estimators.fitted import FittedAttributes
 from fieldwise.estimators.settings import checked_parameters, encoding_settings
 from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.estimators.targets import as_counts, as_vector, class_weights
 from fieldwise.estimators.tasks import Task
+from fieldwise.files.reader import Request
+from fieldwise.files.scan import Scan
+from fieldwise.files.source import is_files
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Encoder
-from fieldwise.model.terms import TERMS
 from fieldwise.progress import Progress, showing_progress
 from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.gradient.checkpoint import prepare_checkpoints
+from fieldwise.solvers.job import IMPORTED, Fit, Job
 from fieldwise.solvers.table import SOLVERS, resolved
 
 Columns = Sequence[str] | str | None
@@ -38,6 +43,7 @@ _JOB_PARAMETERS = [
     "early_stopping",
     "validation_fraction",
     "eval_metric",
+    "checkpoint",
 ]
 
 
@@ -98,29 +104,46 @@ class FMEstimator(FittedAttributes, BaseEstimator):
     def _new_task(self, y: np.ndarray, weights: np.ndarray, classes: Any) -> Task:
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None) -> Self:
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        eval_set: Any = None,
+        *,
+        checkpoint: Any = None,
+    ) -> Self:
         """Train from scratch.
 
         Parameters
         ----------
-        X : table or matrix
+        X : table, matrix or files
             A pandas, polars or Arrow table of raw columns, or a NumPy or SciPy matrix of real
-            features.
+            features. Or a path, a glob or a list of them, of any size: see `Files`.
         y : array or str
-            The targets, or the name of their column in `X`.
+            The targets, or the name of their column in `X`. libsvm and libffm files need none.
         sample_weight : array, optional
-            How much each row counts against the others.
+            How much each row counts against the others; with files, also a column's name.
         eval_set : (X, y) or (X, y, sample_weight), optional
             Rows to measure each epoch on, and to stop early on. Without them, training rows are
-            held out for that, and then trained on too.
+            held out for that, and then trained on too. It may be a path, and is held in memory.
+        checkpoint : path, optional
+            A folder to save each epoch in. The same fit then goes on where a killed one stopped.
         """
         with showing_progress(self.verbose) as progress:
-            job, task, _ = self._job(X, y, sample_weight, eval_set, None, None, progress)
+            job, task, _ = self._job(
+                X, y, sample_weight, eval_set, None, None, progress, checkpoint
+            )
             self._fit, self._task = SOLVERS[job.solver].fit(job), task
         return self
 
     def partial_fit(
-        self, X: Any, y: Any, sample_weight: Any = None, eval_set: Any = None, classes: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        eval_set: Any = None,
+        classes: Any = None,
     ) -> Self:
         """Go on training with one pass over these rows, learning the ids that are new.
 
@@ -144,10 +167,26 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         classes: Any,
         previous: Fit | None,
         progress: Progress,
+        checkpoint: Any = None,
     ) -> tuple[Job, Task, np.ndarray]:
         """The solver's job, the task, and the previous model's feature for each of the job's."""
         parameters = self._checked_parameters()
         settings, n_threads = encoding_settings(parameters), thread_count(parameters["n_jobs"])
+        parameters["checkpoint"] = checkpoint and prepare_checkpoints(checkpoint)
+        if checkpoint:
+            parameters["solver"] = streaming.gradient_solver(parameters, "to keep checkpoints")
+        if previous:
+            parameters |= _continued_parameters(parameters, previous)
+        target = y if isinstance(y, str) else None
+        if is_files(X) or isinstance(X, Scan):
+            previous = from_files.able_to_grow(previous)
+            with from_files.scanned(self, X, y, sample_weight, progress, previous) as scan:
+                eval_set = from_files.like_training_files(eval_set, scan.reader)
+                if not scan.fit_in_memory:
+                    return streaming.job(
+                        self, scan, eval_set, classes, previous, parameters, progress
+                    )
+            X, y, sample_weight = scan.take_rows()
         X, y = inputs.split_target(X, y)
         data = (
             self._prepared(X, previous.model.encoder)
@@ -156,6 +195,7 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         )
         y, weights = self._checked_targets(data, y, sample_weight)
         task = self._task.continued(y, classes) if previous else self._new_task(y, weights, classes)
+        task = replace(task, target=target or task.target)
         targets = task.targets(y)
         by_class = class_weights(parameters.get("class_weight"), task.classes, targets, weights)
         weights = _weighted(weights, by_class, targets)
@@ -163,41 +203,49 @@ class FMEstimator(FittedAttributes, BaseEstimator):
             data, targets, weights = inputs.rows_of(data, kept), targets[kept], weights[kept]
         if previous:
             encoder, origins = previous.model.encoder.extended(data, settings)
-            parameters |= _continued_parameters(parameters, previous)
         else:
             encoder = inputs.new_encoder(data, task.hints(targets), settings, parameters, n_threads)
             origins = np.zeros(0, np.int64)
-        with_fields = parameters["model"] in TERMS and TERMS[parameters["model"]].uses_fields
+        train = _examples(encoder, parameters, data, targets, weights)
+        job = self._job_on(train, eval_set, encoder, task, by_class, parameters, progress)
+        return resolved(job), task, origins
 
-        def examples(data: inputs.Data, targets: np.ndarray, weights: np.ndarray) -> Examples:
-            weights = weights / weights.max()  # so that the mean cannot overflow
-            return Examples(
-                encoder.encode(data, with_fields, n_threads), targets, weights / weights.mean()
-            )
-
-        validation = None
+    def _job_on(
+        self,
+        train: Examples,
+        eval_set: Any,
+        encoder: Encoder,
+        task: Task,
+        by_class: np.ndarray | None,
+        parameters: dict[str, Any],
+        progress: Progress,
+    ) -> Job:
+        validation, n_threads = None, thread_count(parameters["n_jobs"])
         if eval_set is not None:
+            eval_set = from_files.loaded_eval_set(eval_set, encoder, task, n_threads)
             X_val, y_val, weights_val = _unpacked(eval_set)
             try:
                 data_val = self._prepared(X_val, encoder)
                 y_val, weights_val = self._checked_targets(data_val, y_val, weights_val)
                 targets_val = task.targets(y_val)
                 weights_val = _weighted(weights_val, by_class, targets_val)
-                validation = examples(data_val, targets_val, weights_val)
+                validation = _examples(encoder, parameters, data_val, targets_val, weights_val)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"eval_set: {error}") from None
-        job = Job(
+        seed = parameters["random_state"]
+        if seed is None and parameters["checkpoint"]:  # a fit that resumes holds the same rows out
+            seed = 0
+        return Job(
             **{name: parameters[name] for name in _JOB_PARAMETERS},
             n_threads=n_threads,
             lock_free=parameters["random_state"] is None or parameters["n_jobs"] is not None,
-            seed=int(check_random_state(parameters["random_state"]).randint(2**30)),
+            seed=int(check_random_state(seed).randint(2**30)),
             progress=progress,
             encoder=encoder,
             link=task.link,
-            train=examples(data, targets, weights),
+            train=train,
             validation=validation,
         )
-        return resolved(job), task, origins
 
     def _checked_targets(
         self, data: inputs.Data, y: Any, weights: Any
@@ -218,8 +266,10 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         return y, weights
 
     def _prepared(self, X: Any, encoder: Encoder) -> inputs.Data:
+        if is_files(X):
+            X = from_files.whole(X, Request(encoder), thread_count(self.n_jobs)).data
         data = encoder.prepare(X)
-        if data.shape[1] != encoder.n_columns:
+        if data.shape[1] not in (encoder.n_columns, None):
             raise ValueError(
                 f"X has {data.shape[1]} features, but {type(self).__name__} is expecting "
                 f"{encoder.n_columns} features as input"
@@ -228,6 +278,8 @@ class FMEstimator(FittedAttributes, BaseEstimator):
 
     def _scores(self, X: Any) -> np.ndarray:
         model = self._fitted.model
+        if is_files(X):
+            return from_files.file_scores(model, X, thread_count(self.n_jobs))
         return model.scores(self._prepared(X, model.encoder), thread_count(self.n_jobs))
 
     def raw_score(self, X: Any) -> np.ndarray:
@@ -241,7 +293,9 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         data = self._prepared(X, encoder)
         if isinstance(encoder, TableEncoder):
             return encoder.encode(data, with_fields=False).to_matrix(encoder.n_features)
-        return sparse.csr_array(data)
+        return (
+            encoder.matrix(data) if isinstance(encoder, SparseEncoder) else sparse.csr_array(data)
+        )
 
     def summary(self) -> Summary:
         """What was fitted, how each column was read, and the validation figures."""
@@ -257,6 +311,18 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+
+def _examples(
+    encoder: Encoder,
+    parameters: dict[str, Any],
+    data: inputs.Data,
+    targets: np.ndarray,
+    weights: np.ndarray,
+) -> Examples:
+    rows = encoder.encode(data, inputs.needs_fields(parameters), thread_count(parameters["n_jobs"]))
+    weights = weights / weights.max()  # so that the mean cannot overflow
+    return Examples(rows, targets, weights / weights.mean())
 
 
 def _weighted(weights: np.ndarray, by_class: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
@@ -285,4 +351,6 @@ def _continued_parameters(parameters: dict[str, Any], previous: Fit) -> dict[str
     if parameters.get("loss", loss := previous.model.link.loss) != loss:
         raise ValueError(f"partial_fit cannot change loss from {loss!r}: use fit")
     is_open = parameters["solver"] == "auto" and not parameters["l1"]
+    if is_open and previous.solver == IMPORTED:
+        return {"model": weights.kind, "solver": "adagrad"}
     return {"model": weights.kind, "solver": previous.solver if is_open else parameters["solver"]}

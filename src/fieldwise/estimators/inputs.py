@@ -8,11 +8,14 @@ from scipy import sparse
 
 from fieldwise.encoding.matrix_encoder import Matrix, MatrixEncoder, as_matrix
 from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_table, has_column_names, is_table, listed
 from fieldwise.model.model import Encoder
+from fieldwise.model.terms import TERMS
 
-Data: TypeAlias = pa.Table | Matrix
+Data: TypeAlias = pa.Table | Matrix | SparseRows
 
 
 def split_target(X: Any, y: Any) -> tuple[Any, Any]:
@@ -31,6 +34,8 @@ def split_target(X: Any, y: Any) -> tuple[Any, Any]:
 
 def first_data(X: Any, settings: EncodingSettings) -> Data:
     """Encoding settings make a dense matrix a table, with columns x0, x1 and so on."""
+    if isinstance(X, SparseRows):
+        return X
     if is_table(X) or (settings != EncodingSettings() and not sparse.issparse(X)):
         return as_table(X)
     if settings != EncodingSettings():
@@ -47,6 +52,9 @@ def new_encoder(
 ) -> Encoder:
     """`hints` has a number per row that tells of its target."""
     fields = parameters["fields"]
+    if isinstance(data, SparseRows):
+        blank = blank_sparse_encoder(data, settings, parameters)
+        return blank.learned(data, settings, fields, parameters["fit_linear"], n_threads)[0]
     if isinstance(data, pa.Table):
         if fields is not None:
             raise ValueError("fields is for matrices; in a table each column is a field")
@@ -56,5 +64,17 @@ def new_encoder(
     return MatrixEncoder.fit(data, fields, centre=parameters["fit_linear"])
 
 
+def blank_sparse_encoder(
+    data: SparseRows, settings: EncodingSettings, parameters: dict[str, Any]
+) -> SparseEncoder:
+    if parameters["model"] == "ffm" and parameters["fields"] is None and not data.has_fields:
+        raise ValueError("model='ffm' needs a libffm file, or fields=, the field of each index")
+    return SparseEncoder.blank(data.has_fields, settings)
+
+
+def needs_fields(parameters: dict[str, Any]) -> bool:
+    return parameters["model"] in TERMS and TERMS[parameters["model"]].uses_fields
+
+
 def rows_of(data: Data, kept: np.ndarray) -> Data:
-    return data.filter(kept) if isinstance(data, pa.Table) else data[kept]
+    return data.filter(kept) if isinstance(data, pa.Table | SparseRows) else data[kept]

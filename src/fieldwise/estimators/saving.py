@@ -14,7 +14,7 @@ from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.tasks import Task
 from fieldwise.model.archive import ModelFileError, read_archive, write_archive
 from fieldwise.model.storage import model_content, model_from, require
-from fieldwise.solvers.job import Fit
+from fieldwise.solvers.job import IMPORTED, Fit
 from fieldwise.solvers.table import SOLVERS
 
 _ESTIMATORS: dict[str, Any] = {"FMClassifier": FMClassifier, "FMRegressor": FMRegressor}
@@ -26,6 +26,7 @@ def save(estimator: FMEstimator, path: str | os.PathLike[str]) -> None:
         "estimator": "FMRegressor" if classes is None else "FMClassifier",
         "parameters": _plain_parameters(estimator._checked_parameters(), classes),
         "classes": None if classes is None else _plain_labels(classes),
+        "target": estimator._task.target,
         **model_content(fit.model),
         "fit": {name: value for name, value in vars(fit).items() if name != "model"},
     }
@@ -46,7 +47,8 @@ def load(path: str | os.PathLike[str]) -> Any:
                 zip(classes.tolist(), parameters["class_weight"], strict=True)
             )
         estimator = _ESTIMATORS[content["estimator"]](**parameters)
-        estimator._fit, estimator._task = Fit(model, **content["fit"]), Task(model.link, classes)
+        estimator._fit = Fit(model, **content["fit"])
+        estimator._task = Task(model.link, classes, content.get("target"))
         n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
         require(n_classes == (0 if classes is None else len(classes)), "the list of classes")
         require((content["estimator"] == "FMClassifier") == (n_classes > 0), "the estimator")
@@ -61,6 +63,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
 def _check_fit(fit: Fit) -> None:
     """The shapes of the solver's state are for the solver to check, when it resumes."""
+    if (fit.solver, fit.history, fit.chosen, fit.state) == (IMPORTED, [], {}, {}):
+        return
     require(fit.solver in SOLVERS, "the solver")
     figures = [figure for entry in fit.history for figure in entry.values()]
     require(all(isinstance(figure, int | float) for figure in figures), "the history")

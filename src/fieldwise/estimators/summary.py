@@ -24,15 +24,15 @@ def summarise(estimator: str, fit: Fit, task: Task) -> Summary:
     settings = [
         f"{name} {value:.3g}" for name, value in fit.chosen.items() if isinstance(value, float)
     ]
+    if fit.history:  # an imported model has none
+        settings.insert(0, f"epoch {fit.best_iteration} of {len(fit.history)}")
     facts = {
         "model": ", ".join([weights.kind, *sizes]),
-        "solver": ", ".join(
-            [fit.solver, f"epoch {fit.best_iteration} of {len(fit.history)}", *settings]
-        ),
+        "solver": ", ".join([fit.solver, *settings]),
     }
     if task.classes is not None:
         facts["classes"] = listed(task.classes.tolist())
-    for name, value in fit.history[fit.best_iteration - 1].items():
+    for name, value in (fit.history[fit.best_iteration - 1] if fit.history else {}).items():
         if name.startswith(("train", "validation")):
             label = name.replace("_", " ").replace("loss", link.reported_name)
             facts[label.replace("auc", "AUC")] = f"{value:.5g}"
@@ -40,10 +40,10 @@ def summarise(estimator: str, fit: Fit, task: Task) -> Summary:
     columns = dict(list(readings.items())[:_MOST_COLUMNS])
     if len(readings) > _MOST_COLUMNS:
         columns["..."] = f"and {len(readings) - _MOST_COLUMNS:,} more"
-    return Summary("\n".join([estimator, *_aligned(facts), "Columns", *_aligned(columns)]))
+    return Summary("\n".join([estimator, *aligned(facts), "Columns", *aligned(columns)]))
 
 
-def _aligned(facts: dict[str, str]) -> list[str]:
+def aligned(facts: dict[str, str]) -> list[str]:
     # Control characters in a name must not reach a terminal.
     names = [name if name.isprintable() else repr(name) for name in facts]
     width = min(40, max(map(len, names)))

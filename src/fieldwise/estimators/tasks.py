@@ -14,6 +14,8 @@ from fieldwise.model.losses import Link
 class Task:
     link: Link
     classes: np.ndarray | None = None
+    target: str | None = None
+    """The name of its column, if it had one."""
 
     @classmethod
     def classification(cls, labels: np.ndarray) -> "Task":
@@ -31,6 +33,8 @@ class Task:
 
     def continued(self, y: np.ndarray, classes: Any) -> "Task":
         """The task for further rows."""
+        if (own := self.link.trainable()) != self.link:
+            return replace(self, link=own).continued(y, classes)
         if self.classes is not None:
             if classes is not None and set(np.asarray(classes).tolist()) != set(
                 self.classes.tolist()

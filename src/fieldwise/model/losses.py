@@ -9,18 +9,20 @@ With score s and target y, kernels minimise
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numba import float32
-from scipy.special import softmax
+from scipy.special import ndtr, softmax
 
 from fieldwise.kernels.compiling import kernel, piece
 from fieldwise.kernels.elementary import exp, log
 
 LOSSES = ("logistic", "softmax", "squared", "poisson")
 LOGISTIC, SOFTMAX, SQUARED, POISSON = range(4)
+LOGITS_PER_PROBIT = 1.702
+"""The logistic function of this times s is within 0.01 of the normal CDF of s."""
 
 
 @piece
@@ -66,6 +68,14 @@ class Link:
     n_outputs: int = 1
     offset: float = 0.0
     scale: float = 1.0
+    is_probit: bool = False
+    low: float | None = None
+    high: float | None = None
+    """The last three are for models from libFM, which clips values or uses the normal CDF."""
+
+    def trainable(self) -> "Link":
+        """The nearest link whose predictions the kernels' loss measures."""
+        return replace(self, is_probit=False, low=None, high=None)
 
     @classmethod
     def for_targets(cls, loss: str, y: np.ndarray, weights: np.ndarray | None) -> "Link":
@@ -118,6 +128,10 @@ class Link:
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         """Expected values (n,) or class probabilities (n, classes), from kernel scores."""
         raw = self.raw_scores(scores)
+        if self.is_probit:
+            return ndtr(raw * [-1, 1])
+        if self.low is not None:
+            return np.clip(raw[:, 0], self.low, self.high)
         if self.loss == "logistic":
             # NumPy's exp is vectorised, and SciPy's expit is not.
             probabilities = np.empty((len(raw), 2))

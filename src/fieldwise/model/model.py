@@ -17,6 +17,19 @@ from fieldwise.model.weights import Weights
 Encoder = TableEncoder | MatrixEncoder
 
 
+class ScoreError(ValueError):
+    problem = (
+        "has no finite score: its values are far larger than those that the model was trained on"
+    )
+
+    def __init__(self, row: int) -> None:
+        super().__init__(row)
+        self.row = row
+
+    def __str__(self) -> str:
+        return f"row {self.row + 1:,} (counting from 1) {self.problem}"
+
+
 @dataclass(frozen=True, eq=False)
 class Model:
     encoder: Encoder
@@ -36,10 +49,7 @@ class Model:
         run_all(score_chunk, spans(n_rows, chunk), n_threads)
         if not np.isfinite(scores).all():
             row = np.argmin(np.isfinite(scores).all(axis=1))
-            raise ValueError(
-                f"row {row + 1:,} (counting from 1) has no finite score: its values are far "
-                "larger than those that the model was trained on"
-            )
+            raise ScoreError(int(row))
         return scores
 
     @cached_property

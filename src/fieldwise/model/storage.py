@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 
 from fieldwise.encoding.ids import id_keys
+from fieldwise.encoding.imported_encoder import ImportedEncoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.numbers import READINGS
 from fieldwise.encoding.parts import PARTS, Bins, Hashed, Part, Quantity, Scaled, Vocabulary
+from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.model.losses import LOSSES, Link
@@ -62,7 +64,9 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
         encoder = TableEncoder([_part_from(dict(part)) for part in content["parts"]])
         require(encoder.parts and (np.diff(encoder.part_fields) >= 0).all(), "the list of columns")
         return encoder
-    matrix = MatrixEncoder(**content)
+    kind = SparseEncoder if "keys" in content else MatrixEncoder
+    matrix = (ImportedEncoder if "normalization" in content else kind)(**content)
+    require(not isinstance(matrix, SparseEncoder) or matrix.is_sound(), "the list of indices")
     shape = (matrix.n_features,)
     require(matrix.fields.shape == matrix.centres.shape == matrix.scales.shape == shape, "scaling")
     require(np.isfinite([matrix.centres, matrix.scales]).all(), "scaling")

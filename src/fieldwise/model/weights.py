@@ -112,18 +112,20 @@ class Weights:
         return scaled
 
     def renumbered(self, origins: np.ndarray) -> "Weights":
-        """A copy whose feature i has the weights of feature `origins[i]`.
+        """A copy whose feature i has the weights of feature `origins[i]`, or zeros for -1.
 
         Of the features with one origin, the first inherits its pairs.
         """
         require_weights_memory(self.term, len(origins), self.n_outputs, copies=3)
         vectors = aligned_zeros((len(origins), *self.vectors.shape[1:]))
         np.take(self.vectors, origins, axis=0, out=vectors, mode="clip")
+        linear = self.linear[origins]
+        vectors[origins < 0] = linear[origins < 0] = 0
         heirs = heirs_of(origins)
         first, second = split_keys(self.pairs.keys())
         return replace(
             self,
-            linear=self.linear[origins],
+            linear=linear,
             vectors=vectors,
             pairs=KeyIndex(heirs[first] << 32 | heirs[second]),
         )
@@ -136,7 +138,8 @@ class Weights:
 
 def heirs_of(origins: np.ndarray) -> np.ndarray:
     """The first new feature that comes from each old one."""
-    return np.unique(origins, return_index=True)[1]
+    olds, firsts = np.unique(origins, return_index=True)
+    return firsts[olds >= 0]
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a solver is asked to do, and what it gives back."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,10 @@ from fieldwise.model.losses import Link
 from fieldwise.model.model import Encoder, Model
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.spill import Spill
+
+IMPORTED = "imported"
+"""The solver of a model that another tool trained."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,10 @@ class Job:
     link: Link
     train: Examples
     validation: Examples | None
+    spill: Spill | None = None
+    """All training rows, if they do not fit in memory; `train` is then an even sample of them."""
+    checkpoint: Path | None = None
+    """A folder to save each epoch in."""
 
 
 @dataclass(frozen=True)

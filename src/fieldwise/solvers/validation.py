@@ -10,13 +10,16 @@ from fieldwise.solvers.examples import Examples
 _ENOUGH_HELD_OUT = 50_000
 
 
+def default_fraction(n_rows: int) -> float:
+    """The share of the rows to hold out."""
+    return min(0.1 if n_rows > 20_000 else 0.2, _ENOUGH_HELD_OUT / n_rows)
+
+
 def split_rows(
     examples: Examples, link: Link, fraction: float | None, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """Row numbers to train on and to hold out; each class is held out in proportion."""
-    fraction = fraction or min(
-        0.1 if len(examples) > 20_000 else 0.2, _ENOUGH_HELD_OUT / len(examples)
-    )
+    fraction = fraction or default_fraction(len(examples))
     order = rng.permutation(len(examples))
     if link.is_classifier:
         order = order[np.argsort(examples.targets[order].astype(np.int16), kind="stable")]
@@ -40,7 +43,9 @@ class Measure:
         badness = float(losses.sum() / examples.importances.sum())
         figures = {"validation_loss": link.reported(badness)}
         if metric == "auc":
-            figures["validation_auc"] = _auc(link.predictions(scores), examples)
+            figures["validation_auc"] = auc(
+                link.predictions(scores), examples.targets, examples.importances
+            )
             badness = -figures["validation_auc"]
         return cls(losses, figures, badness if np.isfinite(badness) else np.inf)
 
@@ -55,19 +60,17 @@ class Measure:
 UNMEASURED = Measure(np.zeros(0), {}, np.inf)
 
 
-def _auc(probabilities: np.ndarray, examples: Examples) -> float:
+def auc(probabilities: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> float:
     """For more than two classes, the mean over classes of one against the rest."""
     from sklearn.metrics import roc_auc_score  # slow to import
 
-    present = np.unique(examples.targets).astype(int)
+    present = np.unique(targets).astype(int)
     if len(present) < 2:
         raise ValueError("eval_metric='auc' needs two classes among the validation rows")
     if not np.isfinite(probabilities).all():
         return 0.0
     areas = [
-        roc_auc_score(
-            examples.targets == c, probabilities[:, c], sample_weight=examples.importances
-        )
+        roc_auc_score(targets == c, probabilities[:, c], sample_weight=weights)
         for c in (present[1:] if probabilities.shape[1] == 2 else present)
     ]
     return float(np.mean(areas))

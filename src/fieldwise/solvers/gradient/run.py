@@ -1,16 +1,18 @@
 """One run of epochs at given settings, which keeps its best epoch."""
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from fieldwise.model.scoring import score
-from fieldwise.model.weights import Weights
+from fieldwise.model.weights import Weights, aligned_copy
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.checkpoint import Checkpoint
+from fieldwise.solvers.gradient.feeds import Feed
 from fieldwise.solvers.gradient.schedule import Schedule
-from fieldwise.solvers.gradient.shuffling import shuffled
 from fieldwise.solvers.gradient.workspace import Workspace
 from fieldwise.solvers.job import Job
 from fieldwise.solvers.validation import UNMEASURED, Measure
@@ -34,25 +36,31 @@ class Run:
     epoch: int = 0
     measure: Measure = UNMEASURED
     history: list[dict[str, float]] = field(default_factory=list)
+    last_gain: int = 0
+    """The last epoch that earned further ones."""
 
 
 def run_epochs(
     job: Job,
     workspace: Workspace,
     schedule: Schedule,
-    chosen: np.ndarray,
+    feed: Feed,
     n_epochs: int,
     validation: Examples | None,
     stop_early: bool,
     progress: Progress,
+    checkpoint: Checkpoint | None,
 ) -> Run:
-    """Train on the rows `chosen` of the job's."""
     rng = np.random.default_rng(job.seed)
     run = Run(workspace.weights, {}, schedule)
-    last_gain = 0
-    for epoch in range(1, n_epochs + 1):
+    if checkpoint and (saved := checkpoint.read()):
+        run = _resumed(saved, workspace, schedule, rng)
+        progress.advance(len(run.history) * len(feed))
+    for epoch in range(len(run.history) + 1, n_epochs + 1):
+        if len(run.history) - run.last_gain >= _PATIENCE:
+            break
         began = time.perf_counter()
-        loss = workspace.epoch(shuffled(chosen, rng), job.link.code, schedule, progress.advance)
+        loss = _epoch(job, workspace, schedule, feed, rng, progress)
         if not np.isfinite(loss):
             if run.epoch and schedule.tuning.learning_rate is None:
                 break
@@ -67,10 +75,10 @@ def run_epochs(
         progress.report(run.history[-1])
         if stop_early and run.epoch:
             gain = run.measure.badness - measure.badness
-            last_gain = epoch if gain > _LEAST_GAIN * abs(measure.badness) else last_gain
+            run.last_gain = epoch if gain > _LEAST_GAIN * abs(measure.badness) else run.last_gain
             is_kept = gain > 0
         else:
-            is_kept, last_gain = stop_early or epoch == n_epochs, epoch
+            is_kept, run.last_gain = stop_early or epoch == n_epochs, epoch
         if is_kept:
             spare = run.weights if run.epoch else None
             run.weights = (
@@ -78,12 +86,58 @@ def run_epochs(
             )
             run.state = workspace.state() | {"slope_square": np.array([schedule.slope_square])}
             run.epoch, run.measure = epoch, measure
-        if epoch - last_gain >= _PATIENCE:
-            break
+        if checkpoint:
+            checkpoint.write(_saved(run, workspace, rng))
     kept_loss = run.history[run.epoch - 1]["train_loss"]
     if not run.weights.are_finite() or kept_loss > _hopeless_loss(job):
         raise _diverged(schedule, run.epoch)
     return run
+
+
+def _epoch(
+    job: Job,
+    workspace: Workspace,
+    schedule: Schedule,
+    feed: Feed,
+    rng: np.random.Generator,
+    progress: Progress,
+) -> float:
+    """The mean loss on the way."""
+    n_done, sums = 0, np.zeros(2)
+    for examples, order in feed.windows(rng):
+        if examples is not workspace.examples:
+            workspace.load(examples)
+        sums += workspace.train(order, n_done, len(feed), job.link.code, schedule, progress.advance)
+        n_done += len(order)
+        if not np.isfinite(sums[0]):
+            break
+    return float(sums[0] / sums[1])
+
+
+def _saved(run: Run, workspace: Workspace, rng: np.random.Generator) -> dict[str, Any]:
+    # An epoch that is kept has the workspace's weights, which need not be written twice.
+    has_earlier = 0 < run.epoch < len(run.history)
+    return {
+        "workspace": workspace.arrays(),
+        "slope_square": run.schedule.slope_square,
+        "rng": rng.bit_generator.state,
+        "weights": run.weights.arrays() if has_earlier else None,
+        "measure": asdict(run.measure),
+        "run": {name: getattr(run, name) for name in ("state", "epoch", "history", "last_gain")},
+    }
+
+
+def _resumed(
+    saved: dict[str, Any], workspace: Workspace, schedule: Schedule, rng: np.random.Generator
+) -> Run:
+    for name, array in workspace.arrays().items():
+        array[...] = saved["workspace"][name]
+    schedule.slope_square, rng.bit_generator.state = saved["slope_square"], saved["rng"]
+    weights = workspace.current()
+    if saved["run"]["epoch"]:
+        arrays = saved["weights"] or weights.arrays()
+        weights = replace(weights, **{name: aligned_copy(arrays[name]) for name in arrays})  # type: ignore[arg-type]
+    return Run(weights, schedule=schedule, measure=Measure(**saved["measure"]), **saved["run"])
 
 
 def _hopeless_loss(job: Job) -> float:

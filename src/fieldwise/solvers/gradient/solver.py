@@ -6,17 +6,19 @@ from dataclasses import replace
 import numpy as np
 
 from fieldwise.kernels.threads import run_all
+from fieldwise.model.losses import LOGITS_PER_PROBIT
 from fieldwise.model.model import Model
 from fieldwise.model.weights import Weights, require_weights_memory
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.checkpoint import Checkpoint
+from fieldwise.solvers.gradient.feeds import Feed, all_rows, split
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.gradient.run import DivergenceError, Run, run_epochs
 from fieldwise.solvers.gradient.schedule import Tuning
 from fieldwise.solvers.gradient.start import Start, blank_weights, fill_untrained, renumbered_state
 from fieldwise.solvers.gradient.state import check_state
 from fieldwise.solvers.job import Fit, Job
-from fieldwise.solvers.validation import split_rows
 
 _LEAST_ROWS_TO_HOLD_OUT = 100
 _SEARCH_COST = 1.5e8
@@ -32,33 +34,33 @@ def fit(job: Job) -> Fit:
         stop_early = job.validation is not None or _can_spare_rows(job)
     _require_memory(job, weights, n_snapshots=stop_early)
     start = Start.of(job, weights, {}, is_blank=True)
-    if np.ptp(job.train.targets) == 0:  # fitted already: random factors could only spoil that
+    # A constant target is fitted already: random factors could only spoil that.
+    if job.spill is None and np.ptp(job.train.targets) == 0:
         start = replace(start, fresh=start.fresh[:0])
-    everything = np.arange(len(job.train))
+    everything = all_rows(job)
     tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear)
     if not stop_early:
-        n_epochs = job.max_iter or int(np.clip(20_000 // len(job.train), 10, 100))
+        n_epochs = job.max_iter or int(np.clip(20_000 // len(everything), 10, 100))
         return _fit_of(start, _run(start, tuning, everything, n_epochs, job.validation, False))
 
     chosen, validation = everything, job.validation
     if validation is None:
-        rng = np.random.default_rng(job.seed)
-        chosen, held = split_rows(job.train, job.link, job.validation_fraction, rng)
+        chosen, held = split(job)
         if len(held) == 0 or len(chosen) == 0:
             raise ValueError(
-                f"{len(job.train)} rows are too few to hold some out: change validation_fraction, "
+                f"{len(everything)} rows are too few to hold some out: change validation_fraction, "
                 "or set early_stopping=False"
             )
-        validation = job.train.take(held)
+        validation = held.loaded()
     best = _best_run(start, tuning, chosen, validation)
     if job.validation is not None:
         return _fit_of(start, best)
-    if len(validation) > 0.03 * len(job.train):
+    if len(validation) > 0.03 * len(everything):
         best.weights = weights  # frees the pilot's
         final = _run(start, best.schedule.tuning, everything, best.epoch, None, False)
     else:  # too few rows to be worth a second run
         start = replace(
-            start, weights=best.weights, state=best.state, is_blank=False, fresh=held[:0]
+            start, weights=best.weights, state=best.state, is_blank=False, fresh=start.fresh[:0]
         )
         final = _run(start, best.schedule.tuning, held, 1, None, False)
     return _fit_of(start, replace(final, history=best.history, epoch=best.epoch))
@@ -74,13 +76,15 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
         state = renumbered_state(previous.state, origins)
         if previous.solver != job.solver or previous.model.link != job.link:
             state = {name: array for name, array in state.items() if name.endswith("counts")}
-            weights = weights.rescaled(previous.model.link.scale / job.link.scale)
+            link = previous.model.link
+            units = LOGITS_PER_PROBIT if link.is_probit else link.scale
+            weights = weights.rescaled(units / job.link.scale)
     _require_memory(job, weights, n_snapshots=previous is not None)
     start = Start.of(job, weights, state, is_blank=previous is None)
     multipliers = previous.chosen.get("multipliers", ()) if previous else ()
     tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear, *multipliers)
     job = replace(job, seed=job.seed + len(history))
-    run = _run(replace(start, job=job), tuning, np.arange(len(job.train)), 1, job.validation, False)
+    run = _run(replace(start, job=job), tuning, all_rows(job), 1, job.validation, False)
     epoch = len(history) + 1
     return _fit_of(
         start, replace(run, history=[*history, run.history[0] | {"epoch": epoch}], epoch=epoch)
@@ -100,14 +104,14 @@ def _require_memory(job: Job, weights: Weights, n_snapshots: int) -> None:
 
 
 def _epoch_cost(start: Start) -> float:
-    rows, weights = start.job.train.rows, start.weights
-    return rows.n_rows * weights.row_cost(rows)
+    job = start.job
+    return len(job.spill or job.train) * start.weights.row_cost(job.train.rows)
 
 
 def _run(
     start: Start,
     tuning: Tuning,
-    chosen: np.ndarray,
+    chosen: Feed,
     n_epochs: int,
     validation: Examples | None,
     stop_early: bool,
@@ -122,9 +126,20 @@ def _run(
         spread = schedule.initial_spread
         workspace = start.workspace(schedule, spread, job.n_threads if is_threaded else 1)
         progress.start("Choosing the epoch" if stop_early else "Training", n_epochs * len(chosen))
+        checkpoint = None
+        if job.checkpoint and not is_trial and start.is_blank:  # other runs are short
+            checkpoint = Checkpoint(job, start.counts, (tuning, len(chosen), n_epochs, stop_early))
         try:
             return run_epochs(
-                job, workspace, schedule, chosen, n_epochs, validation, stop_early, progress
+                job,
+                workspace,
+                schedule,
+                chosen,
+                n_epochs,
+                validation,
+                stop_early,
+                progress,
+                checkpoint,
             )
         except DivergenceError:
             if tuning.learning_rate is not None or tuning.rate_multiplier < 1e-6:
@@ -133,7 +148,7 @@ def _run(
             del workspace
 
 
-def _best_run(start: Start, tuning: Tuning, chosen: np.ndarray, validation: Examples) -> Run:
+def _best_run(start: Start, tuning: Tuning, chosen: Feed, validation: Examples) -> Run:
     """Stop early at the default settings, then at their neighbours for as long as that pays."""
     job = start.job
     n_epochs = job.max_iter or 100

@@ -1,6 +1,8 @@
 """Set weights up for training, and fill in those that training never touched."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -8,7 +10,7 @@ from fieldwise.encoding.parts import MISSING, Categories, Scaled
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex, frozen
 from fieldwise.kernels.memory import require_memory
-from fieldwise.kernels.rows import count_features
+from fieldwise.kernels.rows import Rows, count_features
 from fieldwise.kernels.threads import spans
 from fieldwise.model.model import Encoder
 from fieldwise.model.terms import TERMS
@@ -42,10 +44,11 @@ class Start:
     def of(
         cls, job: Job, weights: Weights, state: dict[str, np.ndarray], is_blank: bool
     ) -> "Start":
-        rows = job.train.rows
         seen = np.zeros(weights.n_features, np.int64)
-        for first, stop in spans(len(rows.features), 1 << 24):
-            count_features(frozen(rows.features[first:stop]), seen)
+        for rows in _all_rows(job):
+            for first, stop in spans(len(rows.features), 1 << 24):
+                count_features(frozen(rows.features[first:stop]), seen)
+        rows = job.train.rows
         before = state.get("counts", np.full_like(seen, not is_blank))
         pair_counts = state.get("pair_counts", np.ones(weights.pairs.n_keys, np.int64))
         if weights.term.has_pairs:
@@ -66,7 +69,7 @@ class Start:
             self.weights.kind,
             job.solver,
             is_regression,
-            len(job.train),
+            len(job.spill or job.train),
             self.row_size,
             slope_square,
         )
@@ -99,9 +102,15 @@ def blank_weights(job: Job) -> Weights:
     return weights
 
 
+def _all_rows(job: Job) -> Iterator[Rows]:
+    if (spill := job.spill) is None:
+        return iter([job.train.rows])
+    return (spill.window(index).rows for index in np.flatnonzero(spill.sizes))
+
+
 def _with_new_pairs(weights: Weights, counts: np.ndarray, job: Job) -> tuple[Weights, np.ndarray]:
     pairs, counts = KeyIndex(weights.pairs.keys()), counts.copy()
-    for keys in pair_keys(job.train.rows):
+    for keys in chain.from_iterable(map(pair_keys, _all_rows(job))):
         numbers = pairs.insert(keys)
         if pairs.n_keys > len(counts):
             remedy = "Raise min_frequency, or use model='fm'."

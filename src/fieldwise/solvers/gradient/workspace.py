@@ -29,6 +29,7 @@ from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.shuffling import rows_of_thread
 
 _BLOCKS = ("features", "pairs", "shared")
+_RULE_ARRAYS = ("cells", "weight_duals", "vector_duals")
 _NOISE_SIZE = 1 << 15
 
 
@@ -56,9 +57,15 @@ class Workspace:
             "pairs": self._block(weights.pair_weights, np.zeros((weights.pairs.n_keys, 0), "f4")),
             "shared": self._block(weights.intercept[None], self.weights.shared[None]),
         }
+        self.load(examples)
+
+    def load(self, examples: Examples) -> None:
+        """Make these the rows that `train` takes."""
+        self.examples = examples
         self.rows: Rows = examples.rows
-        if len(hot):
-            self.rows = rows_using_copies(examples.rows, hot, n_features, n_threads)
+        if len(self.hot):
+            n_features = self.weights.n_features
+            self.rows = rows_using_copies(examples.rows, self.hot, n_features, self.n_threads)
         n_entries = len(self.rows.features)
         places = np.random.default_rng(0).integers(max(1, n_entries), size=min(128, n_entries))
         self._sampled = self.rows.features[places]
@@ -77,22 +84,23 @@ class Workspace:
         ]
         return Block(cells.reshape(n_items, n_outputs * CELL), vectors, *duals)
 
-    def _saved(self) -> dict[str, np.ndarray]:
+    def arrays(self, names: tuple[str, ...] = Block._fields) -> dict[str, np.ndarray]:
+        """Views of the blocks' arrays, without the threads' copies."""
         sizes = (self.weights.n_features, self.weights.pairs.n_keys, 1)
         return {
             f"{name}.{array}": getattr(self.blocks[name], array)[:size]
             for name, size in zip(_BLOCKS, sizes, strict=True)
-            for array in ("cells", "weight_duals", "vector_duals")
+            for array in names
         }
 
     def state(self) -> dict[str, np.ndarray]:
         """What `restore` needs to go on from here."""
-        return {name: array.copy() for name, array in self._saved().items()}
+        return {name: array.copy() for name, array in self.arrays(_RULE_ARRAYS).items()}
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
         """Take over the rule's numbers. By now there may be more pairs, and the features of the
         state may have moved to its "heirs"."""
-        for name, array in self._saved().items():
+        for name, array in self.arrays(_RULE_ARRAYS).items():
             has_moved = name.startswith("features") and "heirs" in state
             places = state["heirs"] if has_moved else np.arange(len(state[name]))
             if name.endswith("cells"):
@@ -127,13 +135,22 @@ class Workspace:
             intercept=scalars("shared", 1)[0],
         )
 
-    def epoch(
-        self, order: np.ndarray, loss: int, schedule: Schedule, advance: Callable[[int], None]
-    ) -> float:
-        """Train on the rows in `order`, and return their mean loss on the way."""
+    def train(
+        self,
+        order: np.ndarray,
+        n_before: int,
+        n_epoch_rows: int,
+        loss: int,
+        schedule: Schedule,
+        advance: Callable[[int], None],
+    ) -> tuple[float, float]:
+        """Train on the loaded rows in `order`, which follow `n_before` others in their epoch.
+
+        Returns the sums of their weighted losses on the way, and of their weights.
+        """
         term = self.weights.term
         run = train_rows(self.weights.kind, term.width, self.solver)
-        chunk = min(rows_per_chunk(self.weights, self.rows), max(64, len(order) // 16))
+        chunk = min(rows_per_chunk(self.weights, self.rows), max(64, n_epoch_rows // 16))
         cancelled, merging = Event(), Lock()
 
         def work(thread: int) -> float:
@@ -146,7 +163,7 @@ class Workspace:
             summed = 0.0
             for start, stop in spans(len(own), chunk):
                 schedule.factor_square = self._factor_square()
-                steps = schedule.steps(start / len(own))
+                steps = schedule.steps((n_before + len(order) * start / len(own)) / n_epoch_rows)
                 sums = run(*arguments, own[start:stop], loss, tables, steps, scratch, slopes)
                 summed += sums[0]
                 with merging:
@@ -158,13 +175,15 @@ class Workspace:
                     break
             return summed
 
-        is_all = len(order) == len(self.importances)  # which have a mean of 1
-        weight = len(order) if is_all else float(self.importances[order].sum(dtype=np.float64))
+        importances = self.examples.importances
+        weight = float(
+            (importances if len(order) == len(importances) else importances[order]).sum()
+        )
         try:
             summed = sum(run_all(work, range(self.n_threads), self.n_threads))
         finally:
             cancelled.set()
-        return summed / weight
+        return summed, weight
 
     def _factor_square(self) -> float:
         """The mean squared length of one output's vector, over a sample of the entries."""

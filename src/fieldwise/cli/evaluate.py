@@ -1,0 +1,52 @@
+"""`fieldwise evaluate`."""
+
+from fieldwise.cli import options
+from fieldwise.cli.outputs import print_json
+from fieldwise.files.source import Files
+from fieldwise.progress import showing_progress
+
+
+@options.reads_files
+def evaluate(
+    model: options.ModelPath,
+    files: Files,
+    target: options.Target = None,
+    weight: options.Weight = None,
+    n_jobs: options.Threads = None,
+    as_json: options.AsJson = False,
+    quiet: options.Quiet = False,
+) -> None:
+    """Measure a model on labelled rows: log loss, AUC and accuracy, or RMSE, MAE and R².
+
+    The target is the column that the model was trained on, unless you name another.
+    """
+    import numpy as np
+
+    from fieldwise import load
+    from fieldwise.estimators.from_files import labelled_request
+    from fieldwise.estimators.metrics import metrics
+    from fieldwise.estimators.summary import aligned
+    from fieldwise.files.reader import Reader
+    from fieldwise.files.scoring import scored_batches
+    from fieldwise.kernels.threads import thread_count
+
+    estimator = load(model)
+    fitted, task = estimator._fitted.model, estimator._task
+    with showing_progress(options.shows_bar(quiet)) as progress, files.opened() as found:
+        reader = Reader(found, files, labelled_request(fitted.encoder, task, target, weight))
+        batches = scored_batches(fitted, reader, progress, thread_count(n_jobs))
+        parts = [(scores, rows.y, rows.weights) for _, rows, scores in batches if len(scores)]
+    if not parts:
+        raise ValueError(f"{reader.name} has no rows")
+    scores, y, weights = zip(*parts, strict=True)
+    figures = metrics(
+        task, np.concatenate(scores), np.concatenate(y), np.concatenate(weights) if weight else None
+    )
+    if as_json:
+        print_json(figures)
+    else:
+        texts = {
+            name: f"{value:,}" if name == "rows" else f"{value:.6g}"
+            for name, value in figures.items()
+        }
+        print(*(line.strip() for line in aligned(texts)), sep="\n")

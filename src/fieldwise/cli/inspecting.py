@@ -1,0 +1,51 @@
+"""`fieldwise inspect`."""
+
+from pathlib import Path
+from typing import Any
+
+from fieldwise.cli.options import AsJson, ModelPath
+from fieldwise.cli.outputs import print_json
+
+
+def inspect(model: ModelPath, as_json: AsJson = False) -> None:
+    """Show a model's settings, fields and size."""
+    from fieldwise import load
+    from fieldwise.estimators.summary import aligned
+
+    estimator = load(model)
+    facts = description(estimator, model)
+    if as_json:
+        print_json(facts)
+        return
+    settings = {name: f"{value!r:.80}" for name, value in facts["settings"].items()}
+    sizes = {"weights": f"{facts['n_weights']:,}", "file": f"{facts['file_bytes']:,} bytes"}
+    print(estimator.summary(), "Size", *aligned(sizes), sep="\n")
+    if settings:
+        print("Settings", *aligned(settings), sep="\n")
+
+
+def description(estimator: Any, path: Path) -> dict[str, Any]:
+    """What `--json` says of a model. Its settings are those that are not the defaults."""
+    fit, task = estimator._fitted, estimator._task
+    weights, defaults = fit.model.weights, type(estimator)().get_params()
+    sizes = [weights.intercept, weights.linear, weights.factors, weights.pair_weights]
+    return {
+        "task": "regression" if task.classes is None else "classification",
+        "target": task.target,
+        "classes": task.classes,
+        "loss": task.link.loss,
+        "model": weights.kind,
+        "solver": fit.solver,
+        "n_factors": weights.n_factors,
+        "n_features": weights.n_features,
+        "n_weights": sum(array.size for array in sizes),
+        "file_bytes": path.stat().st_size,
+        "settings": {
+            name: value
+            for name, value in estimator.get_params().items()
+            if repr(value) != repr(defaults[name])
+        },
+        "fields": fit.model.encoder.describe(),
+        "best_iteration": fit.best_iteration,
+        "history": fit.history,
+    }

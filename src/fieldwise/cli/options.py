@@ -1,0 +1,108 @@
+"""Arguments and options that several commands take."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from fieldwise.files.source import Files
+
+
+def in_panel(panel: str) -> Callable[..., Any]:
+    """A maker of options whose help is under the heading `panel`."""
+
+    def make(help: str, *names: str, **settings: Any) -> Any:
+        return typer.Option(
+            *names, help=help, rich_help_panel=panel, show_default=False, **settings
+        )
+
+    return make
+
+
+def column_list(help: str) -> Any:
+    return in_panel("Columns")(help, metavar="COLUMN")
+
+
+ModelPath = Annotated[Path, typer.Argument(help="A model file.", metavar="MODEL")]
+Target = Annotated[
+    str | None,
+    typer.Option("--target", "-t", help="The column to predict, in a table.", metavar="COLUMN"),
+]
+Weight = Annotated[
+    str | None, typer.Option(help="The column that says how much a row counts.", metavar="COLUMN")
+]
+Threads = Annotated[int | None, typer.Option(help="Threads; by default, all cores.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
+Categorical = Annotated[list[str] | None, column_list("Read as ids. Repeat for more columns.")]
+Numeric = Annotated[list[str] | None, column_list("Read as numbers in bins.")]
+Continuous = Annotated[list[str] | None, column_list("Read as one real value.")]
+Lists = Annotated[list[str] | None, column_list("Read as lists of ids, such as Action|Comedy.")]
+MinFrequency = Annotated[
+    int | None, in_panel("Columns")("Ids in fewer rows get no weights of their own.")
+]
+HashSize = Annotated[
+    int | None, in_panel("Columns")("Hash each column's ids into this many features.")
+]
+
+_reading = in_panel("Reading")
+_PATHS = Annotated[
+    list[str],
+    typer.Argument(
+        help="CSV, TSV, Parquet, libsvm or libffm: files, globs or folders, compressed or not, "
+        "or - for standard input.",
+        metavar="FILE...",
+    ),
+]
+_READING_OPTIONS = {
+    "format": Annotated[
+        Literal["csv", "parquet", "libsvm", "libffm"] | None,
+        _reading("csv, parquet, libsvm or libffm.", metavar="NAME"),
+    ],
+    "separator": Annotated[str | None, _reading(r"Between CSV cells, such as ';' or '\t'.")],
+    "quote": Annotated[str | None, _reading("Around CSV cells; '' if none are quoted.")],
+    "header": Annotated[
+        bool | None, _reading("Without one, columns are column0, column1 and so on.")
+    ],
+    "decimal": Annotated[str | None, _reading("'.' or ',', where numbers are ambiguous.")],
+    "date_format": Annotated[str | None, _reading("Such as %d/%m/%Y.")],
+    "encoding": Annotated[str | None, _reading("Such as cp1252; by default UTF-8.")],
+    "ignore": Annotated[list[str] | None, column_list("Leave out.")],
+    "allow_repeats": Annotated[
+        bool | None, _reading("Count a libsvm line's repeated index twice.", "--allow-repeats")
+    ],
+    "memory": Annotated[
+        str | None,
+        _reading("The most for rows, such as 2GB; the rest goes to disk.", metavar="SIZE"),
+    ],
+}
+
+
+def reads_files(command: Callable[..., None]) -> Callable[..., None]:
+    """Put paths and the options of `Files` in the place of the command's parameter `files`."""
+
+    @functools.wraps(command)
+    def run(files: list[str], **arguments: Any) -> None:
+        options = {name: arguments.pop(name) for name in _READING_OPTIONS}
+        if options["separator"] == r"\t":
+            options["separator"] = "\t"
+        given = {name: value for name, value in options.items() if value is not None}
+        command(files=Files(files, **given), **arguments)
+
+    own = inspect.signature(command).parameters.values()
+    parameters = [one.replace(annotation=_PATHS) if one.name == "files" else one for one in own]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
+        for name, kind in _READING_OPTIONS.items()
+    ]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def shows_bar(quiet: bool) -> bool:
+    return sys.stderr.isatty() and not quiet

@@ -1,0 +1,248 @@
+"""Encode libsvm and libffm rows: as a matrix with a column for each key that training saw.
+
+Memory so follows the number of indices in use, however large they are. Entries with other keys
+are left out, as the tools of those formats do.
+"""
+
+import warnings
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from scipy import sparse
+
+from fieldwise.encoding.id_counts import IdCounts
+from fieldwise.encoding.ids import hash_buckets
+from fieldwise.encoding.matrix_encoder import MatrixEncoder, as_matrix
+from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.sparse_rows import (
+    INDEX_BITS,
+    MAX_INDEX,
+    SparseRows,
+    kept_entries,
+    stacked_unlike,
+)
+from fieldwise.kernels.key_index import KeyIndex, frozen
+from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.kernels.threads import run_all, spans
+
+_ALWAYS_DENSE = 1 << 12
+
+
+@dataclass(frozen=True, eq=False)
+class SparseEncoder(MatrixEncoder):
+    keys: np.ndarray
+    """Each feature's, ascending."""
+    has_fields: bool
+    """Whether keys hold fields, so that an index in two fields is two features."""
+    hash_size: int | None = None
+
+    @classmethod
+    def blank(cls, has_fields: bool, settings: EncodingSettings) -> Self:
+        if declared := [role for role in ROLES if getattr(settings, role)]:
+            raise ValueError(f"{declared[0]} is for tables; libsvm and libffm files are encoded")
+        nothing = np.zeros(0)
+        keys = np.zeros(0, np.int64)
+        return cls(NO_FIELDS, [], nothing, nothing, keys, has_fields, settings.hash_size)
+
+    @classmethod
+    def over(cls, encoder: MatrixEncoder) -> "SparseEncoder":
+        """The encoder of a model of matrices, for files whose indices are its columns."""
+        if isinstance(encoder, SparseEncoder):
+            return encoder
+        members = (encoder.fields, encoder.field_names, encoder.centres, encoder.scales)
+        return cls(*members, np.arange(encoder.n_features), has_fields=False)
+
+    def learned(
+        self, data: SparseRows, settings: EncodingSettings, fields: Any, centre: bool, threads: int
+    ) -> tuple[Self, np.ndarray]:
+        """An encoder that also knows the keys of `data`; see `with_keys`."""
+
+        def count(chunks: list[Rows]) -> IdCounts:
+            counts = IdCounts()
+            for chunk in chunks:
+                counts.add(self.own_keys(chunk.features, data.has_fields))
+            return counts
+
+        shares = run_all(count, [data.chunks[first::threads] for first in range(threads)], threads)
+        keys, which = np.unique(
+            np.concatenate([share.index.keys() for share in shares]), return_inverse=True
+        )
+        counts = np.bincount(which, np.concatenate([share.counts for share in shares]))
+        scales = np.full(len(keys), 0.0 if data.has_values else 1.0)
+        encoder, origins = self.with_keys(keys, counts, scales, settings, fields)
+        return encoder.scaled_by(data, centre) if data.has_values else encoder, origins
+
+    def extended(self, data: Any, settings: Any) -> tuple[Self, np.ndarray]:
+        return self.learned(data, settings, None, centre=False, threads=1)
+
+    def own_keys(self, keys: np.ndarray, has_fields: bool) -> np.ndarray:
+        """The keys of a file, as this encoder keeps them."""
+        if has_fields and not self.has_fields:
+            keys = keys & MAX_INDEX
+        if self.hash_size:
+            buckets = np.empty(len(keys), np.int32)
+            hash_buckets(frozen(keys & MAX_INDEX), self.hash_size, buckets)
+            keys = keys & ~MAX_INDEX | buckets
+        if self.has_fields and not has_fields and len(keys):
+            features = self._index_without_fields.find(keys)
+            keys = np.where(features >= 0, self.keys[features], -1)
+        return keys
+
+    def with_keys(
+        self,
+        keys: np.ndarray,
+        counts: np.ndarray,
+        scales: np.ndarray,
+        settings: EncodingSettings,
+        fields: Any,
+    ) -> tuple[Self, np.ndarray]:
+        """Add the distinct `keys` that came often enough. `fields` has one for each index.
+
+        Also returns the feature that each of the new encoder's was before, or -1.
+        """
+        frequent = counts >= (settings.min_frequency or 1)
+        keys, scales = keys[frequent], scales[frequent]
+        if self.n_features:
+            encoder = self
+            merged = np.union1d(self.keys, self._placeable(keys[self._index.find(keys) < 0]))
+        else:
+            merged = np.sort(keys) if self.has_fields else _without_gaps(keys, fields)
+            encoder = replace(self, field_names=self._first_field_names(merged, fields))
+        origins = self._index.find(merged).astype(np.int64)
+        known = origins >= 0
+
+        def spread(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+            new[known] = old[origins[known]]
+            return new
+
+        given = np.append(scales, 0)[KeyIndex(keys).find(merged)]
+        old_scales = spread(self.scales, np.zeros(len(merged)))
+        grown = replace(
+            encoder,
+            keys=merged,
+            fields=spread(self.fields, encoder._fields_of(merged, fields)),
+            centres=spread(self.centres, np.zeros(len(merged))),
+            scales=np.where(old_scales > 0, old_scales, given),
+        )
+        return grown, origins
+
+    def scaled_by(self, data: SparseRows, centre: bool) -> Self:
+        """Scale the features that have no scale yet, as the columns of a matrix are."""
+        return self._scaled_for(self.matrix(data), centre)  # type: ignore[return-value]
+
+    def _first_field_names(self, keys: np.ndarray, fields: Any) -> list[str]:
+        if len(keys) == 0:
+            raise ValueError("no index occurs in the rows, or none as often as min_frequency")
+        if fields is None:
+            return list(map(str, np.unique(keys >> INDEX_BITS))) if self.has_fields else ["x"]
+        if self.has_fields or self.hash_size:
+            raise ValueError("fields is for libsvm files without hash_size; libffm files hold them")
+        if np.ndim(fields) != 1 or len(fields) <= keys[-1]:
+            raise ValueError(f"fields has {np.size(fields):,} items, but index {keys[-1]:,} occurs")
+        return list(map(str, np.unique(fields).tolist()))
+
+    def _fields_of(self, keys: np.ndarray, fields: Any) -> np.ndarray:
+        if self.has_fields:
+            return np.searchsorted(self._file_fields, keys >> INDEX_BITS).astype(np.int16)
+        if fields is None or self.n_features:
+            return np.zeros(len(keys), np.int16)
+        return np.unique(fields, return_inverse=True)[1][keys].astype(np.int16)
+
+    @property
+    def _file_fields(self) -> np.ndarray:
+        return np.array(self.field_names, np.int64)
+
+    def _placeable(self, keys: np.ndarray) -> np.ndarray:
+        """A fitted model cannot take on further fields."""
+        placeable = np.full(len(keys), len(self.field_names) == 1)
+        if self.has_fields:
+            placeable = np.isin(keys >> INDEX_BITS, self._file_fields)
+        if not placeable.all():
+            warnings.warn(
+                f"{np.count_nonzero(~placeable):,} new indices are in no field of the model, and "
+                "are left out: train from scratch to use them",
+                stacklevel=2,
+            )
+        return keys[placeable]
+
+    @cached_property
+    def _index(self) -> KeyIndex:
+        return KeyIndex(self.keys)
+
+    @cached_property
+    def _index_without_fields(self) -> KeyIndex:
+        index = KeyIndex(self.keys & MAX_INDEX)
+        if index.n_keys < self.n_features:
+            raise ValueError("the model has indices in several fields: it needs a libffm file")
+        return index
+
+    def is_sound(self) -> bool:
+        """Whether what a model file gave can be handed to kernels."""
+        keys, size = self.keys, self.hash_size
+        is_listed = keys.dtype == np.int64 and keys.shape == self.fields.shape
+        is_size = size is None or (type(size) is int and size > 0)
+        return is_listed and is_size and bool((np.diff(keys, prepend=-1) > 0).all())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    def names(self) -> list[str]:
+        if not self.has_fields:
+            return [f"x{key}" for key in self.keys.tolist()]
+        return [f"{key >> INDEX_BITS}:{key & MAX_INDEX}" for key in self.keys.tolist()]
+
+    def prepare(self, data: Any) -> SparseRows:  # type: ignore[override]
+        """Column i of a matrix is index i."""
+        if isinstance(data, SparseRows):
+            return data
+        matrix = sparse.csr_array(as_matrix(data), dtype=np.float64)
+        matrix.check_format()
+        # scikit-learn's loader shifts a file without index 0 by one, which leaves it too narrow.
+        if not self.hash_size and matrix.shape[1] <= (last := (self.keys & MAX_INDEX).max()):
+            raise ValueError(
+                f"X has {matrix.shape[1]:,} columns, but the model knows index {last:,}: column i "
+                "must hold index i, as with load_svmlight_file(zero_based=True, n_features=...)"
+            )
+        starts, keys = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int64)
+        return SparseRows([Rows(starts, keys, matrix.data, NO_FIELDS)], has_fields=False)
+
+    def matrix(self, data: SparseRows, span: tuple[int, int] | None = None) -> sparse.csr_array:
+        """The unscaled values of the known keys, a column to a feature."""
+        rows = data.span(*(span or (0, len(data))))
+        return self.known(rows, data.has_fields).to_matrix(self.n_features)
+
+    def known(self, rows: Rows, has_fields: bool) -> Rows:
+        """The entries that have a feature, under its number."""
+        rows = rows._replace(features=self._index.find(self.own_keys(rows.features, has_fields)))
+        if rows.features.min(initial=0) < 0:
+            rows = kept_entries(rows, rows.features >= 0)
+        return rows
+
+    def encode(self, data: Any, with_fields: bool, n_threads: int = 1) -> Rows:
+        def encode_chunk(span: tuple[int, int]) -> Rows:
+            return self.encode_span(data, span, with_fields)
+
+        self._index  # noqa: B018  (built once, before the threads ask for it)
+        chunks = spans(len(data), self.chunk_rows(data)) or [(0, 0)]
+        return stacked_unlike(run_all(encode_chunk, chunks, n_threads))
+
+    def encode_span(self, data: Any, span: tuple[int, int], with_fields: bool) -> Rows:
+        matrix = self.matrix(data, span)
+        rows = super().encode_span(matrix, (0, matrix.shape[0]), with_fields)
+        # Files often give all of their ids one value, such as 1/√fields.
+        is_ones = rows.values is not None and (rows.values == 1).all()
+        return rows._replace(values=None) if is_ones else rows
+
+    def chunk_rows(self, data: Any) -> int:
+        if not isinstance(data, SparseRows):
+            return super().chunk_rows(data)
+        n_entries = sum(len(chunk.features) for chunk in data.chunks)
+        return max(1, (len(data) << 18) // max(1, n_entries, len(data)))
+
+
+def _without_gaps(indices: np.ndarray, fields: Any) -> np.ndarray:
+    """All indices up to the last, so that feature i is index i, unless most would be unused."""
+    size = max(int(indices.max(initial=-1)) + 1, 0 if fields is None else np.size(fields))
+    return np.arange(size) if size <= max(_ALWAYS_DENSE, 4 * len(indices)) else np.sort(indices)

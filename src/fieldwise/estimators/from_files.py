@@ -1,0 +1,97 @@
+"""Give estimators the rows of files."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fieldwise.encoding.matrix_encoder import MatrixEncoder
+from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.estimators.settings import encoding_settings
+from fieldwise.estimators.targets import as_counts, as_vector
+from fieldwise.estimators.tasks import Task
+from fieldwise.files.reader import Labelled, Reader, Request
+from fieldwise.files.scan import Scan
+from fieldwise.files.scoring import scored_batches
+from fieldwise.files.source import Files, as_files, is_files
+from fieldwise.kernels.threads import thread_count
+from fieldwise.model.model import Encoder, Model
+from fieldwise.progress import Progress
+from fieldwise.solvers.job import Fit
+
+
+def labelled_request(encoder: Encoder | None, task: Task | None, y: Any, weights: Any) -> Request:
+    if not isinstance(y, str | None):
+        raise TypeError(f"with files, y is the name of the target's column, not {type(y).__name__}")
+    if not isinstance(weights, str | None):
+        weights = as_counts(as_vector(weights, len(weights), "sample_weight"), "sample_weight")
+    request = Request(encoder, with_targets=True, target=y, weights=weights)
+    if task is None:
+        return request
+    is_regression = task.classes is None
+    return replace(
+        request, target=y or task.target, classes=task.classes, is_regression=is_regression
+    )
+
+
+@contextmanager
+def scanned(
+    estimator: Any, X: Any, y: Any, weights: Any, progress: Progress, previous: Fit | None = None
+) -> Iterator[Scan]:
+    """The rows to train on. `X` may be a scan already: the command line looks at it first."""
+    if isinstance(X, Scan):
+        yield X
+        return
+    parameters, files = estimator._checked_parameters(), as_files(X)
+    if previous:
+        request = labelled_request(previous.model.encoder, estimator._task, y, weights)
+    else:
+        request = replace(
+            labelled_request(None, None, y, weights),
+            settings=encoding_settings(parameters),
+            is_regression="loss" in parameters,
+        )
+    with files.opened() as found:
+        n_threads = thread_count(parameters["n_jobs"])
+        yield Scan(Reader(found, files, request), progress, n_threads, files.memory_bytes)
+
+
+def able_to_grow(previous: Fit | None) -> Fit | None:
+    """A model of matrices has a fixed width, and files may bring further indices."""
+    if previous is None or not isinstance(encoder := previous.model.encoder, MatrixEncoder):
+        return previous
+    return replace(previous, model=replace(previous.model, encoder=SparseEncoder.over(encoder)))
+
+
+def like_training_files(eval_set: Any, reader: Reader) -> Any:
+    """Paths in `eval_set` take the training files' options."""
+    X, *rest = eval_set if isinstance(eval_set, tuple) and eval_set else (eval_set,)
+    if not is_files(X):
+        return eval_set
+    return X if isinstance(X, Files) else replace(reader.files, paths=X), *rest
+
+
+def loaded_eval_set(eval_set: Any, encoder: Encoder, task: Task, n_threads: int) -> Any:
+    """`eval_set` with rows in the place of any files."""
+    items = eval_set if isinstance(eval_set, tuple) and eval_set else (eval_set,)
+    if not is_files(items[0]):
+        return eval_set
+    X, y, weights = (*items, None, None)[:3]
+    return whole(X, labelled_request(encoder, task, y, weights), n_threads)
+
+
+def whole(X: Any, request: Request, n_threads: int) -> Labelled:
+    files = as_files(X)
+    with files.opened() as found:
+        return Scan(Reader(found, files, request), Progress(), n_threads, math.inf).rows
+
+
+def file_scores(model: Model, X: Any, n_threads: int) -> np.ndarray:
+    files = as_files(X)
+    with files.opened() as found:
+        reader = Reader(found, files, Request(model.encoder))
+        batches = scored_batches(model, reader, Progress(), n_threads)
+        return np.concatenate([scored.scores for scored in batches])

@@ -1,0 +1,211 @@
+"""Decide from all of a CSV column's cells whether it holds numbers, dates or text.
+
+A column starts with every *spelling* open, and each batch rules out those that it does not fit.
+No spelling fits a cell that it would change, such as "007" or an id past 2^53 among decimals.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fieldwise.files.batch import Batch, shown
+from fieldwise.files.source import DataFileError, Files, option
+
+_MISSING_WORDS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null"]
+_MISSING_WORDS += ["None", r"\N"]
+_SPACES = " \t\xa0\u202f"
+_MISSING = "|".join(word.replace("\\", r"\\") for word in _MISSING_WORDS)
+_TIME = r"(?:[ T]\d\d?:\d\d(?::\d\d(?:\.\d{1,6})?)?)?"
+
+
+class Spelling(NamedTuple):
+    pattern: str
+    convert: Callable[[pa.Array], pa.Array]
+    """Takes trimmed cells that match; raises `ArrowInvalid` for such as the 30th of February."""
+
+
+def _real(mark: str, group: str, digits: str = r"0|[1-9]\d{0,14}") -> Spelling:
+    groups = f"[{group}'{_SPACES[0]}{_SPACES[2:]}]"
+    whole = rf"(?:{digits}|[1-9]\d{{0,2}}(?:{groups}\d{{3}}){{1,4}})"
+    power = r"(?:[eE][-+]?\d{1,3})?"
+    pattern = rf"[-+]?(?:(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+){power}|(?i:inf|infinity))"
+
+    def convert(cells: pa.Array) -> pa.Array:
+        if holds_byte(cells, f"{group}'{_SPACES}".encode()):
+            cells = pc.replace_substring_regex(cells, groups, "")
+        return (cells if mark == "." else pc.replace_substring(cells, mark, ".")).cast(pa.float64())
+
+    return Spelling(pattern, convert)
+
+
+def _date(pattern: str, as_iso: str, zone: str | None = None) -> Spelling:
+    def convert(cells: pa.Array) -> pa.Array:
+        if as_iso:
+            cells = pc.replace_substring_regex(cells, f"^{pattern}", as_iso, max_replacements=1)
+            for _ in range(2):  # neighbouring matches overlap
+                cells = pc.replace_substring_regex(cells, r"([- ])(\d(?:\D|$))", r"\10\2")
+        return cells.cast(pa.timestamp("us", zone))
+
+    return Spelling(pattern + _TIME + (r"(?:Z|[-+]\d\d(?::?\d\d)?)" if zone else ""), convert)
+
+
+_NUMBERS = {
+    "integer": Spelling(r"-?(?:0|[1-9]\d{0,18})", lambda cells: cells.cast(pa.int64())),
+    ".": _real(".", ","),
+    ",": _real(",", "."),
+}
+_ANY_NUMBERS = _NUMBERS | {".": _real(".", ",", r"\d+"), ",": _real(",", ".", r"\d+")}
+_DATES = {
+    "ISO": _date(r"\d{4}-\d\d-\d\d", ""),
+    "ISO with zone": _date(r"\d{4}-\d\d-\d\d", "", "UTC"),
+    "year first": _date(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", r"\1-\2-\3"),
+    "day first": _date(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})", r"\3-\2-\1"),
+    "month first": _date(r"(\d\d?)[-/](\d\d?)[-/](\d{4})", r"\3-\1-\2"),
+}
+
+
+def spellings(files: Files, kind: str, is_certain: bool) -> dict[str, Spelling]:
+    """Those that "text", "ids", "numbers", "dates" or "anything" may have, the likeliest first.
+
+    Where the kind is certain, "007" is a number.
+    """
+    numbers = {
+        name: spelling
+        for name, spelling in (_ANY_NUMBERS if is_certain else _NUMBERS).items()
+        if name == "integer" or (kind != "ids" and files.decimal in (None, name))
+    }
+    dates = _DATES
+    if files.date_format:
+        parse = partial(pc.strptime, format=files.date_format, unit="us")
+        dates = {"given": Spelling("[^\0]*", parse), **_DATES}
+    return {"text": {}, "dates": dates, "anything": numbers | dates}.get(kind, numbers)
+
+
+class Cell(NamedTuple):
+    text: str
+    located: Callable[[str], DataFileError]
+
+    def error(self, problem: str) -> DataFileError:
+        return self.located(f"{shown(self.text)} {problem}")
+
+
+@dataclass
+class ColumnType:
+    name: str
+    open: dict[str, Spelling]
+    n_cells: int = 0
+    misfit: Cell | None = None
+    """The cell that ruled out the last spelling."""
+    is_misfit_odd: bool = False
+    """Whether nearly all cells until then did fit, and it is no long or zero-padded id."""
+    example: Cell | None = None
+    """A cell that is no plain integer, to show if spellings tie."""
+
+    def narrow(self, batch: Batch) -> None:
+        cells = batch.data[self.name]
+        if not self.open or cells.null_count == len(cells):
+            return
+        before, joined = self.open, _joined(cells)
+        if "integer" in before and _fits(cells, joined, before["integer"]) and _has_digit(joined):
+            self.open = {name: before[name] for name in before if name in _NUMBERS}
+        else:
+            self.open = {name: one for name, one in before.items() if _fits(cells, joined, one)}
+            if len(self.open) > 1 and not self.example:
+                row = pc.index(pc.match_substring_regex(cells, r"\d[-.,/]\d"), True).as_py()
+                self.example = self._cell(batch, row) if row >= 0 else None
+        if not self.open:
+            self._find_misfit(batch, before)
+        self.n_cells += len(cells) - cells.null_count
+
+    def _cell(self, batch: Batch, row: int) -> Cell:
+        text = batch.data[self.name][row].as_py()
+        return Cell(text, partial(Batch.error, replace(batch, data=None), row, column=self.name))
+
+    def _find_misfit(self, batch: Batch, spellings: dict[str, Spelling]) -> None:
+        cells = batch.data[self.name].combine_chunks()
+        sample = cells.drop_null()[:200]
+        fitting = {one: _n_matches(sample, one) for one in spellings.values()}
+        likeliest = [one for one, count in fitting.items() if count == max(fitting.values())]
+        if max(fitting.values()) == 0:
+            likeliest = likeliest[:1]
+        self.misfit = self._cell(batch, max(_first_misfit(cells, one) for one in likeliest))
+        were_usual = self.n_cells > len(sample) or fitting[likeliest[0]] >= 0.9 * len(sample)
+        self.is_misfit_odd = were_usual and not self.misfit.text.strip().isdigit()
+
+    def settled(self, marks: set[str], separator: str) -> Spelling | None:
+        """The spelling to read by, or None for text. `marks` are other columns' decimal marks."""
+        names = list(self.open)
+        if names[:2] == [".", ","] and self.example:
+            is_plain = separator == "," or (separator != ";" and "," not in self.example.text)
+            if len(marks) != 1 and not is_plain:
+                raise self.example.error(f"is ambiguous: set {option('decimal')} to '.' or ','")
+            return self.open[next(iter(marks)) if len(marks) == 1 else "."]
+        if names[:2] == ["day first", "month first"] and self.example:
+            raise self.example.error(f"is ambiguous: set {option('date_format')}, such as %d/%m/%Y")
+        return self.open[names[0]] if names else None
+
+
+def decimal_marks(types: list[ColumnType]) -> set[str]:
+    return {mark for one in types for mark in ".," if list(one.open) == [mark]}
+
+
+def converted(cells: pa.ChunkedArray, spelling: Spelling) -> pa.ChunkedArray:
+    if holds_byte(cells, _SPACES.encode()):
+        cells = trimmed(cells)
+    if holds_byte(cells, b"Nn" + _SPACES.encode()) or pc.min(pc.binary_length(cells)).as_py() == 0:
+        cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING_WORDS)), None, cells)
+    return spelling.convert(cells)
+
+
+def trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.utf8_trim(cells, _SPACES)
+
+
+def holds_byte(cells: pa.Array | pa.ChunkedArray, candidates: bytes) -> bool:
+    """A test at memory speed that spares most columns a pass over each cell."""
+    texts = [bytes(chunk.buffers()[2] or b"") for chunk in pa.chunked_array(cells).chunks]
+    return any(byte in text for text in texts for byte in candidates)
+
+
+def _joined(cells: pa.ChunkedArray) -> pa.Array:
+    """All cells as one text: one match on it is several times as quick as one on each."""
+    present = cells.drop_null()
+    present = present.combine_chunks() if isinstance(present, pa.ChunkedArray) else present
+    return pc.binary_join(pa.ListArray.from_arrays(np.int32([0, len(present)]), present), "\0")
+
+
+def _cell_pattern(spelling: Spelling) -> str:
+    return f"[{_SPACES}]*(?:{spelling.pattern}|{_MISSING})[{_SPACES}]*"
+
+
+def _has_digit(joined: pa.Array) -> bool:
+    return pc.match_substring_regex(joined, r"\d")[0].as_py()
+
+
+def _fits(cells: pa.ChunkedArray, joined: pa.Array, spelling: Spelling) -> bool:
+    cell = _cell_pattern(spelling)
+    if not pc.match_substring_regex(joined, f"^{cell}(?:\\x00{cell})*$")[0].as_py():
+        return False
+    try:
+        converted(cells, spelling)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _n_matches(cells: pa.Array, spelling: Spelling) -> int:
+    return pc.sum(pc.match_substring_regex(cells, f"^{_cell_pattern(spelling)}$")).as_py() or 0
+
+
+def _first_misfit(cells: pa.Array, spelling: Spelling) -> int:
+    good, bad = 0, len(cells)  # the longest start that fits ends at the culprit
+    while bad - good > 1:
+        middle = min((good + bad) // 2, 2 * good + 1)  # in a text column it comes at once
+        start = cells[:middle]
+        good, bad = (middle, bad) if _fits(start, _joined(start), spelling) else (good, middle)
+    return good

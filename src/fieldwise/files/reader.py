@@ -1,0 +1,231 @@
+"""Read files as the rows, targets and weights that a model takes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fieldwise.encoding.numbers import as_numbers
+from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.sparse_rows import MAX_INDEX, SparseRows
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.tables import contiguous, is_text, listed
+from fieldwise.files.batch import Batch
+from fieldwise.files.columns import Wanted
+from fieldwise.files.csv_typing import Expected, Typing, declared, needed_by
+from fieldwise.files.formats import SPARSE_FORMATS, format_of
+from fieldwise.files.reading import raw_batches
+from fieldwise.files.source import DataFile, DataFileError, Files, option
+from fieldwise.model.model import Encoder
+from fieldwise.progress import Progress
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the rows are for."""
+
+    encoder: Encoder | None = None
+    """That of a fitted model. Without one, every column is read, as `settings` say."""
+    settings: EncodingSettings = field(default_factory=EncodingSettings)
+    with_targets: bool = False
+    target: str | None = None
+    classes: np.ndarray | None = None
+    is_regression: bool = False
+    weights: str | np.ndarray | None = None
+    """The name of their column, or one for each row."""
+    kept: Sequence[str] = ()
+    """Further columns for the raw batches to hold."""
+
+
+class Labelled(NamedTuple):
+    data: Any
+    y: Any
+    weights: np.ndarray | None
+
+
+class Reader:
+    def __init__(self, found: list[DataFile], files: Files, request: Request) -> None:
+        self.found, self.files, self.request = found, files, request
+        self.format = format_of(found, files)
+        self.is_sparse = self.format in SPARSE_FORMATS
+        self.name = found[0].name + (f" and {len(found) - 1:,} more" if len(found) > 1 else "")
+        self._weight = request.weights if isinstance(request.weights, str) else None
+        self._ignored = [files.ignore] if isinstance(files.ignore, str) else list(files.ignore)
+        self._check_format()
+        self.typing = self._typing()
+
+    def _check_format(self) -> None:
+        request = self.request
+        if not self.is_sparse:
+            if request.with_targets and request.target is None:
+                raise DataFileError(
+                    f"{self.name} is a table: name its target column, as y in Python or with "
+                    f"--target. If it is libsvm or libffm text, set {option('format')}"
+                )
+        elif isinstance(request.encoder, TableEncoder):
+            raise DataFileError(
+                f"{self.name} is {self.format} text, but the model was trained on a table of "
+                f"{listed(request.encoder.field_names)}. If it is a table, set {option('format')}"
+            )
+        elif named := [
+            *filter(None, [request.target, self._weight]),
+            *request.kept,
+            *self._ignored,
+        ]:
+            raise DataFileError(
+                f"{self.name} is {self.format} text, which starts each line with its label and has "
+                f"no column {listed(named)}. If it is a table, set {option('format')}"
+            )
+
+    def _typing(self) -> Typing:
+        request, expected = self.request, {}
+        if isinstance(request.encoder, TableEncoder):
+            expected = {part.column: needed_by(part) for part in reversed(request.encoder.parts)}
+            default = Expected("text")
+        elif request.encoder:
+            default = Expected("numbers", is_certain=True)
+            expected = dict.fromkeys(self._ignored, Expected("text"))
+        else:
+            default = Expected("anything")
+            expected = declared(request.settings) | dict.fromkeys(self._ignored, Expected("text"))
+        if request.target:
+            known = "" if request.classes is None else request.classes.dtype.kind
+            kind = "numbers" if known in "iuf" else "text"
+            is_certain = request.is_regression or bool(known and kind == "numbers")
+            expected[request.target] = Expected(kind, is_certain, trim=True)
+        if self._weight:
+            expected[self._weight] = Expected("numbers", is_certain=True)
+        return Typing(self.files, expected, default)
+
+    def _wanted(self) -> Wanted:
+        request = self.request
+        names = [*filter(None, [request.target, self._weight]), *request.kept]
+        if isinstance(request.encoder, TableEncoder):
+            return Wanted(list(dict.fromkeys([*request.encoder.field_names, *names])))
+        roles = [name for role in ROLES for name in getattr(request.settings, role)]
+        return Wanted([*names, *roles, *self._ignored], with_others=True)
+
+    def raw(self, progress: Progress, n_threads: int) -> Iterator[Batch]:
+        """Checked batches. A CSV column's type is settled only after the last of them."""
+        weights, n_rows = self.request.weights, 0
+        for batch in raw_batches(
+            self.found, self.files, self.format, self._wanted(), progress, n_threads
+        ):
+            if batch.separator:
+                self.typing.narrow(batch)
+            if isinstance(weights, np.ndarray):
+                batch = replace(batch, weights=weights[n_rows : n_rows + len(batch.data)])
+            if self.request.with_targets:
+                self.targets(batch)
+                self._weights(batch)
+            n_rows += len(batch.data)
+            yield batch
+        if isinstance(weights, np.ndarray) and len(weights) != n_rows:
+            raise ValueError(
+                f"{self.name}: {n_rows:,} rows, but sample_weight has {len(weights):,}"
+            )
+
+    def labelled(self, batch: Batch) -> Labelled:
+        if not self.request.with_targets:
+            return Labelled(self._data(batch), None, None)
+        y = self.targets(batch).to_numpy(zero_copy_only=False)
+        return Labelled(self._data(batch), y, self._weights(batch))
+
+    def _data(self, batch: Batch) -> Any:
+        encoder = self.request.encoder
+        if self.is_sparse:
+            is_plain = encoder is not None and not isinstance(encoder, SparseEncoder)
+            return SparseEncoder.over(encoder).matrix(batch.data) if is_plain else batch.data  # type: ignore[arg-type]
+        if isinstance(encoder, TableEncoder):
+            names = encoder.field_names
+        else:
+            others = {self.request.target, self._weight, *self._ignored}
+            names = [name for name in batch.data.column_names if name not in others]
+        if not names:
+            raise DataFileError(f"{self.name} has no columns to learn from")
+        table = pa.table({name: self.typing.column(batch, name) for name in names})
+        if encoder is None or isinstance(encoder, TableEncoder):
+            return table
+        return self._as_matrix(batch, table, encoder)
+
+    def _as_matrix(self, batch: Batch, table: pa.Table, encoder: Encoder) -> Any:
+        """Columns go by position. One more than the model has is the label, as xLearn has it."""
+        width = encoder.n_columns
+        if isinstance(encoder, SparseEncoder):
+            width = int((encoder.keys & MAX_INDEX).max()) + 1
+        if table.column_names[0] == "column0" and table.num_columns == width + 1:
+            table = table.remove_column(0)
+        if table.num_columns != width:
+            raise DataFileError(
+                f"{self.name} has {table.num_columns:,} columns, and the model takes {width:,} "
+                f"numbers: name the others in {option('ignore')}"
+            )
+        matrix = np.column_stack(
+            [as_numbers(contiguous(table[name]), name) for name in table.column_names]
+        )
+        for row, column in np.argwhere(~np.isfinite(matrix))[:1]:
+            raise batch.error(row, "the model needs a finite number", table.column_names[column])
+        return encoder.prepare(matrix) if len(matrix) else matrix
+
+    def targets(self, batch: Batch) -> pa.Array:
+        name, classes = self.request.target, self.request.classes
+        if batch.labels is None:
+            y = contiguous(self.typing.column(batch, str(name)))
+        else:
+            y = pa.array(_as_classes(batch.labels, classes))
+        bad = y.is_null(nan_is_null=True)
+        if pa.types.is_floating(y.type):
+            bad = pc.or_kleene(bad, pc.is_inf(y))
+        if (row := pc.index(bad, True).as_py()) >= 0:
+            raise batch.error(row, "the target is missing or not finite", name)
+        if classes is None:
+            return y
+        known = pa.array(classes)
+        if pa.types.is_boolean(known.type) and is_text(y.type):
+            flags = pa.array(["false", "true", "0", "1"])
+            y = pa.array([False, True] * 2).take(pc.index_in(pc.utf8_lower(y), flags))
+        elif is_text(known.type) != is_text(y.type):
+            y, known = y.cast(pa.string()), known.cast(pa.string())
+        if (row := pc.index(pc.is_in(y, known), False).as_py()) >= 0:
+            raise batch.error(row, f"the target is none of {listed(classes.tolist())}", name)
+        return y
+
+    def _weights(self, batch: Batch) -> np.ndarray | None:
+        if self._weight is None:
+            return batch.weights
+        weights = as_numbers(contiguous(self.typing.column(batch, self._weight)), self._weight)
+        for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
+            raise batch.error(row, "a weight must be a finite number of 0 or more", self._weight)
+        return weights
+
+
+def _as_classes(labels: np.ndarray, classes: np.ndarray | None) -> np.ndarray:
+    """Whole labels become integers. The tools of these formats take 0 and -1 as one class."""
+    if classes is not None and classes.tolist() in ([0, 1], [-1, 1]):
+        labels = np.where((labels == 0) | (labels == -1), classes[0], labels)
+    is_whole = (labels == np.floor(labels)) & (np.abs(labels) < 2**53)
+    return labels.astype(np.int64) if is_whole.all() else labels
+
+
+def joined(parts: list[Labelled], name: str) -> Labelled:
+    """The rows of all `parts`, which came from the files called `name`."""
+    parts = [part for part in parts if part.data.shape[0]] or parts[:1]
+    pieces, ys, weights = zip(*parts, strict=True)
+    if isinstance(pieces[0], pa.Table):
+        try:
+            data = pa.concat_tables(pieces, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise DataFileError(f"{name}: the files' columns differ in type: {error}") from None
+    elif isinstance(pieces[0], SparseRows):
+        data = replace(pieces[0], chunks=[chunk for piece in pieces for chunk in piece.chunks])
+    else:
+        from scipy import sparse
+
+        data = (sparse.vstack if sparse.issparse(pieces[0]) else np.vstack)(pieces)
+    return Labelled(
+        data, *(None if all_[0] is None else np.concatenate(all_) for all_ in (ys, weights))
+    )

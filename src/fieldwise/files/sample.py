@@ -1,0 +1,60 @@
+"""What is kept in memory of rows that go to a temporary file."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fieldwise.encoding.tables import contiguous
+from fieldwise.files.batch import Batch
+
+_MOST_ROWS = 200_000
+_LEAST_ROWS = 1000
+_MOST_TARGETS = 10_001
+"""One more than a classifier takes."""
+
+
+class EvenSample:
+    """Gives every row the same chance, and halves that chance whenever the sample is full."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.batches: list[Batch] = []
+        self._most_bytes, self._chance = most_bytes, 1.0
+        self._n_rows = self._n_bytes = 0
+        self._rng = np.random.default_rng(0)
+
+    def add(self, batch: Batch) -> None:
+        self._keep(batch, self._chance)
+        while self._n_rows > (_LEAST_ROWS if self._n_bytes > self._most_bytes else _MOST_ROWS):
+            earlier, self.batches, self._n_rows, self._n_bytes = self.batches, [], 0, 0
+            self._chance /= 2
+            while earlier:
+                self._keep(earlier.pop(0), 0.5)
+
+    def _keep(self, batch: Batch, chance: float) -> None:
+        if (kept := self._rng.random(len(batch.data)) < chance).any():
+            self.batches.append(batch.filter(kept))
+            self._n_rows += len(self.batches[-1].data)
+            self._n_bytes += self.batches[-1].data.nbytes
+
+
+class DistinctTargets:
+    """A row for each value of the target: an even sample could miss a rare class."""
+
+    def __init__(self, name: str | None) -> None:
+        self.batches: list[Batch] = []
+        self._name, self._seen = name, pa.array([], pa.string())
+
+    def add(self, batch: Batch) -> None:
+        if len(self._seen) >= _MOST_TARGETS:
+            return
+        bare = batch.data.select([self._name]) if self._name else pa.table({"": batch.labels})
+        cells = contiguous(bare.column(0))
+        distinct = pc.unique(cells)
+        is_new = pc.invert(pc.is_in(distinct.cast(pa.string()), self._seen))
+        if len(new := distinct.filter(is_new)):
+            self._seen = pa.concat_arrays([self._seen, new.cast(pa.string())])
+            kept = np.zeros(len(cells), bool)
+            kept[pc.index_in(new, cells).to_numpy()] = True
+            self.batches.append(replace(batch, data=bare).filter(kept))

@@ -1,0 +1,162 @@
+"""Which files to read, and how."""
+
+import glob
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fieldwise.kernels.memory import usable_bytes
+
+FORMATS = ("csv", "parquet", "libsvm", "libffm")
+STANDARD_STREAM = Path("-")
+
+_LEAST_MEMORY = 1 << 20
+_MOST_DEFAULT_MEMORY = 8 << 30
+_INTERPRETER_BYTES = 300 << 20
+
+
+class DataFileError(ValueError):
+    """A data file that cannot be read. The message names the file and, if it can, the line."""
+
+
+class DataFile(NamedTuple):
+    path: Path
+    name: str
+    """What messages call it."""
+
+
+@dataclass(frozen=True)
+class Files:
+    """Data files with options for reading them. A path alone stands for `Files(path)`.
+
+    Parameters
+    ----------
+    paths : path, glob or folder, or a list of them
+        Names that end in .gz, .bz2, .xz, .zst or .lz4 are decompressed. "-" is standard input.
+    format : "csv", "parquet", "libsvm" or "libffm"
+        By default, the first lines tell.
+    separator : str
+        The character between the cells of a CSV file. By default, the first lines tell.
+    quote : str
+        The character around cells that hold a separator; "" if cells are never quoted.
+    header : bool
+        Whether a CSV file names its columns. If it does not, they are column0, column1 and so on.
+    decimal : "." or ","
+    date_format : str
+        For `strptime`, such as "%d/%m/%Y".
+    encoding : str
+        Of a CSV file, such as "cp1252" or "utf-16".
+    ignore : column names
+        Columns not to train on.
+    allow_repeats : bool
+        Whether a libsvm line may hold an index twice; both entries then count.
+    memory : int or str
+        The most memory for rows, in bytes or such as "2GB"; the model comes on top. Larger data
+        goes through a temporary file. By default half of the machine's, and at most 8 GiB.
+    """
+
+    paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+    _: KW_ONLY
+    format: str | None = None
+    separator: str | None = None
+    quote: str = '"'
+    header: bool | None = None
+    decimal: str | None = None
+    date_format: str | None = None
+    encoding: str = "utf-8"
+    ignore: Sequence[str] | str = ()
+    allow_repeats: bool = False
+    memory: int | str | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in [("format", FORMATS), ("decimal", (".", ","))]:
+            if (given := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {given!r}")
+        for name, given in [("separator", self.separator), ("quote", self.quote)]:
+            if given and not (len(given) == 1 and given.isascii() and given not in "\r\n"):
+                raise ValueError(f"{name} must be one ASCII character, not {given!r}")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ValueError(f"encoding {self.encoding!r} is unknown") from None
+        if self.memory is not None and self.memory_bytes < _LEAST_MEMORY:
+            raise ValueError(f"memory must be at least 1MB, not {self.memory!r}")
+
+    @property
+    def memory_bytes(self) -> int:
+        if self.memory is None:
+            spare = (usable_bytes() - _INTERPRETER_BYTES) / 2
+            return int(min(max(spare, 16 * _LEAST_MEMORY), _MOST_DEFAULT_MEMORY))
+        size = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)I?B?", str(self.memory).upper())
+        if not size:
+            raise ValueError(f"memory must be a size such as '500MB' or '2GB', not {self.memory!r}")
+        return int(float(size[1]) * 1024 ** " KMGT".index(size[2] or " "))
+
+    @property
+    def batch_bytes(self) -> int:
+        """How much to read at a time: several batches are in flight, and grow when parsed."""
+        return min(self.memory_bytes // 64, 8 << 20)
+
+    def expanded(self) -> list[Path]:
+        patterns = [self.paths] if isinstance(self.paths, str | os.PathLike) else self.paths
+        if not patterns:
+            raise ValueError("the list of files is empty")
+        return [path for pattern in patterns for path in _matches(os.fspath(pattern))]
+
+    @contextmanager
+    def opened(self) -> Iterator[list[DataFile]]:
+        """The files, with pipes copied to temporary files so that they can be looked into."""
+        with ExitStack() as copies:
+            yield [
+                DataFile(path, str(path))
+                if path != STANDARD_STREAM and path.is_file()
+                else copies.enter_context(_copy_of(path))
+                for path in self.expanded()
+            ]
+
+
+def is_files(data: Any) -> bool:
+    if isinstance(data, list | tuple):
+        return len(data) > 0 and all(isinstance(item, str | os.PathLike) for item in data)
+    return isinstance(data, Files | str | os.PathLike)
+
+
+def as_files(data: Any) -> Files:
+    return data if isinstance(data, Files) else Files(data)
+
+
+def option(name: str) -> str:
+    """An option of `Files`, as a message names it to users of Python and of the command line."""
+    return f"{name} (--{name.replace('_', '-')})"
+
+
+def _matches(pattern: str) -> list[Path]:
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111  (it leaves an unknown user alone)
+    if path == STANDARD_STREAM or (path.exists() and not path.is_dir()):
+        return [path]
+    if path.is_dir():  # Spark and others leave markers such as _SUCCESS beside the parts
+        found = [part for part in path.iterdir() if not part.name.startswith(("_", "."))]
+    else:
+        found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not (found := sorted(match for match in found if match.is_file())):
+        problem = "the folder holds no files" if path.is_dir() else "there is no such file"
+        raise FileNotFoundError(f"cannot read {pattern}: {problem}")
+    return found
+
+
+@contextmanager
+def _copy_of(pipe: Path) -> Iterator[DataFile]:
+    is_standard = pipe == STANDARD_STREAM
+    with tempfile.TemporaryDirectory(prefix="fieldwise-") as folder:
+        copy = Path(folder, pipe.name)
+        source = nullcontext(sys.stdin.buffer) if is_standard else pipe.open("rb")
+        with source as reader, copy.open("wb") as writer:
+            shutil.copyfileobj(reader, writer, 1 << 20)
+        yield DataFile(copy, "standard input" if is_standard else str(pipe))

@@ -1,0 +1,103 @@
+"""Write tables and libsvm or libffm text, whole or not at all."""
+
+import lzma
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from fieldwise.atomic import replacing
+from fieldwise.encoding.tables import contiguous, is_list, is_text
+from fieldwise.files.source import STANDARD_STREAM
+from fieldwise.files.streams import COMPRESSIONS, plain_suffix
+from fieldwise.kernels.rows import Rows
+
+# What a spreadsheet would run as a formula: such a start, unless the cell is a plain number.
+_FORMULA_START = r"^[=+\-@\t\r]"
+_PLAIN_NUMBER = r"^[-+][\d.,]+([eE][-+]?\d+)?$"
+
+
+@contextmanager
+def output_stream(path: Path) -> Iterator[Any]:
+    """Standard output for "-"; a file is compressed as its suffix says."""
+    if path == STANDARD_STREAM:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()
+        return
+    suffix = path.suffix.lower()
+    with (
+        replacing(path) as draft,
+        lzma.LZMAFile(draft, "w")
+        if suffix == ".xz"
+        else pa.output_stream(draft, compression=COMPRESSIONS.get(suffix)) as stream,
+    ):
+        yield stream
+
+
+def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
+    """Parquet or TSV if the suffix says so, and else CSV. There must be a first table."""
+    tables = iter(tables)
+    first = next(tables)
+    with output_stream(path) as stream:
+        if plain_suffix(path) == ".parquet":
+            import pyarrow.parquet as pq
+
+            with pq.ParquetWriter(stream, first.schema) as writer:
+                writer.write_table(first)
+                for table in tables:
+                    writer.write_table(table.cast(first.schema))
+            return
+        separator = "\t" if plain_suffix(path) == ".tsv" else ","
+        stream.write(_csv_text(first, separator, with_header=True))
+        for table in tables:
+            stream.write(_csv_text(table, separator, with_header=False))
+
+
+def _csv_text(table: pa.Table, separator: str, with_header: bool) -> pa.Buffer:
+    names = _inert(pa.array(table.column_names)).to_pylist()
+    table = pa.table([_inert(contiguous(column)) for column in table.columns], names)
+    are_plain = all(name.replace("_", "").isalnum() for name in names)
+    options = pyarrow.csv.WriteOptions(
+        include_header=with_header,
+        delimiter=separator,
+        quoting_header="none" if are_plain else "needed",
+    )
+    text = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(table, text, options)
+    return text.getvalue()
+
+
+def _inert(cells: pa.Array) -> pa.Array:
+    """Cells that a spreadsheet shows as they are."""
+    if is_list(cells.type):
+        cells = pc.binary_join(cells.cast(pa.large_list(pa.string())), "|")
+    if not is_text(cells.type):
+        return cells
+    is_formula = pc.and_not(
+        pc.match_substring_regex(cells, _FORMULA_START),
+        pc.match_substring_regex(cells, _PLAIN_NUMBER),
+    )
+    return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
+
+
+def sparse_text(labels: np.ndarray, rows: Rows, fields: np.ndarray | None) -> pa.Buffer:
+    """libffm lines given each feature's field, and else libsvm lines, which count from 1."""
+
+    def text(numbers: np.ndarray) -> pa.Array:
+        return pa.array(numbers).cast(pa.large_string())
+
+    def mark(characters: str) -> pa.Scalar:
+        return pa.scalar(characters, pa.large_string())
+
+    names = [rows.features + 1] if fields is None else [fields[rows.features], rows.features]
+    values = mark("1") if rows.values is None else text(rows.values)
+    entries = pc.binary_join_element_wise(*map(text, names), values, mark(":"))
+    joined = pc.binary_join(pa.LargeListArray.from_arrays(rows.starts, entries), mark(" "))
+    lines = pc.binary_join_element_wise(text(labels), mark(" "), joined, mark("\n"), mark(""))
+    return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]

@@ -1,0 +1,1 @@
+"""Read the model files of other tools. Each reader is `read(path) -> Foreign`."""
