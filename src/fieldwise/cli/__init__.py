@@ -1,5 +1,7 @@
 """The `fieldwise` command. Commands import the library when they run, so that help is instant."""
 
+import atexit
+import gc
 import signal
 import sys
 import warnings
@@ -28,7 +30,11 @@ def main(arguments: list[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     # A `kill` then unwinds like Ctrl-C, which removes drafts and temporary files.
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # Searching the libraries' objects for cycles, at import and at exit, takes a third of a second.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where: _say("warning", message)  # type: ignore[assignment]

@@ -35,14 +35,16 @@ def predict(
     check_output(output, [model, *files.expanded()], may_be_stream=True)
     import pyarrow as pa
 
-    from fieldwise import load
+    from fieldwise.estimators.stored import content_of, model_and_task
     from fieldwise.files.reader import Reader, Request
     from fieldwise.files.scoring import scored_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import thread_count
 
-    estimator, kept = load(model), list(dict.fromkeys(keep or []))
-    fitted, task = estimator._fitted.model, estimator._task
+    with content_of(model) as content:
+        fitted, task = model_and_task(content)
+    del content  # the file's copy of the weights
+    kept = list(dict.fromkeys(keep or []))
 
     def table(scored: Any) -> pa.Table:
         results = _columns(task, scored.scores, raw)

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from scipy import sparse
-from sklearn.utils import check_array
 
 from fieldwise.encoding.tables import as_table, has_column_names
 from fieldwise.kernels.compiling import kernel
@@ -32,6 +31,8 @@ _MOST_CENTRED = 2048
 
 def as_matrix(data: Any) -> Matrix:
     """`data` as a dense or CSR matrix of floats, with no copy if it is one."""
+    from sklearn.utils import check_array  # slow to import, and files do without it
+
     if has_column_names(data):
         data = np.column_stack([column.to_numpy() for column in as_table(data).columns])
     matrix = check_array(

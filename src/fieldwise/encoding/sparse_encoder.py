@@ -12,18 +12,20 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
+from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.id_counts import IdCounts
 from fieldwise.encoding.ids import hash_buckets
 from fieldwise.encoding.matrix_encoder import MatrixEncoder, as_matrix
 from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.sparse_keys import KeyFinder, RecentKeys
 from fieldwise.encoding.sparse_rows import (
     INDEX_BITS,
     MAX_INDEX,
     SparseRows,
     kept_entries,
-    stacked_unlike,
 )
 from fieldwise.kernels.key_index import KeyIndex, frozen
+from fieldwise.kernels.pipeline import in_order
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.kernels.threads import run_all, spans
 
@@ -59,17 +61,20 @@ class SparseEncoder(MatrixEncoder):
     ) -> tuple[Self, np.ndarray]:
         """An encoder that also knows the keys of `data`; see `with_keys`."""
 
-        def count(chunks: list[Rows]) -> IdCounts:
-            counts = IdCounts()
+        def count(chunks: list[Rows]) -> tuple[np.ndarray, np.ndarray]:
+            counts, recent = IdCounts(), RecentKeys(sum(len(chunk.features) for chunk in chunks))
             for chunk in chunks:
-                counts.add(self.own_keys(chunk.features, data.has_fields))
-            return counts
+                keys = self.own_keys(chunk.features, data.has_fields)
+                counts.add(keys if settings.min_frequency else recent.without_repeats(keys))
+            order = np.argsort(keys := counts.index.keys())
+            return keys[order], counts.counts[order]
 
         shares = run_all(count, [data.chunks[first::threads] for first in range(threads)], threads)
-        keys, which = np.unique(
-            np.concatenate([share.index.keys() for share in shares]), return_inverse=True
-        )
-        counts = np.bincount(which, np.concatenate([share.counts for share in shares]))
+        keys = np.sort(np.concatenate([own for own, _ in shares]))
+        keys = keys[np.diff(keys, prepend=-2) > 0]
+        counts = np.zeros(len(keys), np.int64)
+        for own, own_counts in shares:
+            counts[np.searchsorted(keys, own)] += own_counts
         scales = np.full(len(keys), 0.0 if data.has_values else 1.0)
         encoder, origins = self.with_keys(keys, counts, scales, settings, fields)
         return encoder.scaled_by(data, centre) if data.has_values else encoder, origins
@@ -102,7 +107,7 @@ class SparseEncoder(MatrixEncoder):
 
         Also returns the feature that each of the new encoder's was before, or -1.
         """
-        frequent = counts >= (settings.min_frequency or 1)
+        frequent = (counts >= (settings.min_frequency or 1)) & (keys >= 0)
         keys, scales = keys[frequent], scales[frequent]
         if self.n_features:
             encoder = self
@@ -117,7 +122,7 @@ class SparseEncoder(MatrixEncoder):
             new[known] = old[origins[known]]
             return new
 
-        given = np.append(scales, 0)[KeyIndex(keys).find(merged)]
+        given = np.append(scales, 0)[KeyFinder(keys).find(merged)]
         old_scales = spread(self.scales, np.zeros(len(merged)))
         grown = replace(
             encoder,
@@ -136,7 +141,11 @@ class SparseEncoder(MatrixEncoder):
         if len(keys) == 0:
             raise ValueError("no index occurs in the rows, or none as often as min_frequency")
         if fields is None:
-            return list(map(str, np.unique(keys >> INDEX_BITS))) if self.has_fields else ["x"]
+            return (
+                list(map(str, np.flatnonzero(np.bincount(keys >> INDEX_BITS))))
+                if self.has_fields
+                else ["x"]
+            )
         if self.has_fields or self.hash_size:
             raise ValueError("fields is for libsvm files without hash_size; libffm files hold them")
         if np.ndim(fields) != 1 or len(fields) <= keys[-1]:
@@ -168,8 +177,8 @@ class SparseEncoder(MatrixEncoder):
         return keys[placeable]
 
     @cached_property
-    def _index(self) -> KeyIndex:
-        return KeyIndex(self.keys)
+    def _index(self) -> KeyFinder:
+        return KeyFinder(self.keys)
 
     @cached_property
     def _index_without_fields(self) -> KeyIndex:
@@ -226,7 +235,7 @@ class SparseEncoder(MatrixEncoder):
 
         self._index  # noqa: B018  (built once, before the threads ask for it)
         chunks = spans(len(data), self.chunk_rows(data)) or [(0, 0)]
-        return stacked_unlike(run_all(encode_chunk, chunks, n_threads))
+        return gathered(in_order(encode_chunk, chunks, n_threads), len(data))
 
     def encode_span(self, data: Any, span: tuple[int, int], with_fields: bool) -> Rows:
         matrix = self.matrix(data, span)

@@ -8,7 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from fieldwise.kernels.rows import NO_FIELDS, Rows, stacked
+from fieldwise.encoding.gathering import gathered
+from fieldwise.kernels.rows import Rows
 
 INDEX_BITS = 48
 MAX_INDEX = 2**INDEX_BITS - 1
@@ -46,14 +47,11 @@ class SparseRows:
         """Some consecutive rows; a view if one chunk holds them."""
         first = min(np.searchsorted(self.offsets, start, "right"), len(self.chunks)) - 1
         last = max(np.searchsorted(self.offsets, stop, "left"), first + 1)
-        return stacked_unlike(
-            [
-                sliced(chunk, max(0, start - offset), min(chunk.n_rows, stop - offset))
-                for chunk, offset in zip(
-                    self.chunks[first:last], self.offsets[first:last], strict=True
-                )
-            ]
+        pairs = zip(self.chunks[first:last], self.offsets[first:last], strict=True)
+        parts = (
+            sliced(chunk, max(0, start - at), min(chunk.n_rows, stop - at)) for chunk, at in pairs
         )
+        return gathered(parts, stop - start)
 
     def filter(self, kept: np.ndarray) -> "SparseRows":
         masks = np.split(kept, self.offsets[1:-1])
@@ -67,23 +65,6 @@ def sliced(rows: Rows, start: int, stop: int) -> Rows:
     values = None if rows.values is None else rows.values[entries]
     starts = rows.starts[start : stop + 1] - entries.start
     return Rows(starts, rows.features[entries], values, rows.fields[entries])
-
-
-def stacked_unlike(chunks: list[Rows]) -> Rows:
-    """The rows of `chunks`, of which only some may have values, and only some fields."""
-    kinds = [chunk.values.dtype for chunk in chunks if chunk.values is not None]
-    has_fields = any(len(chunk.fields) for chunk in chunks)
-
-    def spelled_out(chunk: Rows) -> Rows:
-        n_entries = len(chunk.features)
-        if kinds and chunk.values is None:
-            chunk = chunk._replace(values=np.ones(n_entries, kinds[0]))
-        if has_fields and len(chunk.fields) < n_entries:  # one entry per field, in order
-            fields = np.arange(chunk.starts[1], dtype=NO_FIELDS.dtype)
-            chunk = chunk._replace(fields=np.tile(fields, chunk.n_rows))
-        return chunk
-
-    return stacked([spelled_out(chunk) for chunk in chunks])
 
 
 def kept_entries(rows: Rows, kept: np.ndarray) -> Rows:

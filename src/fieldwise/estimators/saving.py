@@ -11,9 +11,9 @@ from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.classifier import FMClassifier
 from fieldwise.estimators.regressor import FMRegressor
 from fieldwise.estimators.settings import encoding_settings
-from fieldwise.estimators.tasks import Task
-from fieldwise.model.archive import ModelFileError, read_archive, write_archive
-from fieldwise.model.storage import model_content, model_from, require
+from fieldwise.estimators.stored import content_of, model_and_task
+from fieldwise.model.archive import write_archive
+from fieldwise.model.storage import model_content, require
 from fieldwise.solvers.job import IMPORTED, Fit
 from fieldwise.solvers.table import SOLVERS
 
@@ -38,26 +38,18 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Nothing in the file is run as code. Raises `ModelFileError` if it is damaged.
     """
-    try:
-        content = read_archive(path)
-        model, parameters = model_from(content), content["parameters"]
-        classes = content["classes"] and _labels_from(content["classes"])
+    with content_of(path) as content:
+        model, task = model_and_task(content)
+        parameters, classes = content["parameters"], task.classes
         if isinstance(parameters.get("class_weight"), list):
             parameters["class_weight"] = dict(
-                zip(classes.tolist(), parameters["class_weight"], strict=True)
+                zip(np.asarray(classes).tolist(), parameters["class_weight"], strict=True)
             )
         estimator = _ESTIMATORS[content["estimator"]](**parameters)
-        estimator._fit = Fit(model, **content["fit"])
-        estimator._task = Task(model.link, classes, content.get("target"))
-        n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
-        require(n_classes == (0 if classes is None else len(classes)), "the list of classes")
-        require((content["estimator"] == "FMClassifier") == (n_classes > 0), "the estimator")
+        estimator._fit, estimator._task = Fit(model, **content["fit"]), task
+        require((content["estimator"] == "FMClassifier") == (classes is not None), "the estimator")
         _check_fit(estimator._fit)
         estimator._checked_parameters()
-    except ModelFileError:
-        raise
-    except (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError) as error:
-        raise ModelFileError(f"{path} is damaged: {error!r}") from None
     return estimator
 
 
@@ -94,7 +86,3 @@ def _plain_labels(classes: np.ndarray) -> dict[str, Any]:
         if not isinstance(label, str | int | float):
             raise TypeError(f"a model file cannot hold the label {label!r}: use text or numbers")
     return {"dtype": classes.dtype.str, "labels": labels}
-
-
-def _labels_from(content: dict[str, Any]) -> np.ndarray:
-    return np.array(content["labels"], dtype=content["dtype"])

@@ -5,7 +5,6 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
-from sklearn.utils import column_or_1d
 
 from fieldwise.encoding.tables import listed
 
@@ -26,6 +25,8 @@ def as_vector(values: Any, n_rows: int, name: str) -> np.ndarray:
         values = native.to_numpy()
     vector = np.asarray(values)
     if vector.ndim != 1:
+        from sklearn.utils import column_or_1d  # slow to import, and files do without it
+
         vector = column_or_1d(vector, warn=True)
     if len(vector) != n_rows:
         raise ValueError(f"X has {n_rows:,} rows, but {name} has {len(vector):,}")

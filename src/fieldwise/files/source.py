@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ class Files:
         if self.memory is not None and self.memory_bytes < _LEAST_MEMORY:
             raise ValueError(f"memory must be at least 1MB, not {self.memory!r}")
 
-    @property
+    @cached_property
     def memory_bytes(self) -> int:
         if self.memory is None:
             spare = (usable_bytes() - _INTERPRETER_BYTES) / 2

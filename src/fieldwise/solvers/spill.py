@@ -10,7 +10,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from fieldwise.encoding.sparse_rows import sliced, stacked_unlike
+from fieldwise.encoding.gathering import gathered
+from fieldwise.encoding.sparse_rows import sliced
 from fieldwise.solvers.examples import Examples
 from fieldwise.spool import Spool
 
@@ -24,13 +25,13 @@ class Spill:
         self._shares = np.append(0, np.linspace(n_held / n_rows, 1, n_windows + 1))
         self._spool, self.sizes = Spool(), np.zeros(n_windows + 1, np.int64)
         rng = np.random.default_rng(0)  # each epoch shuffles again, by the fit's seed
-        gathered: list[Examples] = []
+        waiting: list[Examples] = []
         for batch in batches:
-            gathered.append(batch)
-            if sum(map(len, gathered)) >= window_rows:
-                self._deal(gathered, rng)
-        if gathered:
-            self._deal(gathered, rng)
+            waiting.append(batch)
+            if sum(map(len, waiting)) >= window_rows:
+                self._deal(waiting, rng)
+        if waiting:
+            self._deal(waiting, rng)
 
     def __len__(self) -> int:
         return int(self.sizes.sum())
@@ -39,9 +40,9 @@ class Spill:
         slices = range(index, len(self._spool), len(self.sizes))
         return _joined([self._spool[at] for at in slices])
 
-    def _deal(self, gathered: list[Examples], rng: np.random.Generator) -> None:
-        examples = _joined(gathered)
-        gathered.clear()
+    def _deal(self, waiting: list[Examples], rng: np.random.Generator) -> None:
+        examples = _joined(waiting)
+        waiting.clear()
         examples = examples.take(rng.permutation(len(examples)))
         # Rounding at random keeps the shares right when slices are a row or two.
         cuts = (self._shares * len(examples) + rng.random()).astype(np.int64)
@@ -56,7 +57,7 @@ class Spill:
 def _joined(parts: list[Examples]) -> Examples:
     parts = [part for part in parts if len(part)] or parts[:1]
     return Examples(
-        stacked_unlike([part.rows for part in parts]),
+        gathered((part.rows for part in parts), sum(map(len, parts))),
         np.concatenate([part.targets for part in parts]),
         np.concatenate([part.importances for part in parts]),
     )

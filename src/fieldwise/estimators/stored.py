@@ -1,0 +1,32 @@
+"""Read what it takes to predict from a model file. scikit-learn, slow to import, is not needed."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fieldwise.estimators.tasks import Task
+from fieldwise.model.archive import ModelFileError, read_archive
+from fieldwise.model.model import Model
+from fieldwise.model.storage import model_from, require
+
+
+@contextmanager
+def content_of(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+    """Whatever goes wrong while the content is in use is put down to damage."""
+    try:
+        yield read_archive(path)
+    except ModelFileError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError) as error:
+        raise ModelFileError(f"{path} is damaged: {error!r}") from None
+
+
+def model_and_task(content: dict[str, Any]) -> tuple[Model, Task]:
+    model, labels = model_from(content), content["classes"]
+    classes = labels and np.array(labels["labels"], dtype=labels["dtype"])
+    n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
+    require(n_classes == (0 if classes is None else len(classes)), "the list of classes")
+    return model, Task(model.link, classes, content.get("target"))
