@@ -31,14 +31,14 @@ def print_case(result: Comparison) -> None:
             ["best peer / ours", epoch, "", "", "", to_loss, test_loss, predict, memory, ""]
         )
     print(f"\n{result.case}")
-    _print_table([_CASE_HEADER, *rows])
+    print_table([_CASE_HEADER, *rows])
 
 
 def print_summary(results: list[Comparison]) -> None:
     rows = [[str(result.case), *_ratios(result, result.ours)] for result in results if result.ours]
     if len(rows) > 1:
         print("\nThe best peer's figure over ours")
-        _print_table([_SUMMARY_HEADER, *rows])
+        print_table([_SUMMARY_HEADER, *rows])
 
 
 def _tool_row(name: str, figures: Figures, our_time: str, setting: str) -> list[str]:
@@ -88,7 +88,7 @@ def _lowest(ratios: Iterable[float]) -> str:
     return f"{min(ratios):.2f}x"
 
 
-def _print_table(rows: list[list[str]]) -> None:
+def print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
         aligned = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]

@@ -1,5 +1,6 @@
 """libffm, through pylibffm. It trains on OMP_NUM_THREADS threads, and always predicts on one."""
 
+import ctypes
 from pathlib import Path
 
 import numpy as np
@@ -73,3 +74,42 @@ def _binary_rows(dataset: Dataset, split: str) -> Path:
         written, _ = pylibffm.make_bin(dataset.folder, *dataset.rows(split), dataset.fields)
         Path(written).replace(path)
     return path
+
+
+def train_file(case: Case, setting: Setting, epochs: int, text: Path, model_file: Path) -> float:
+    """Return the seconds from libffm text to a saved model, as `ffm-train` goes about it."""
+    import pylibffm
+
+    def train() -> None:
+        parse_file(text, cache)
+        model = pylibffm.train_with_bin(cache, _options(case, setting, epochs))
+        model.W = _restrided(model.W)
+        model.save(str(model_file))
+
+    cache = model_file.with_suffix(".bin")
+    return recorded(lambda: timed(train))[1][0]
+
+
+def parse_file(text: Path, cache: Path) -> float:
+    """Return the seconds that libffm takes to read text into its binary cache."""
+    import pylibffm
+
+    # pylibffm does not wrap `ffm_read_problem_to_disk(std::string, std::string)`, but exports it.
+    symbol = (
+        "_ZN3ffm24ffm_read_problem_to_diskENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES5_"
+    )
+    read = ctypes.CDLL(pylibffm.wrapper.__file__)[symbol]
+    paths = [_String(bytes(path), len(bytes(path)), len(bytes(path))) for path in (text, cache)]
+    cache.unlink(missing_ok=True)
+    return recorded(lambda: timed(lambda: read(*map(ctypes.byref, paths))))[1][0]
+
+
+class _String(ctypes.Structure):
+    """libstdc++'s."""
+
+    _fields_ = (
+        ("text", ctypes.c_char_p),
+        ("size", ctypes.c_size_t),
+        ("capacity", ctypes.c_size_t),
+        ("unused", ctypes.c_size_t),
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.cases import MAX_EPOCHS, Case, Figures, Setting, Trial
 from benchmarks.data.libffm_text import libffm_text
-from benchmarks.measure import MAX_REPEATS, PeakMemory, log_loss, repeated
+from benchmarks.measure import MAX_REPEATS, PeakMemory, log_loss, repeated, timed
 from benchmarks.peers.printout import Printout, recorded
 
 MODELS = {"fm", "ffm"}
@@ -118,3 +118,28 @@ def _on_cores(n_cores: int) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, allowed)
+
+
+def train_file(case: Case, setting: Setting, epochs: int, text: Path, model_file: Path) -> float:
+    """Return the seconds from libffm text to a saved model, without the import."""
+    learner = _learner(case, setting)
+    learner.setTrain(str(text))
+    with _without_cache(text):
+        return timed(lambda: _fit(learner, case, _options(setting, epochs), str(model_file)))[0]
+
+
+def predict_file(case: Case, setting: Setting, model_file: Path, text: Path, output: Path) -> float:
+    learner = _learner(case, setting)
+    learner.setTest(str(text))
+    learner.setSigmoid()
+    with _without_cache(text), _on_cores(case.threads):
+        return recorded(lambda: timed(lambda: learner.predict(str(model_file), str(output))))[1][0]
+
+
+@contextmanager
+def _without_cache(text: Path) -> Iterator[None]:
+    """xLearn leaves parsed rows beside the text, and would read those the next time."""
+    try:
+        yield
+    finally:
+        text.with_name(f"{text.name}.bin").unlink(missing_ok=True)

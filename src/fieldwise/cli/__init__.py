@@ -32,12 +32,12 @@ def main(arguments: list[str] | None = None) -> int:
     before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     if arguments is None:
         arguments = sys.argv[1:]
-        # Searching the libraries' objects for cycles, at import and at exit, takes a third of a second.
+        # Searching the libraries' objects for cycles, at import and at exit, is slow.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *where: _say("warning", message)  # type: ignore[assignment]
+            warnings.showwarning = lambda message, *where: _say("warning", message)
             return app(arguments or ["--help"], "fieldwise", standalone_mode=False) or 0
     except typer.TyperException as error:
         _say("error", f"{error.format_message()} See --help.")

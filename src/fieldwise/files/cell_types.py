@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -66,7 +65,14 @@ _DATES = {
     "year first": _date(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", r"\1-\2-\3"),
     "day first": _date(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})", r"\3-\2-\1"),
     "month first": _date(r"(\d\d?)[-/](\d\d?)[-/](\d{4})", r"\3-\1-\2"),
+    "month by name": Spelling(
+        r"\d\d? [A-Z][a-z][a-z] \d{4}", partial(pc.strptime, format="%d %b %Y", unit="us")
+    ),
 }
+
+
+_AMOUNT = r"[-−(]?[$€£¥]? ?\d+(?:,\d{3})*(?:[.,]\d+)? ?[-$€£¥%)]?"
+"""A number as a spreadsheet shows it. It is not read as one: its signs may differ in meaning."""
 
 
 def spellings(files: Files, kind: str, is_certain: bool) -> dict[str, Spelling]:
@@ -129,12 +135,13 @@ class ColumnType:
     def _find_misfit(self, batch: Batch, spellings: dict[str, Spelling]) -> None:
         cells = batch.data[self.name].combine_chunks()
         sample = cells.drop_null()[:200]
-        fitting = {one: _n_matches(sample, one) for one in spellings.values()}
+        fitting = {one: _n_matches(sample, one.pattern) for one in spellings.values()}
         likeliest = [one for one, count in fitting.items() if count == max(fitting.values())]
         if max(fitting.values()) == 0:
             likeliest = likeliest[:1]
         self.misfit = self._cell(batch, max(_first_misfit(cells, one) for one in likeliest))
         were_usual = self.n_cells > len(sample) or fitting[likeliest[0]] >= 0.9 * len(sample)
+        were_usual |= _n_matches(sample, _AMOUNT) >= 0.9 * len(sample)
         self.is_misfit_odd = were_usual and not self.misfit.text.strip().isdigit()
 
     def settled(self, marks: set[str], separator: str) -> Spelling | None:
@@ -176,11 +183,11 @@ def _joined(cells: pa.ChunkedArray) -> pa.Array:
     """All cells as one text: one match on it is several times as quick as one on each."""
     present = cells.drop_null()
     present = present.combine_chunks() if isinstance(present, pa.ChunkedArray) else present
-    return pc.binary_join(pa.ListArray.from_arrays(np.int32([0, len(present)]), present), "\0")
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(present)], present), "\0")
 
 
-def _cell_pattern(spelling: Spelling) -> str:
-    return f"[{_SPACES}]*(?:{spelling.pattern}|{_MISSING})[{_SPACES}]*"
+def _cell_pattern(pattern: str) -> str:
+    return f"[{_SPACES}]*(?:{pattern}|{_MISSING})[{_SPACES}]*"
 
 
 def _has_digit(joined: pa.Array) -> bool:
@@ -188,7 +195,7 @@ def _has_digit(joined: pa.Array) -> bool:
 
 
 def _fits(cells: pa.ChunkedArray, joined: pa.Array, spelling: Spelling) -> bool:
-    cell = _cell_pattern(spelling)
+    cell = _cell_pattern(spelling.pattern)
     if not pc.match_substring_regex(joined, f"^{cell}(?:\\x00{cell})*$")[0].as_py():
         return False
     try:
@@ -198,8 +205,8 @@ def _fits(cells: pa.ChunkedArray, joined: pa.Array, spelling: Spelling) -> bool:
     return True
 
 
-def _n_matches(cells: pa.Array, spelling: Spelling) -> int:
-    return pc.sum(pc.match_substring_regex(cells, f"^{_cell_pattern(spelling)}$")).as_py() or 0
+def _n_matches(cells: pa.Array, pattern: str) -> int:
+    return pc.sum(pc.match_substring_regex(cells, f"^{_cell_pattern(pattern)}$")).as_py() or 0
 
 
 def _first_misfit(cells: pa.Array, spelling: Spelling) -> int:

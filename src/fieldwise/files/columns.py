@@ -1,6 +1,5 @@
 """Match the columns that a file has to those that are asked for."""
 
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,12 +13,11 @@ class Wanted(NamedTuple):
 
     names: Sequence[str]
     with_others: bool = False
-    optional: Sequence[str] = ()
 
 
 def folded(name: str) -> str:
     """A name without what people change in passing: letter case and spacing."""
-    return "_".join(re.split(r"[\s_]+", name.strip().casefold()))
+    return "_".join(name.casefold().split())
 
 
 def matched(header: Sequence[str], wanted: Wanted, file: str, hint: str = "") -> dict[str, int]:
@@ -34,10 +32,7 @@ def matched(header: Sequence[str], wanted: Wanted, file: str, hint: str = "") ->
     for position, name in enumerate(header):
         exact.setdefault(name, []).append(position)
         alike.setdefault(folded(name), []).append(position)
-    found = {
-        name: exact.get(name) or alike.get(folded(name), [])
-        for name in [*wanted.names, *wanted.optional]
-    }
+    found = {name: exact.get(name) or alike.get(folded(name), []) for name in wanted.names}
     if missing := [name for name in wanted.names if not found[name]]:
         raise DataFileError(
             f"{file} has no column {listed(missing)}; it has {listed(header)}{hint}"
@@ -47,5 +42,5 @@ def matched(header: Sequence[str], wanted: Wanted, file: str, hint: str = "") ->
         found |= {name: places for name, places in exact.items() if name and places[0] not in taken}
     if repeated := [name for name, positions in found.items() if len(positions) > 1]:
         raise DataFileError(f"{file} has more than one column named {listed(repeated)}")
-    positions = {name: places[0] for name, places in found.items() if places}
+    positions = {name: places[0] for name, places in found.items()}
     return dict(sorted(positions.items(), key=lambda item: item[1]))

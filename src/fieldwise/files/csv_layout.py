@@ -19,6 +19,7 @@ NOT_TEXT = f"the text is not UTF-8: set {option('encoding')}, for example to cp1
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_BYTES:,} bytes, or a quote is not closed"
 
 _HEAD_ROWS = 100
+_SEPARATORS = ",\t;|"
 _UNNAMED = re.compile(r"column\d+")
 _NUMBER = re.compile(r"\s*[-+]?[\d.,]+(e[-+]?\d+)?\s*", re.IGNORECASE)
 
@@ -54,7 +55,7 @@ def is_blank(text: str) -> bool:
 
 def layout_of(file: DataFile, files: Files, wanted: Wanted) -> Layout:
     head = head_of(file, 2 * MAX_ROW_BYTES, files.encoding)
-    if b"\0" in head[:200]:
+    if 4 * head[:200].count(0) > len(head[:200]):  # UTF-16
         raise DataFileError(f"{file.name}, line 1: {NOT_TEXT}")
     n_mark_bytes = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
     text = head[n_mark_bytes:].decode(errors="surrogateescape")
@@ -64,7 +65,7 @@ def layout_of(file: DataFile, files: Files, wanted: Wanted) -> Layout:
             raise DataFileError(f"{file.name}, line {number}: {TOO_LONG}")
     if len(head) == 2 * MAX_ROW_BYTES:
         lines.pop()  # it may be cut short
-    dialect = _sniffed(lines, files, file)
+    dialect = _dialect(lines, files, wanted, file)
     reader = dialect.records(lines)
     rows = [(reader.line_num, cells) for cells in reader if not is_blank("".join(cells))]
     if not rows:
@@ -89,20 +90,35 @@ def layout_of(file: DataFile, files: Files, wanted: Wanted) -> Layout:
     )
 
 
-def _sniffed(lines: list[str], files: Files, file: DataFile) -> Layout:
+def _dialect(lines: list[str], files: Files, wanted: Wanted, file: DataFile) -> Layout:
+    """A separator that lays wanted names bare is right; a title or a bad row can mislead DuckDB."""
+
+    def n_names(separator: str) -> int:
+        rows = Layout(separator, files.quote, None).records(lines)
+        return max((_fitness(cells, wanted) for cells in rows if len(cells) > 1), default=(0,))[0]
+
+    likeliest = max(_SEPARATORS, key=n_names)
+    separator = files.separator or (likeliest if n_names(likeliest) else None)
+    if separator and not any(f"\\{files.quote}" in line for line in lines):
+        return Layout(separator, files.quote, None)
+    return _sniffed(lines, separator, files.quote, file)
+
+
+def _sniffed(lines: list[str], separator: str | None, quote: str, file: DataFile) -> Layout:
     import duckdb  # slow to import, and needed for nothing else
 
     offline: Any = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
     # Without ignore_errors, one short row would make the whole file a single column.
+    search = "delim = $separator" if separator else "ignore_errors = true"
     query = (
-        "SELECT Delimiter, Escape FROM sniff_csv($path, quote = $quote, comment = '', "
-        f"all_varchar = true, ignore_errors = true{', delim = $separator' * bool(files.separator)})"
+        "SELECT Delimiter, Escape "
+        f"FROM sniff_csv($path, quote = $quote, comment = '', all_varchar = true, {search})"
     )
     with tempfile.TemporaryDirectory(prefix="fieldwise-") as folder:
         sample = Path(folder, "sample.csv")
         text = "".join(line.rstrip("\r\n") + "\n" for line in lines if not is_blank(line))
         sample.write_bytes(text.encode(errors="replace"))
-        given = {"path": str(sample), "quote": files.quote, "separator": files.separator}
+        given = {"path": str(sample), "quote": quote, "separator": separator}
         try:
             with duckdb.connect(config=offline | {"threads": 1}) as database:
                 parameters = {name: value for name, value in given.items() if value is not None}
@@ -112,23 +128,17 @@ def _sniffed(lines: list[str], files: Files, file: DataFile) -> Layout:
                 f"the first lines of {file.name} are not a table: check {option('separator')}, "
                 f"{option('quote')} and {option('format')}"
             ) from None
-    return Layout(separator, files.quote, "\\" if escape == "\\" else None)
+    return Layout(separator, quote, "\\" if escape == "\\" else None)
 
 
 def _header(
     rows: list[tuple[int, list[str]]], wanted: Wanted, has_header: bool | None
 ) -> tuple[int, list[str]]:
     """The lines up to the header's end, and the names: those of the row with most wanted ones."""
-    names = {folded(name) for name in [*wanted.names, *wanted.optional]}
-
-    def fitness(row: tuple[int, list[str]]) -> tuple[int, bool]:
-        filled = [folded(cell) for cell in row[1] if cell.strip()]
-        return len(names.intersection(filled)), len(filled) > 1  # a title fills one cell
-
-    end, cells = max(rows, key=fitness)
+    end, cells = max(rows, key=lambda row: _fitness(row[1], wanted))
     if has_header is None:
         asks_by_name = not all(map(_UNNAMED.fullmatch, wanted.names))
-        has_header = fitness((end, cells))[0] > 0 or _looks_like_header(cells, rows)
+        has_header = _fitness(cells, wanted)[0] > 0 or _looks_like_header(cells, rows)
         has_header |= asks_by_name and bool(wanted.names)
     if has_header:
         return end, [cell.strip() for cell in cells]
@@ -136,6 +146,12 @@ def _header(
     if not wanted.with_others and len(wanted.names) == n_columns:
         return 0, list(wanted.names)  # such as a test file, which lacks the label's column
     return 0, [f"column{position}" for position in range(n_columns)]
+
+
+def _fitness(cells: list[str], wanted: Wanted) -> tuple[int, bool]:
+    """As a header: the wanted names among `cells`, and whether they are more than a title."""
+    filled = {folded(cell) for cell in cells if cell.strip()}
+    return len(filled.intersection(map(folded, wanted.names))), len(filled) > 1
 
 
 def _is_data(cells: list[str]) -> bool:

@@ -1,7 +1,7 @@
 """Read a CSV file's cells as text.
 
-DuckDB finds the dialect, and Arrow splits the rows: DuckDB's reader either refuses mixed line ends
-or, outside its strict mode, drops cells without a word.
+Arrow splits the rows, since DuckDB's reader either refuses mixed line ends or, outside its strict
+mode, drops cells without a word.
 """
 
 import csv

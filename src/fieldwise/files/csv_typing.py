@@ -73,7 +73,7 @@ class Typing:
         for name, column in self.types.items():
             if column.misfit and column.is_misfit_odd and name not in self.expected:
                 notice = column.misfit.error(
-                    "is unlike the other cells, so the whole column is read as ids. If that is "
+                    "is no plain number or date, so the whole column is read as ids. If that is "
                     f"right, name it in {option('categorical')}"
                 )
                 warnings.warn(str(notice), stacklevel=2)

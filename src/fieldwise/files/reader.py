@@ -69,7 +69,8 @@ class Reader:
         elif isinstance(request.encoder, TableEncoder):
             raise DataFileError(
                 f"{self.name} is {self.format} text, but the model was trained on a table of "
-                f"{listed(request.encoder.field_names)}. If it is a table, set {option('format')}"
+                f"{listed(request.encoder.inputs.field_names)}. If it is a table, set "
+                f"{option('format')}"
             )
         elif named := [
             *filter(None, [request.target, self._weight]),
@@ -84,7 +85,9 @@ class Reader:
     def _typing(self) -> Typing:
         request, expected = self.request, {}
         if isinstance(request.encoder, TableEncoder):
-            expected = {part.column: needed_by(part) for part in reversed(request.encoder.parts)}
+            expected = {
+                part.column: needed_by(part) for part in reversed(request.encoder.inputs.parts)
+            }
             default = Expected("text")
         elif request.encoder:
             default = Expected("numbers", is_certain=True)
@@ -105,7 +108,7 @@ class Reader:
         request = self.request
         names = [*filter(None, [request.target, self._weight]), *request.kept]
         if isinstance(request.encoder, TableEncoder):
-            return Wanted(list(dict.fromkeys([*request.encoder.field_names, *names])))
+            return Wanted(list(dict.fromkeys([*request.encoder.inputs.field_names, *names])))
         roles = [name for role in ROLES for name in getattr(request.settings, role)]
         return Wanted([*names, *roles, *self._ignored], with_others=True)
 
@@ -141,7 +144,7 @@ class Reader:
             is_plain = encoder is not None and not isinstance(encoder, SparseEncoder)
             return SparseEncoder.over(encoder).matrix(batch.data) if is_plain else batch.data  # type: ignore[arg-type]
         if isinstance(encoder, TableEncoder):
-            names = encoder.field_names
+            names = encoder.inputs.field_names
         else:
             others = {self.request.target, self._weight, *self._ignored}
             names = [name for name in batch.data.column_names if name not in others]

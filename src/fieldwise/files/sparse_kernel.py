@@ -54,7 +54,7 @@ def _ends_token(byte: int) -> Any:
 
 
 @piece
-def _whole_number(text: Any, at: int) -> tuple[int, int]:
+def _whole_number(text: Any, at: Any) -> tuple[Any, Any]:
     """The digits from `at` on as a number, which stops growing past `MAX_INDEX`, and their end."""
     digits = _word(text, at) ^ _u(0x3030303030303030)
     past_nine = ((digits + _u(0x7676767676767676)) | digits) & _u(0x8080808080808080)
@@ -128,9 +128,9 @@ def _sort(keys: Any, values: Any, has_values: bool, start: int, stop: int) -> No
 
 
 @kernel
-def count_marks(text: Any) -> tuple[int, int]:
+def count_marks(text: Any) -> tuple[Any, Any]:
     """At least the number of line ends, and the number of colons, which bound rows and entries."""
-    n_controls = n_colons = 0
+    n_controls = n_colons = np.int64(0)
     for first in range(0, len(text), 1 << 14):
         controls = colons = np.int16(0)  # narrow sums fill more lanes
         for at in range(first, min(first + (1 << 14), len(text))):

@@ -22,10 +22,14 @@ def read(path: Path) -> Foreign:
     intercept = float(binary.floats(n_slots)[0])
     vectors, n_runs, factors = binary.floats(n_vector_floats), -(-k // 4), None
     if kind == b"fm":
-        factors = vectors.reshape(n_indices, n_slots, 4 * n_runs)[:, 0, :k]
+        factors = vectors.reshape(n_indices, n_slots, 4 * n_runs)[:, 0]
     elif kind == b"ffm":
         runs = vectors.reshape(n_indices, n_fields, n_runs, n_slots, 4)[..., 0, :]
-        factors = runs.reshape(n_indices, n_fields, 4 * n_runs)[..., :k]
+        factors = runs.reshape(n_indices, n_fields, 4 * n_runs)
+    if (
+        factors is not None and not factors[..., k:].view("<u4").any()
+    ):  # FTRL trains the padding too
+        factors = factors[..., :k]
     if binary.n_left:
         raise ValueError("it goes on after the end that its header gives")
     return Foreign(intercept, linear, factors, _TASKS[loss])

@@ -11,14 +11,15 @@ from fieldwise.model.model import Model
 from fieldwise.model.weights import Weights, require_weights_memory
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.adopting import assumed_state, penalty_multiplier
 from fieldwise.solvers.gradient.checkpoint import Checkpoint
-from fieldwise.solvers.gradient.feeds import Feed, all_rows, split
+from fieldwise.solvers.gradient.feeds import Feed, MemoryFeed, all_rows, split
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.gradient.run import DivergenceError, Run, run_epochs
 from fieldwise.solvers.gradient.schedule import Tuning
 from fieldwise.solvers.gradient.start import Start, blank_weights, fill_untrained, renumbered_state
 from fieldwise.solvers.gradient.state import check_state
-from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.job import IMPORTED, Fit, Job
 
 _LEAST_ROWS_TO_HOLD_OUT = 100
 _SEARCH_COST = 1.5e8
@@ -80,8 +81,11 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
             units = LOGITS_PER_PROBIT if link.is_probit else link.scale
             weights = weights.rescaled(units / job.link.scale)
     _require_memory(job, weights, n_snapshots=previous is not None)
-    start = Start.of(job, weights, state, is_blank=previous is None)
     multipliers = previous.chosen.get("multipliers", ()) if previous else ()
+    if previous and previous.solver == IMPORTED:
+        state = _imported_state(job, weights, is_old=origins >= 0)
+        multipliers = (1.0, penalty_multiplier(job.train.rows))
+    start = Start.of(job, weights, state, is_blank=previous is None)
     tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear, *multipliers)
     job = replace(job, seed=job.seed + len(history))
     run = _run(replace(start, job=job), tuning, all_rows(job), 1, job.validation, False)
@@ -89,6 +93,13 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
     return _fit_of(
         start, replace(run, history=[*history, run.history[0] | {"epoch": epoch}], epoch=epoch)
     )
+
+
+def _imported_state(job: Job, weights: Weights, is_old: np.ndarray) -> dict[str, np.ndarray]:
+    start = Start.of(job, weights, {}, is_blank=False)
+    sample = MemoryFeed(job.train, np.arange(0, len(job.train), 1 + len(job.train) // 20_000))
+    still = _run(start, Tuning(0, 0, 0, job.fit_linear), sample, 1, None, False, is_trial=True)
+    return assumed_state(still.state, len(sample), len(all_rows(job)), start.counts - 1, is_old)
 
 
 def _can_spare_rows(job: Job) -> bool:

@@ -105,7 +105,7 @@ def blank_weights(job: Job) -> Weights:
 def _all_rows(job: Job) -> Iterator[Rows]:
     if (spill := job.spill) is None:
         return iter([job.train.rows])
-    return (spill.window(index).rows for index in np.flatnonzero(spill.sizes))
+    return (spill.window(index).rows for index in np.flatnonzero(spill.sizes).tolist())
 
 
 def _with_new_pairs(weights: Weights, counts: np.ndarray, job: Job) -> tuple[Weights, np.ndarray]:

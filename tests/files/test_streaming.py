@@ -1,0 +1,184 @@
+"""Rows that do not fit in memory."""
+
+import tempfile
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import dump_svmlight_file
+from sklearn.metrics import log_loss, mean_squared_error
+from support.processes import run_python
+from support.samples import TASKS, classifier, clicks, with_tags
+
+from fieldwise import DataFileError, Files, FMClassifier
+from fieldwise.encoding.census import TableCensus
+from fieldwise.encoding.parts import Vocabulary
+from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.spill import Spill
+
+N_ROWS = 30_000
+SHORT = {"max_iter": 3, "early_stopping": False}
+
+
+def streamed(table, folder, suffix="csv"):
+    getattr(table, f"to_{suffix}")(folder / f"rows.{suffix}", index=False)
+    return Files(folder / f"rows.{suffix}", memory="1MB")
+
+
+def loss_of(estimator, X, y):
+    if hasattr(estimator, "classes_"):
+        return log_loss(y, estimator.predict_proba(X))
+    return mean_squared_error(y, estimator.predict(X))
+
+
+@pytest.mark.parametrize("loss", TASKS)
+def test_a_file_sorted_by_target_trains_as_well_as_the_table_in_memory(loss, tmp_path):
+    make, sample = TASKS[loss]
+    table, y = sample(N_ROWS)
+    files = streamed(table.assign(y=y).sort_values("y"), tmp_path)
+    of_file, in_memory = make(**SHORT).fit(files, "y"), make(**SHORT).fit(table, y)
+    test = sample(5000, seed=1)
+    assert loss_of(of_file, *test) == pytest.approx(loss_of(in_memory, *test), rel=0.03)
+    assert of_file.n_features_in_ == in_memory.n_features_in_
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"model": "ffm", "n_jobs": 2}, {"model": "poly2"}, {"solver": "ftrl"}, {"hash_size": 64}],
+    ids=str,
+)
+def test_models_and_solvers_stream_with_early_stopping(settings, tmp_path):
+    (table, y), (new, new_y) = clicks(N_ROWS), clicks(5000, seed=1)
+    table, new = with_tags(table), with_tags(new)
+    settings = settings | {"max_iter": 4}
+    of_file = classifier(**settings).fit(streamed(table.assign(y=y), tmp_path, "parquet"), "y")
+    expected = loss_of(classifier(**settings).fit(table, y), new, new_y)
+    assert loss_of(of_file, new, new_y) == pytest.approx(expected, rel=0.02)
+    assert "validation_loss" in of_file.history_[0]
+
+
+def test_a_libsvm_file_streams_with_the_scaling_of_its_matrix(tmp_path):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([rng.normal(1e6, 1e3, N_ROWS), rng.normal(size=N_ROWS), np.zeros(N_ROWS)])
+    X[-1, 2] = 1e9  # in no sample
+    y = (X[:, 0] - 1e6) * X[:, 1] + rng.normal(0, 300, N_ROWS) > 0
+    dump_svmlight_file(X, y, str(tmp_path / "rows.svm"))
+    of_file = classifier(**SHORT).fit(Files(tmp_path / "rows.svm", memory="1MB"))
+    assert loss_of(of_file, X, y) == pytest.approx(
+        loss_of(classifier(**SHORT).fit(X, y), X, y), rel=0.03
+    )
+
+
+def test_a_streamed_fit_repeats_and_finds_every_id_and_class(tmp_path):
+    table, y = clicks(N_ROWS)
+    table.loc[77, "user"], y[12_345] = "once", 2
+    files = streamed(table.assign(y=y), tmp_path)
+    first, second = (
+        FMClassifier(n_factors=3, random_state=0, max_iter=2).fit(files, "y") for _ in "12"
+    )
+    assert (first.solver_, first.classes_.tolist()) == ("adagrad", [0, 1, 2])
+    assert "user=once" in first.encoded_names_
+    assert_array_equal(first.factors_, second.factors_)
+
+
+@pytest.mark.parametrize("how", ["column", "array", "class_weight"])
+def test_weights_count_in_a_stream(how, tmp_path):
+    y = np.arange(60_000) % 3
+    weights = np.array([1.0, 3.0, 0.0])[y]
+    table = pd.DataFrame({"same": "a", "y": y} | ({"w": weights} if how == "column" else {}))
+    estimator = classifier(model="linear", **SHORT)
+    if how == "class_weight":
+        estimator.set_params(class_weight={1: 3, 2: 0})
+    estimator.fit(streamed(table, tmp_path), "y", {"column": "w", "array": weights}.get(how))
+    assert_allclose(estimator.predict_proba(table[:1]), [[0.25, 0.75, 0]], atol=0.02)
+
+
+def test_partial_fit_streams_and_learns_new_ids(tmp_path):
+    estimator = classifier().fit(*clicks())
+    table, y = clicks(N_ROWS, seed=2)
+    table["user"] = "new " + table["user"]
+    before = loss_of(estimator, table, y)
+    estimator.partial_fit(streamed(table.assign(y=y), tmp_path), "y")
+    assert "user=new u3" in estimator.encoded_names_
+    assert loss_of(estimator, table, y) < 0.9 * before
+
+
+def test_a_solver_that_needs_all_rows_in_memory_says_so(tmp_path):
+    table, y = clicks(N_ROWS)
+    with pytest.raises(ValueError, match=r"in memory alone: use 'adagrad'.*--memory"):
+        FMClassifier(solver="mcmc").fit(streamed(table.assign(y=y), tmp_path), "y")
+
+
+def test_no_temporary_file_outlives_a_fit_or_an_error(tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    table, y = clicks(N_ROWS)
+    files = streamed(table.assign(y=y), tmp_path)
+    classifier(**SHORT).fit(files, "y")
+    with files.paths.open("a") as file:
+        file.write("u1,2\n")
+    with pytest.raises(DataFileError, match=f"line {N_ROWS + 2}: the row has 2 cells"):
+        classifier(**SHORT).fit(files, "y")
+    assert list(scratch.iterdir()) == []
+
+
+def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample():
+    def batch(first):
+        numbers = np.arange(first, first + 100)
+        return Examples(
+            Rows(np.arange(101), np.int32(numbers), None, NO_FIELDS), 1.0 * numbers, np.ones(100)
+        )
+
+    spill = Spill(map(batch, range(0, 10_000, 100)), 10_000, n_held=500, window_rows=1000)
+    windows = [spill.window(index) for index in range(len(spill.sizes))]
+    assert list(map(len, windows)) == spill.sizes.tolist() == [500] + [950] * 10
+    assert_array_equal(np.sort(np.concatenate([one.targets for one in windows])), range(10_000))
+    for window in windows:
+        assert_array_equal(window.rows.features, window.targets)
+        assert window.targets.mean() == pytest.approx(5000, abs=50)
+
+
+def test_counting_forgets_the_rarest_ids_to_stay_within_its_room():
+    census = TableCensus(TableEncoder([Vocabulary("id", False, pa.array([], pa.int64()))]), 1000)
+    with pytest.warns(UserWarning, match="over 1,000 ids"):
+        for first in range(0, 20_000, 500):
+            late = [f"late {first // 5000}"] * 3
+            census.add(
+                pa.table({"id": [*map(str, range(first, first + 500)), "often", "often", *late]}), 1
+            )
+            assert len(census.counts[0]) <= 1000
+    names = census.result(EncodingSettings())[0].names()
+    assert names[2:] == ["id=often", *(f"id=late {number}" for number in range(4))]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "ffm"])
+def test_peak_memory_does_not_grow_with_the_rows(suffix, tmp_path):
+    ids = np.random.default_rng(0).integers(1000, size=(10_000, 20))
+    template = (
+        "1" + ",x{}" * 20 if suffix == "csv" else "1" + "".join(f" {f}:{{}}:1" for f in range(20))
+    )
+    lines = "".join(f"{row[0] % 2}{template[1:].format(*row)}\n" for row in ids)
+    for name, n_copies in [("small", 10), ("large", 60)]:
+        (tmp_path / f"{name}.{suffix}").write_text(lines * n_copies)
+    # Arrow's and NumPy's own counts, which do not depend on what the allocator keeps.
+    code = """
+        import sys, tracemalloc
+        import pyarrow as pa
+        from fieldwise import Files, FMClassifier
+
+        model = FMClassifier("linear", max_iter=1, early_stopping=False, n_jobs=1)
+        target = "column0" if sys.argv[1] == "csv" else None
+        for name in ("small", "small", "large"):
+            tracemalloc.start()
+            model.fit(Files(f"{name}.{sys.argv[1]}", memory="8MB"), target)
+            print(tracemalloc.get_traced_memory()[1] + pa.default_memory_pool().max_memory())
+            tracemalloc.stop()
+    """
+    _, small, large = map(int, run_python(code, suffix, folder=tmp_path).stdout.split())
+    # The further rows would take 40 MB even when encoded; Arrow reads up to 32 MB ahead.
+    assert large - small < (30e6 if suffix == "csv" else 4e6)
