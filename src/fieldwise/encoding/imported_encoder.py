@@ -25,7 +25,7 @@ class ImportedEncoder(SparseEncoder):
 
     normalization: str = "none"
 
-    def with_keys(self, keys: np.ndarray, *counted: Any) -> tuple[Self, np.ndarray]:  # type: ignore[override]
+    def with_keys(self, keys: np.ndarray, *counted: Any) -> tuple[Self, np.ndarray]:
         counts, _, *settings = counted
         if self.normalization == "xlearn-fm":
             keys, counts = np.concatenate([keys, keys + LINEAR_TWIN]), np.tile(counts, 2)

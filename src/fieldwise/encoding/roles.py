@@ -27,6 +27,8 @@ class EncodingSettings:
     lists: tuple[str, ...] = ()
     min_frequency: int | None = None
     hash_size: int | None = None
+    with_slopes: bool = False
+    """Give a binned number its real value too, since bins alone cannot follow a line closely."""
 
     def declared_roles(self, columns: list[str]) -> dict[str, str]:
         roles: dict[str, str] = {}
@@ -52,13 +54,14 @@ def plan_column(
             return [_scaled(name, reading, numbers[finite])]
         sampled = np.flatnonzero(finite)[_sample(int(finite.sum()))]
         bins = Bins(name, reading, quantile_edges(numbers[sampled]))
+        slope = [_scaled(name, reading, numbers[finite])] if settings.with_slopes else []
         if role == "numeric":
-            return [bins]
+            return [bins, *slope]
         if reading == "time":
             return [bins, *_calendar_parts(name, cells.take(chosen), numbers[sampled])]
         is_time_span = pa.types.is_temporal(cells.type)
         if is_time_span or is_quantity(name, numbers[sampled], targets[sampled]):
-            return [bins]
+            return [bins, *slope]
     many = role == "lists" or is_list(cells.type)
     if settings.hash_size:
         return [Hashed(name, many, settings.hash_size)]

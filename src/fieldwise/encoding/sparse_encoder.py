@@ -202,7 +202,7 @@ class SparseEncoder(MatrixEncoder):
             return [f"x{key}" for key in self.keys.tolist()]
         return [f"{key >> INDEX_BITS}:{key & MAX_INDEX}" for key in self.keys.tolist()]
 
-    def prepare(self, data: Any) -> SparseRows:  # type: ignore[override]
+    def prepare(self, data: Any) -> SparseRows:
         """Column i of a matrix is index i."""
         if isinstance(data, SparseRows):
             return data

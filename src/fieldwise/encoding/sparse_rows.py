@@ -45,8 +45,8 @@ class SparseRows:
 
     def span(self, start: int, stop: int) -> Rows:
         """Some consecutive rows; a view if one chunk holds them."""
-        first = min(np.searchsorted(self.offsets, start, "right"), len(self.chunks)) - 1
-        last = max(np.searchsorted(self.offsets, stop, "left"), first + 1)
+        first = min(int(np.searchsorted(self.offsets, start, "right")), len(self.chunks)) - 1
+        last = max(int(np.searchsorted(self.offsets, stop, "left")), first + 1)
         pairs = zip(self.chunks[first:last], self.offsets[first:last], strict=True)
         parts = (
             sliced(chunk, max(0, start - at), min(chunk.n_rows, stop - at)) for chunk, at in pairs

@@ -70,6 +70,11 @@ class TableEncoder:
             origins.append(offset + np.where(codes < old.n_features, codes, RARE))
         return TableEncoder(parts), np.concatenate(origins)
 
+    @property
+    def inputs(self) -> "TableEncoder":
+        """The encoder of the columns that rows must bring: all, but for side tables."""
+        return self
+
     @cached_property
     def offsets(self) -> np.ndarray:
         """Each part's first feature, then the number of features."""

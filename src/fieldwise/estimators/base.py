@@ -10,9 +10,11 @@ from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
+from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.estimators import from_files, inputs, streaming
+from fieldwise.estimators import from_files, inputs, streaming, uncertainty
 from fieldwise.estimators.fitted import FittedAttributes
 from fieldwise.estimators.settings import checked_parameters, encoding_settings
 from fieldwise.estimators.summary import Summary, summarise
@@ -26,8 +28,9 @@ from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress, showing_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.checkpoint import prepare_checkpoints
+from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import IMPORTED, Fit, Job
-from fieldwise.solvers.table import SOLVERS, resolved
+from fieldwise.solvers.table import SOLVERS, chosen_solver, resolved
 
 Columns = Sequence[str] | str | None
 
@@ -53,11 +56,11 @@ class FMEstimator(FittedAttributes, BaseEstimator):
     Parameters
     ----------
     model : "auto", "linear", "poly2", "fm", "ffm" or "fwfm"
-    solver : "auto", "adagrad", "ftrl" or "sgd"
+    solver : "auto", "mcmc", "als", "adagrad", "ftrl" or "sgd"
     n_factors : int
         k, the length of a factor vector.
     max_iter : int
-        The most epochs.
+        The most epochs or ALS sweeps; the number of MCMC sweeps.
     learning_rate : float
         The step at the start of an epoch.
     l1 : float
@@ -111,6 +114,7 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         sample_weight: Any = None,
         eval_set: Any = None,
         *,
+        side_tables: Any = None,
         checkpoint: Any = None,
     ) -> Self:
         """Train from scratch.
@@ -127,12 +131,15 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         eval_set : (X, y) or (X, y, sample_weight), optional
             Rows to measure each epoch on, and to stop early on. Without them, training rows are
             held out for that, and then trained on too. It may be a path, and is held in memory.
+        side_tables : dict, optional
+            For a column of ids, a table with that column and what is known of each id. The model
+            keeps them, so later rows need only the ids.
         checkpoint : path, optional
             A folder to save each epoch in. The same fit then goes on where a killed one stopped.
         """
         with showing_progress(self.verbose) as progress:
             job, task, _ = self._job(
-                X, y, sample_weight, eval_set, None, None, progress, checkpoint
+                X, y, sample_weight, eval_set, side_tables, progress, checkpoint=checkpoint
             )
             self._fit, self._task = SOLVERS[job.solver].fit(job), task
         return self
@@ -144,16 +151,23 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         sample_weight: Any = None,
         eval_set: Any = None,
         classes: Any = None,
+        *,
+        side_tables: Any = None,
     ) -> Self:
-        """Go on training with one pass over these rows, learning the ids that are new.
+        """Go on training on these rows, learning the ids that are new.
+
+        A gradient solver makes one pass. MCMC and ALS add the rows to what earlier ones showed, so
+        give them each row once. `side_tables` replace those that the model has.
 
         A classifier whose first rows lack some classes needs all of them as `classes`. If the call
         fails, the model stays as it was.
         """
         previous = self._fit if self.__sklearn_is_fitted__() else None
+        if previous:
+            previous = replace(previous, model=previous.model.with_side_tables(side_tables))
         with showing_progress(self.verbose) as progress:
             job, task, origins = self._job(
-                X, y, sample_weight, eval_set, classes, previous, progress
+                X, y, sample_weight, eval_set, side_tables, progress, True, classes, previous
             )
             self._fit, self._task = SOLVERS[job.solver].resume(job, previous, origins), task
         return self
@@ -164,9 +178,11 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         y: Any,
         sample_weight: Any,
         eval_set: Any,
-        classes: Any,
-        previous: Fit | None,
+        side_tables: Any,
         progress: Progress,
+        is_batch: bool = False,
+        classes: Any = None,
+        previous: Fit | None = None,
         checkpoint: Any = None,
     ) -> tuple[Job, Task, np.ndarray]:
         """The solver's job, the task, and the previous model's feature for each of the job's."""
@@ -183,6 +199,13 @@ class FMEstimator(FittedAttributes, BaseEstimator):
             with from_files.scanned(self, X, y, sample_weight, progress, previous) as scan:
                 eval_set = from_files.like_training_files(eval_set, scan.reader)
                 if not scan.fit_in_memory:
+                    if side_tables is not None or (
+                        previous and isinstance(previous.model.encoder, JoinedEncoder)
+                    ):
+                        raise ValueError(
+                            "side tables need rows that fit in memory: raise the files' memory, "
+                            "or join them first"
+                        )
                     return streaming.job(
                         self, scan, eval_set, classes, previous, parameters, progress
                     )
@@ -201,14 +224,24 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         weights = _weighted(weights, by_class, targets)
         if not (kept := weights > 0).all():
             data, targets, weights = inputs.rows_of(data, kept), targets[kept], weights[kept]
+        size = (len(targets), inputs.n_entries(data), task.link.n_outputs)
+        parameters["solver"] = solver = chosen_solver(parameters, *size, is_batch)
+        settings = inputs.settings_for_solver(settings, data, parameters)
         if previous:
             encoder, origins = previous.model.encoder.extended(data, settings)
+            left_out = tuple(previous.chosen.get("left_out", ()) if solver not in RULES else ())
         else:
-            encoder = inputs.new_encoder(data, task.hints(targets), settings, parameters, n_threads)
-            origins = np.zeros(0, np.int64)
-        train = _examples(encoder, parameters, data, targets, weights)
+            hints, origins = task.hints(targets), np.zeros(0, np.int64)
+            encoder = inputs.new_encoder(data, hints, settings, parameters, n_threads, side_tables)
+            left_out = inputs.sides_read_by_id(encoder, len(targets), settings, solver)
+        for_training = (
+            replace(encoder, left_out=left_out) if isinstance(encoder, JoinedEncoder) else encoder
+        )
+        train = _examples(
+            for_training, inputs.needs_fields(parameters), n_threads, data, targets, weights
+        )
         job = self._job_on(train, eval_set, encoder, task, by_class, parameters, progress)
-        return resolved(job), task, origins
+        return resolved(replace(job, left_out=left_out)), task, origins
 
     def _job_on(
         self,
@@ -229,7 +262,11 @@ class FMEstimator(FittedAttributes, BaseEstimator):
                 y_val, weights_val = self._checked_targets(data_val, y_val, weights_val)
                 targets_val = task.targets(y_val)
                 weights_val = _weighted(weights_val, by_class, targets_val)
-                validation = _examples(encoder, parameters, data_val, targets_val, weights_val)
+                # MCMC and ALS find out only later whether their model asks for fields.
+                with_fields = inputs.needs_fields(parameters) or parameters["solver"] not in RULES
+                validation = _examples(
+                    encoder, with_fields, n_threads, data_val, targets_val, weights_val
+                )
             except (TypeError, ValueError) as error:
                 raise ValueError(f"eval_set: {error}") from None
         seed = parameters["random_state"]
@@ -276,15 +313,41 @@ class FMEstimator(FittedAttributes, BaseEstimator):
             )
         return data
 
-    def _scores(self, X: Any) -> np.ndarray:
-        model = self._fitted.model
+    def _scores(self, X: Any, side_tables: Any = None) -> np.ndarray:
+        model = self._fitted.model.with_side_tables(side_tables)
         if is_files(X):
             return from_files.file_scores(model, X, thread_count(self.n_jobs))
         return model.scores(self._prepared(X, model.encoder), thread_count(self.n_jobs))
 
-    def raw_score(self, X: Any) -> np.ndarray:
+    def _scores_and_variances(self, X: Any, side_tables: Any) -> tuple[np.ndarray, np.ndarray]:
+        model, n_threads = (
+            self._fitted.model.with_side_tables(side_tables),
+            thread_count(self.n_jobs),
+        )
+        if model.spread is None:
+            raise ValueError(
+                f"solver={self.solver_!r} does not know how unsure it is: fit with solver='mcmc'"
+            )
+        data = self._prepared(X, model.encoder)
+        return model.scores(data, n_threads), model.variances(data, n_threads)
+
+    def predict_interval(
+        self, X: Any, level: float = 0.9, *, side_tables: Any = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(lower, upper) bounds that hold with probability `level`, for a model from MCMC or ALS.
+
+        A regressor bounds each row's target. A classifier bounds the probability of the positive
+        class, or past two classes of each.
+        """
+        if not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.9, not {level!r}")
+        return uncertainty.interval(
+            self._fitted.model.link, *self._scores_and_variances(X, side_tables), level
+        )
+
+    def raw_score(self, X: Any, *, side_tables: Any = None) -> np.ndarray:
         """The model's formula before the link: (rows,), or (rows, classes) past two classes."""
-        raw = self._fitted.model.link.raw_scores(self._scores(X))
+        raw = self._fitted.model.link.raw_scores(self._scores(X, side_tables))
         return raw[:, 0] if raw.shape[1] == 1 else raw
 
     def encode(self, X: Any) -> sparse.csr_array:
@@ -293,9 +356,9 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         data = self._prepared(X, encoder)
         if isinstance(encoder, TableEncoder):
             return encoder.encode(data, with_fields=False).to_matrix(encoder.n_features)
-        return (
-            encoder.matrix(data) if isinstance(encoder, SparseEncoder) else sparse.csr_array(data)
-        )
+        if isinstance(encoder, SparseEncoder) and isinstance(data, SparseRows):
+            return encoder.matrix(data)
+        return sparse.csr_array(data)
 
     def summary(self) -> Summary:
         """What was fitted, how each column was read, and the validation figures."""
@@ -315,12 +378,13 @@ class FMEstimator(FittedAttributes, BaseEstimator):
 
 def _examples(
     encoder: Encoder,
-    parameters: dict[str, Any],
+    with_fields: bool,
+    n_threads: int,
     data: inputs.Data,
     targets: np.ndarray,
     weights: np.ndarray,
 ) -> Examples:
-    rows = encoder.encode(data, inputs.needs_fields(parameters), thread_count(parameters["n_jobs"]))
+    rows = encoder.encode(data, with_fields, n_threads)
     weights = weights / weights.max()  # so that the mean cannot overflow
     return Examples(rows, targets, weights / weights.mean())
 
@@ -342,7 +406,8 @@ def _unpacked(eval_set: Any) -> tuple[Any, Any, Any]:
 def _continued_parameters(parameters: dict[str, Any], previous: Fit) -> dict[str, Any]:
     """The shape of a model cannot change once it is fitted."""
     weights = previous.model.weights
-    if parameters["model"] not in ("auto", weights.kind):
+    asked = previous.chosen.get("model", weights.kind)
+    if parameters["model"] not in ("auto", asked, weights.kind):
         raise ValueError(
             f"partial_fit cannot turn model={weights.kind!r} into {parameters['model']!r}: use fit"
         )
@@ -353,4 +418,15 @@ def _continued_parameters(parameters: dict[str, Any], previous: Fit) -> dict[str
     is_open = parameters["solver"] == "auto" and not parameters["l1"]
     if is_open and previous.solver == IMPORTED:
         return {"model": weights.kind, "solver": "adagrad"}
-    return {"model": weights.kind, "solver": previous.solver if is_open else parameters["solver"]}
+    solver = (
+        previous.solver
+        if is_open
+        else "ftrl"
+        if parameters["solver"] == "auto"
+        else parameters["solver"]
+    )
+    if solver != previous.solver and (solver not in RULES or previous.model.crosses):
+        raise ValueError(
+            f"partial_fit cannot go on from solver={previous.solver!r} with {solver!r}: use fit"
+        )
+    return {"model": weights.kind if solver in RULES else asked, "solver": solver}

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import ClassifierMixin
 
+from fieldwise.estimators import uncertainty
 from fieldwise.estimators.base import Columns, FMEstimator
 from fieldwise.estimators.tasks import Task
 
@@ -59,15 +60,31 @@ class FMClassifier(ClassifierMixin, FMEstimator):
         """The labels, sorted."""
         return np.asarray(self._fitted and self._task.classes)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: Any, *, side_tables: Any = None) -> np.ndarray:
         """(rows, classes) probabilities, in the order of `classes_`."""
-        return self._fitted.model.link.predictions(self._scores(X))
+        return self._fitted.model.link.predictions(self._scores(X, side_tables))
 
     def decision_function(self, X: Any) -> np.ndarray:
         """The same as `raw_score`."""
         return self.raw_score(X)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The most probable label of each row."""
-        raw = self.raw_score(X)
-        return self.classes_[(raw > 0).astype(np.intp) if raw.ndim == 1 else raw.argmax(axis=1)]
+    def predict(self, X: Any, return_std: bool = False, *, side_tables: Any = None) -> Any:
+        """The most probable label of each row.
+
+        `return_std` adds the standard deviation of that label's probability. `side_tables` replace
+        the model's for this call.
+        """
+        if not return_std:
+            return self.classes_[_most_probable(self._scores(X, side_tables))]
+        scores, variances = self._scores_and_variances(X, side_tables)
+        numbers, spreads = (
+            _most_probable(scores),
+            uncertainty.spread(self._fitted.model.link, scores, variances),
+        )
+        return self.classes_[numbers], spreads if spreads.ndim == 1 else spreads[
+            np.arange(len(numbers)), numbers
+        ]
+
+
+def _most_probable(scores: np.ndarray) -> np.ndarray:
+    return (scores[:, 0] > 0).astype(np.intp) if scores.shape[1] == 1 else scores.argmax(axis=1)

@@ -48,6 +48,16 @@ class FittedAttributes:
         return self._public("pairs")
 
     @property
+    def triples_(self) -> np.ndarray:
+        """(triples, 3): features that have a weight when a row holds all three."""
+        return self._fitted.model.public.triples
+
+    @property
+    def triple_weights_(self) -> np.ndarray:
+        """(triples,)"""
+        return self._public("triple_weights")
+
+    @property
     def field_weights_(self) -> np.ndarray:
         """FwFM's symmetric r: (fields, fields)."""
         return self._public("field_weights", self._fitted.model.weights.shared.size > 0)
@@ -70,7 +80,7 @@ class FittedAttributes:
     def feature_names_in_(self) -> np.ndarray:
         if not isinstance(self._fitted.model.encoder, TableEncoder):
             raise AttributeError("a model fitted on a matrix has no column names")
-        return np.array(self.field_names_, dtype=object)
+        return np.array(self._fitted.model.encoder.inputs.field_names, dtype=object)
 
     @property
     def n_features_in_(self) -> int:
@@ -78,7 +88,9 @@ class FittedAttributes:
 
     @property
     def model_(self) -> str:
-        return self._fitted.model.weights.kind
+        """The formula's name, such as "fm", or "fm+crosses" with weights for combinations too."""
+        model = self._fitted.model
+        return model.weights.kind + "+crosses" * bool(model.crosses)
 
     @property
     def solver_(self) -> str:

@@ -1,19 +1,25 @@
 """From what users pass to `fit` to an encoder and its data."""
 
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
+from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.matrix_encoder import Matrix, MatrixEncoder, as_matrix
+from fieldwise.encoding.parts import Vocabulary
 from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import as_table, has_column_names, is_table, listed
+from fieldwise.encoding.tables import as_table, has_column_names, is_list, is_table, listed
 from fieldwise.model.model import Encoder
 from fieldwise.model.terms import TERMS
+from fieldwise.solvers.bayes.dependents import LEAST_ROWS_PER_KEY
+from fieldwise.solvers.gradient.rules import RULES
 
 Data: TypeAlias = pa.Table | Matrix | SparseRows
 
@@ -49,15 +55,20 @@ def new_encoder(
     settings: EncodingSettings,
     parameters: dict[str, Any],
     n_threads: int,
+    side_tables: Any = None,
 ) -> Encoder:
     """`hints` has a number per row that tells of its target."""
     fields = parameters["fields"]
+    if side_tables is not None and not isinstance(data, pa.Table):
+        raise ValueError("side_tables join a table by its columns' names, and X is a matrix")
     if isinstance(data, SparseRows):
         blank = blank_sparse_encoder(data, settings, parameters)
         return blank.learned(data, settings, fields, parameters["fit_linear"], n_threads)[0]
     if isinstance(data, pa.Table):
         if fields is not None:
             raise ValueError("fields is for matrices; in a table each column is a field")
+        if side_tables is not None:
+            return JoinedEncoder.fit_joined(data, side_tables, hints, settings, n_threads)
         return TableEncoder.fit(data, hints, settings, n_threads)
     if parameters["model"] == "ffm" and fields is None and sparse.issparse(data):
         raise ValueError("model='ffm' on a sparse matrix needs fields=, the field of each column")
@@ -70,6 +81,50 @@ def blank_sparse_encoder(
     if parameters["model"] == "ffm" and parameters["fields"] is None and not data.has_fields:
         raise ValueError("model='ffm' needs a libffm file, or fields=, the field of each index")
     return SparseEncoder.blank(data.has_fields, settings)
+
+
+def n_entries(data: Data) -> int:
+    """Roughly, the features in all rows together."""
+    if isinstance(data, SparseRows):
+        return sum(len(chunk.features) for chunk in data.chunks)
+    if isinstance(data, pa.Table):
+        lengths = [
+            pc.sum(pc.list_value_length(cells)).as_py() or 0
+            for cells in data.columns
+            if is_list(cells.type)
+        ]
+        return data.num_rows * data.num_columns + sum(lengths)
+    return data.size
+
+
+def settings_for_solver(
+    settings: EncodingSettings, data: Data, parameters: dict[str, Any]
+) -> EncodingSettings:
+    """Solvers that converge under a prior hold rare ids and needless features back by it."""
+    if parameters["solver"] in RULES or not isinstance(data, pa.Table):
+        return settings
+    return replace(
+        settings,
+        min_frequency=settings.min_frequency or 1,
+        with_slopes=parameters["model"] == "auto" and parameters["solver"] == "mcmc",
+    )
+
+
+def sides_read_by_id(
+    encoder: Encoder, n_rows: int, settings: EncodingSettings, solver: str
+) -> tuple[str, ...]:
+    """The side tables that the solver need not join to every row."""
+    if solver in RULES or not isinstance(encoder, JoinedEncoder) or settings.hash_size:
+        return ()
+    # Ids that share the "(rare)" feature would have no side row of their own.
+    keys = [
+        part for side in encoder.sides if isinstance(part := encoder.key_part(side)[1], Vocabulary)
+    ]
+    return tuple(
+        key.column
+        for key in keys
+        if settings.min_frequency == 1 and n_rows >= LEAST_ROWS_PER_KEY * len(key.ids)
+    )
 
 
 def needs_fields(parameters: dict[str, Any]) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import RegressorMixin
 
+from fieldwise.estimators import uncertainty
 from fieldwise.estimators.base import Columns, FMEstimator
 from fieldwise.estimators.tasks import Task
 
@@ -54,9 +55,17 @@ class FMRegressor(RegressorMixin, FMEstimator):
     def _new_task(self, y: np.ndarray, weights: np.ndarray, classes: Any) -> Task:
         return Task.regression(self.loss, y, weights)
 
-    def predict(self, X: Any) -> np.ndarray:
-        """The expected value of each row."""
-        return self._fitted.model.link.predictions(self._scores(X))
+    def predict(self, X: Any, return_std: bool = False, *, side_tables: Any = None) -> Any:
+        """The expected value of each row.
+
+        `return_std` adds the standard deviation of the row's target around it: noise and the
+        model's own doubt together. `side_tables` replace the model's for this call.
+        """
+        link = self._fitted.model.link
+        if not return_std:
+            return link.predictions(self._scores(X, side_tables))
+        scores, variances = self._scores_and_variances(X, side_tables)
+        return link.predictions(scores), uncertainty.spread(link, scores, variances)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

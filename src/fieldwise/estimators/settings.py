@@ -93,8 +93,9 @@ def encoding_settings(parameters: dict[str, Any]) -> EncodingSettings:
             return () if columns is None else (str(columns),)
         return tuple(map(str, columns))
 
+    roles: dict[str, Any] = {role: names(parameters[role]) for role in ROLES}
     return EncodingSettings(
-        **{role: names(parameters[role]) for role in ROLES},
+        **roles,
         min_frequency=parameters["min_frequency"],
         hash_size=parameters["hash_size"],
     )

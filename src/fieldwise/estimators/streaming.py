@@ -66,7 +66,7 @@ def job(
         labels = scan.targets if classes is None else classes
         task = estimator._new_task(scan.rows.y, np.ones(len(scan.rows.y)), labels)
     task = replace(task, target=scan.reader.request.target or task.target)
-    found = counted(scan, task, previous and previous.model.encoder, parameters, progress)
+    found = counted(scan, task, previous.model.encoder if previous else None, parameters, progress)
     spill = _spilled(scan, task, found, parameters, progress)
     sample = spill.window(int(np.argmax(spill.sizes)))
     job = estimator._job_on(
@@ -104,7 +104,8 @@ def counted(
     totals *= 1 if by_class is None else by_class
     if not (n_rows := int(counts[totals > 0].sum())):
         raise ValueError("every row has a weight of zero")
-    return Counted(*census.result(settings), by_class, n_rows, totals.sum() / n_rows)
+    encoder, origins = census.result(settings)
+    return Counted(encoder, origins, by_class, n_rows, totals.sum() / n_rows)
 
 
 def _spilled(

@@ -21,11 +21,14 @@ def summarise(estimator: str, fit: Fit, task: Task) -> Summary:
         sizes.append(f"{weights.n_factors} factors")
     if weights.pairs.n_keys:
         sizes.append(f"{weights.pairs.n_keys:,} pair weights")
+    if crosses := fit.model.crosses:
+        sizes.append(f"{len(crosses.weights):,} weights in {len(crosses.parts)} crosses of columns")
     settings = [
         f"{name} {value:.3g}" for name, value in fit.chosen.items() if isinstance(value, float)
     ]
     if fit.history:  # an imported model has none
-        settings.insert(0, f"epoch {fit.best_iteration} of {len(fit.history)}")
+        stage = f"epoch {fit.best_iteration} of {len(fit.history)}"
+        settings.insert(0, f"{len(fit.history)} sweeps" if fit.model.spread else stage)
     facts = {
         "model": ", ".join([weights.kind, *sizes]),
         "solver": ", ".join([fit.solver, *settings]),

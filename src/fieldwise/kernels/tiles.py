@@ -11,6 +11,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from fieldwise.kernels.vectors import (
+    FAST,
     FLOAT,
     INT64,
     LINE,
@@ -104,9 +105,7 @@ def spread_rows(_: Any, array: Any, position: Any, width: Any) -> Any:
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
         first = point_at(context, builder, sig, args, side)
-        rows = [as_vector(builder, builder.gep(first, [INT64(row)]), 1) for row in range(side)]
-        numbers = [builder.load(row, align=4) for row in rows]
-        return _joined(builder, [shuffle(builder, one, one, [0] * lanes) for one in numbers])
+        return _spread_numbers(builder, first, side, lanes)
 
     return Vector(side * lanes)(array, position, width), emit
 
@@ -121,3 +120,23 @@ def _joined(builder: Any, parts: list[Any]) -> Any:
 def _transposed_lanes(width: int) -> np.ndarray:
     side = tile_side(width)
     return np.arange(side * side * width).reshape(side, side, width).swapaxes(0, 1).ravel()
+
+
+@intrinsic(prefer_literal=True)
+def outer(_: Any, array: Any, position: Any, height: Any, vector: Any) -> Any:
+    """`vector` times each of the `height` numbers from `position` on, as one long vector."""
+    n_rows = height.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        spread = _spread_numbers(
+            builder, point_at(context, builder, sig, args, n_rows), n_rows, vector.width
+        )
+        return builder.fmul(spread, _joined(builder, [args[3]] * n_rows), flags=FAST)
+
+    return Vector(n_rows * vector.width)(array, position, height, vector), emit
+
+
+def _spread_numbers(builder: Any, first: Any, n_numbers: int, lanes: int) -> Any:
+    rows = [as_vector(builder, builder.gep(first, [INT64(row)]), 1) for row in range(n_numbers)]
+    numbers = [builder.load(row, align=4) for row in rows]
+    return _joined(builder, [shuffle(builder, one, one, [0] * lanes) for one in numbers])

@@ -21,7 +21,7 @@ LINE = 16
 """Floats in a cache line."""
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_FAST = ("contract", "nsz", "reassoc")
+FAST = ("contract", "nsz", "reassoc")
 
 
 def padded_width(n_numbers: int) -> int:
@@ -77,7 +77,7 @@ def _define_operator(function: Callable[..., Any], emit: Callable[..., Any]) -> 
         width = sig.return_type.width
         pairs = zip(args, sig.args, strict=True)
         operands = [_spread(context, builder, value, kind, width) for value, kind in pairs]
-        return emit(builder, *operands, flags=_FAST)
+        return emit(builder, *operands, flags=FAST)
 
     for kinds in [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)]:
         lower_builtin(function, *kinds)(lower)
@@ -155,7 +155,7 @@ def total(_: Any, vector: Any) -> Any:
         kind = ir.FunctionType(FLOAT, [FLOAT, args[0].type])
         name = f"llvm.vector.reduce.fadd.v{vector.width}f32"
         reduce = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(reduce, [FLOAT(-0.0), args[0]], fastmath=_FAST)
+        return builder.call(reduce, [FLOAT(-0.0), args[0]], fastmath=FAST)
 
     return types.float32(vector), emit
 

@@ -1,17 +1,22 @@
 """A whole model: from users' data to scores."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import run_all, spans
+from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.public_weights import PublicWeights, public_weights
 from fieldwise.model.scoring import score
+from fieldwise.model.spread import Spread
 from fieldwise.model.weights import Weights
 
 Encoder = TableEncoder | MatrixEncoder
@@ -35,15 +40,49 @@ class Model:
     encoder: Encoder
     weights: Weights
     link: Link
+    crosses: Crosses | None = None
+    spread: Spread | None = None
+
+    def score_rows(self, rows: Rows) -> np.ndarray:
+        scores = score(self.weights, rows)
+        if self.crosses and isinstance(self.encoder, TableEncoder):
+            self.crosses.add_to(scores, rows, self.encoder.offsets, self.crosses.weights)
+        return scores
+
+    def variance_rows(self, rows: Rows) -> np.ndarray:
+        """The predictive variance (rows, outputs) in the kernels' units."""
+        assert self.spread
+        squares = rows if rows.values is None else rows._replace(values=rows.values**2)
+        variances = (
+            squares.to_matrix(self.encoder.n_features) @ self.spread.features + self.spread.base
+        )
+        if self.crosses and isinstance(self.encoder, TableEncoder):
+            self.crosses.add_to(variances, rows, self.encoder.offsets, self.spread.crosses)
+        return np.maximum(variances, 0) + np.float32(self.spread.noise)
 
     def scores(self, prepared: Any, n_threads: int) -> np.ndarray:
-        """Kernel scores (rows, outputs) of what `encoder.prepare` gave, encoded chunk by chunk."""
+        """Kernel scores (rows, outputs) of what `encoder.prepare` gave."""
+        return self._by_chunk(self.score_rows, prepared, n_threads)
+
+    def variances(self, prepared: Any, n_threads: int) -> np.ndarray:
+        return self._by_chunk(self.variance_rows, prepared, n_threads)
+
+    def with_side_tables(self, side_tables: Any) -> "Model":
+        if side_tables is None:
+            return self
+        if not isinstance(self.encoder, JoinedEncoder):
+            raise ValueError("side_tables can only replace those that the model was fitted with")
+        return replace(self, encoder=self.encoder.with_tables(side_tables))
+
+    def _by_chunk(
+        self, compute: Callable[[Rows], np.ndarray], prepared: Any, n_threads: int
+    ) -> np.ndarray:
         n_rows = prepared.shape[0]
         scores = np.empty((n_rows, self.weights.n_outputs), np.float32)
 
         def score_chunk(span: tuple[int, int]) -> None:
             rows = self.encoder.encode_span(prepared, span, self.weights.term.uses_fields)
-            scores[slice(*span)] = score(self.weights, rows)
+            scores[slice(*span)] = compute(rows)
 
         chunk = min(self.encoder.chunk_rows(prepared), max(2048, -(-n_rows // n_threads)))
         run_all(score_chunk, spans(n_rows, chunk), n_threads)
@@ -54,11 +93,12 @@ class Model:
 
     @cached_property
     def public(self) -> PublicWeights:
-        return public_weights(self.encoder, self.weights, self.link)
+        return public_weights(self.encoder, self.weights, self.link, self.crosses)
 
     @cached_property
     def encoded_names(self) -> np.ndarray:
         return np.array(self.encoder.names(), dtype=object)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.encoder, self.weights, self.link)  # without the cached copies
+        # Without the cached copies.
+        return Model, (self.encoder, self.weights, self.link, self.crosses, self.spread)

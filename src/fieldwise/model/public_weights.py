@@ -11,6 +11,7 @@ from scipy import sparse
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.threads import spans
+from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.terms.base import Factors
 from fieldwise.model.terms.poly2 import split_keys
@@ -26,10 +27,13 @@ class PublicWeights:
     factors: np.ndarray
     pairs: list[sparse.csr_array]
     field_weights: np.ndarray | None
+    triples: np.ndarray
+    """(triples, 3) features, for all outputs."""
+    triple_weights: np.ndarray
 
 
 def public_weights(
-    encoder: TableEncoder | MatrixEncoder, weights: Weights, link: Link
+    encoder: TableEncoder | MatrixEncoder, weights: Weights, link: Link, crosses: Crosses | None
 ) -> PublicWeights:
     n_features = weights.n_features
     multipliers, centres = np.ones(n_features), np.zeros(n_features)
@@ -45,6 +49,12 @@ def public_weights(
         sparse.csr_array((column * pair_scales, (first, second)), (n_features, n_features))
         for column in weights.pair_weights.T
     ]
+    triples, triple_weights = np.zeros((0, 3), np.int32), np.zeros((weights.n_outputs, 0))
+    if crosses:
+        is_pair, by_output = crosses.members[:, 2] < 0, link.scale * crosses.weights.T.astype("f8")
+        places = tuple(crosses.members[is_pair, :2].T)
+        pairs = [sparse.csr_array((own[is_pair], places), pairs[0].shape) for own in by_output]
+        triples, triple_weights = crosses.members[~is_pair], by_output[:, ~is_pair]
     intercept = link.raw_scores(weights.intercept)
     linear = link.scale * multipliers * weights.linear.T
     if centres.any():
@@ -60,7 +70,7 @@ def public_weights(
     for array in (intercept, linear, factors, field_weights):
         if array is not None:
             array.flags.writeable = False  # changing them would not change the model
-    return PublicWeights(intercept, linear, factors, pairs, field_weights)
+    return PublicWeights(intercept, linear, factors, pairs, field_weights, triples, triple_weights)
 
 
 def _slopes_at(point: np.ndarray, weights: Weights, own: Factors, shared: np.ndarray) -> np.ndarray:

@@ -8,14 +8,18 @@ import pyarrow as pa
 
 from fieldwise.encoding.ids import id_keys
 from fieldwise.encoding.imported_encoder import ImportedEncoder
+from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.numbers import READINGS
 from fieldwise.encoding.parts import PARTS, Bins, Hashed, Part, Quantity, Scaled, Vocabulary
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.model.crosses import MAX_ARITY, Crosses
 from fieldwise.model.losses import LOSSES, Link
 from fieldwise.model.model import Encoder, Model
+from fieldwise.model.spread import Spread
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
@@ -24,8 +28,9 @@ from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
 def model_content(model: Model) -> dict[str, Any]:
     weights, encoder = model.weights, model.encoder
     if isinstance(encoder, TableEncoder):
-        parts = [{"type": type(part).__name__, **_members(part)} for part in encoder.parts]
-        encoding = {"parts": parts}
+        encoding = {"parts": _parts_content(encoder.inputs)}
+        if isinstance(encoder, JoinedEncoder):
+            encoding["sides"] = [_side_content(side) for side in encoder.sides]
     else:
         encoding = _members(encoder)
     return {
@@ -37,7 +42,18 @@ def model_content(model: Model) -> dict[str, Any]:
             "pair_keys": weights.pairs.keys(),
             **weights.arrays(),
         },
+        "crosses": model.crosses and _members(model.crosses),
+        "spread": model.spread and _members(model.spread),
     }
+
+
+def _parts_content(encoder: TableEncoder) -> list[dict[str, Any]]:
+    return [{"type": type(part).__name__, **_members(part)} for part in encoder.parts]
+
+
+def _side_content(side: Side) -> dict[str, Any]:
+    rows = {name: getattr(side.rows, name) for name in ("starts", "features", "values")}
+    return {"key": side.key, "ids": side.ids.ids, "parts": _parts_content(side.encoder), **rows}
 
 
 def model_from(content: dict[str, Any]) -> Model:
@@ -47,7 +63,10 @@ def model_from(content: dict[str, Any]) -> Model:
     require(link.scale > 0 and type(link.n_outputs) is int, "the link")
     require(link.n_outputs > 2 if link.loss == "softmax" else link.n_outputs == 1, "the link")
     encoder = _encoder_from(content["encoder"])
-    return Model(encoder, _weights_from(content["weights"], encoder, link.n_outputs), link)
+    weights = _weights_from(content["weights"], encoder, link.n_outputs)
+    crosses = content["crosses"] and _crosses_from(content["crosses"], encoder, link.n_outputs)
+    spread = content["spread"] and _spread_from(content["spread"], weights, crosses)
+    return Model(encoder, weights, link, crosses, spread)
 
 
 def require(holds: Any, subject: str) -> None:
@@ -61,7 +80,10 @@ def _members(instance: Any) -> dict[str, Any]:
 
 def _encoder_from(content: dict[str, Any]) -> Encoder:
     if "parts" in content:
-        encoder = TableEncoder([_part_from(dict(part)) for part in content["parts"]])
+        encoder = _table_encoder_from(content)
+        if "sides" in content:
+            sides = [_side_from(side, encoder) for side in content["sides"]]
+            encoder = JoinedEncoder.joining(encoder, sides)
         require(encoder.parts and (np.diff(encoder.part_fields) >= 0).all(), "the list of columns")
         return encoder
     kind = SparseEncoder if "keys" in content else MatrixEncoder
@@ -74,6 +96,49 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
     require(matrix.fields.dtype == np.int16 and matrix.fields.min() >= 0, "fields")
     require(matrix.fields.max() < len(matrix.field_names), "fields")
     return matrix
+
+
+def _table_encoder_from(content: dict[str, Any]) -> TableEncoder:
+    return TableEncoder([_part_from(dict(part)) for part in content["parts"]])
+
+
+def _is_array(array: Any, dtype: type, shape: tuple[int, ...]) -> bool:
+    return bool(array.dtype == dtype and array.shape == shape and np.isfinite(array).all())
+
+
+def _side_from(content: dict[str, Any], own: TableEncoder) -> Side:
+    ids, encoder = Vocabulary(content["key"], False, content["ids"]), _table_encoder_from(content)
+    starts, features, values = content["starts"], content["features"], content["values"]
+    subject = f"side table {ids.column!r}"
+    require(ids.column in own.field_names and _is_sound(ids), subject)
+    require(_is_array(starts, np.int64, (len(ids.ids) + 2,)) and starts[0] == 0, subject)
+    require((np.diff(starts) > 0).all() and _is_array(features, np.int32, (starts[-1],)), subject)
+    require(features.min() >= 0 and features.max() < encoder.n_features, subject)
+    require(values is None or _is_array(values, np.float32, features.shape), subject)
+    return Side(ids, encoder, Rows(starts, features, values, NO_FIELDS))
+
+
+def _crosses_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> Crosses:
+    crosses = Crosses(**content)
+    parts, members = crosses.parts, crosses.members
+    require(_is_array(parts, np.int32, (len(parts), MAX_ARITY)), "crosses")
+    require(_is_array(members, np.int32, (len(members), MAX_ARITY)), "crosses")
+    require(_is_array(crosses.weights, np.float32, (len(members), n_outputs)), "crosses")
+    require(isinstance(encoder, TableEncoder) and parts.max() < len(encoder.parts), "crosses")
+    require(min(parts.min(), members.min()) >= -1 and members.max() < encoder.n_features, "crosses")
+    require(min(parts[:, :2].min(), members[:, :2].min()) >= 0, "crosses")
+    return crosses
+
+
+def _spread_from(content: dict[str, Any], weights: Weights, crosses: Crosses | None) -> Spread:
+    spread, n_combinations = Spread(**content), len(crosses.weights) if crosses else 0
+    require(0 <= spread.noise < np.inf, "the noise")
+    require(_is_array(spread.base, np.float32, weights.intercept.shape), "the spread")
+    require(_is_array(spread.features, np.float32, weights.linear.shape), "the spread")
+    require(
+        _is_array(spread.crosses, np.float32, (n_combinations, weights.n_outputs)), "the spread"
+    )
+    return spread
 
 
 def _part_from(content: dict[str, Any]) -> Part:

@@ -18,5 +18,9 @@ class Examples:
     def __len__(self) -> int:
         return len(self.targets)
 
+    def targets_of(self, chosen: np.ndarray) -> "Examples":
+        """For measuring scores that are known already: the rows are not copied."""
+        return Examples(self.rows.take(chosen[:0]), self.targets[chosen], self.importances[chosen])
+
     def take(self, chosen: np.ndarray) -> "Examples":
         return Examples(self.rows.take(chosen), self.targets[chosen], self.importances[chosen])

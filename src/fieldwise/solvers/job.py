@@ -44,6 +44,8 @@ class Job:
     """All training rows, if they do not fit in memory; `train` is then an even sample of them."""
     checkpoint: Path | None = None
     """A folder to save each epoch in."""
+    left_out: tuple[str, ...] = ()
+    """The keys of side tables that `train` lacks, for a solver that reads them by id."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,139 @@
+"""Alternating least squares: the mode under ridge penalties, which are chosen on held-out rows."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from fieldwise.progress import Progress
+from fieldwise.solvers.bayes.chain import Chain
+from fieldwise.solvers.bayes.design import Design
+from fieldwise.solvers.bayes.export import exported
+from fieldwise.solvers.bayes.holdout import LEAST_ROWS_TO_HOLD_OUT, NO_ROWS
+from fieldwise.solvers.bayes.keyed import Prior
+from fieldwise.solvers.bayes.memory import Memory, remembered
+from fieldwise.solvers.bayes.setting_up import (
+    chosen_factors,
+    one_blas_thread,
+    reading_state,
+    recalled,
+    report,
+)
+from fieldwise.solvers.bayes.uncertainty import spread_of
+from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.validation import UNMEASURED, Measure, split_rows
+
+_TOLERANCE = 3e-5
+"""Sweeps end once the training loss changes by less than this share."""
+_TRIAL_SWEEPS = 12
+_SEARCH_FACTOR = 2
+
+
+def fit(job: Job) -> Fit:
+    return resume(job, None, NO_ROWS)
+
+
+def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+    with one_blas_thread():
+        design, memory = recalled(job, previous, origins, is_rich=False)
+        n_factors = chosen_factors(job, design) if job.model in ("auto", "fm") else 0
+        penalties, measure = (job.l2 or 0, job.l2 or 0), UNMEASURED
+        if job.l2 is None and previous:
+            penalties = previous.chosen["linear l2"], previous.chosen["l2"]
+        elif job.l2 is None:
+            penalties, measure = _searched(job, design, n_factors)
+        job.progress.start("Training", job.max_iter or 100)
+        chain = _solved(job, design, memory, n_factors, penalties, NO_ROWS, job.max_iter or 100)
+        model = exported(chain, [factors.for_new_rows() for factors in chain.factors])
+        spread = spread_of(chain, np.ones(len(chain.outputs)), noise=1.0)
+        if not job.link.is_classifier:  # the chain took the noise to be 1
+            spread = spread.rescaled(_noise(chain, measure) ** 0.5)
+        state = remembered(chain, [factors.evidence() for factors in chain.factors])
+        chosen = {"linear l2": float(penalties[0]), "l2": float(penalties[1])}
+        spread = replace(spread, noise=0.0) if job.link.is_classifier else spread
+        return report(chain, replace(model, spread=spread), measure, previous, chosen, state)
+
+
+def _noise(chain: Chain, measure: Measure) -> float:
+    """Between the training error, which is too low, and the held-out error, which is too high."""
+    n_rows, squares = chain.likelihood.evidence
+    training = max(1e-12, squares / n_rows)
+    return training if measure is UNMEASURED else (training + 2 * measure.badness) / 2
+
+
+def _solved(
+    job: Job,
+    design: Design,
+    memory: Memory | None,
+    n_factors: int,
+    penalties: tuple[float, float],
+    held: np.ndarray,
+    most_sweeps: int,
+) -> Chain:
+    """A chain whose last sweep is its only kept one."""
+    chain = Chain(job, design, Prior(penalties[0]), is_noisy=False)
+    chain.hold_out(held)
+    if memory:
+        with reading_state():
+            memory.restore(chain)
+            if n_factors:
+                memory.restore_factors(chain, Prior(penalties[1]))
+    elif n_factors:
+        chain.add_factors(n_factors, Prior(penalties[1]))
+    for sweep in range(most_sweeps):
+        chain.forget_sweeps()
+        chain.sweep(keep=True)
+        losses = [entry["train_loss"] for entry in chain.history[-3:]]
+        if sweep >= _TRIAL_SWEEPS and np.ptp(losses) <= _TOLERANCE * losses[-1]:
+            break
+    return chain
+
+
+def _searched(job: Job, design: Design, n_factors: int) -> tuple[tuple[float, float], Measure]:
+    """The penalties for linear weights and for factors, one after the other."""
+    slope = job.link.constant_slope_square(job.train.targets, job.train.importances) ** 0.5
+    rows_per_feature = len(job.train.rows.features) / max(1, job.encoder.n_features)
+    linear, factors = 5 * slope + 0.01, slope * max(1, rows_per_feature) ** 0.5 + 0.01
+    if len(job.train) < LEAST_ROWS_TO_HOLD_OUT:
+        return (linear / 5, factors / 5), UNMEASURED
+    _, held = split_rows(
+        job.train, job.link, job.validation_fraction, np.random.default_rng(job.seed)
+    )
+    quiet, examples = replace(job, progress=Progress()), job.train.targets_of(held)
+
+    def trial(n_factors: int, penalties: tuple[float, float]) -> Measure:
+        chain = _solved(
+            quiet,
+            design,
+            None,
+            n_factors,
+            penalties,
+            held,
+            _TRIAL_SWEEPS * (1 + job.link.is_classifier),
+        )
+        return Measure.of(chain.scores(held), examples, job.link, job.eval_metric)
+
+    job.progress.start("Choosing the penalties", 2)
+    linear, measure = _climb(linear, lambda l2: trial(0, (l2, l2)))
+    job.progress.advance(1)
+    if not n_factors:
+        return (linear, linear), measure
+    factors, measure = _climb(factors, lambda l2: trial(n_factors, (linear, l2)))
+    return (linear, factors), measure
+
+
+def _climb(l2: float, trial: Callable[[float], Measure]) -> tuple[float, Measure]:
+    """Walk down, or else up, for as long as the held-out rows gain."""
+    best = trial(l2)
+    for factor in (1 / _SEARCH_FACTOR, _SEARCH_FACTOR):
+        start = candidate = l2
+        for _ in range(10):
+            candidate *= factor
+            measure = trial(candidate)
+            if measure.badness < best.badness - 1e-4 * abs(best.badness):
+                l2, best = candidate, measure
+            elif factor > 1 or measure.badness > best.badness + 1e-3 * abs(best.badness):
+                break  # on the way down, a flat stretch only means that the factors are still zero
+        if l2 != start:
+            break
+    return l2, best

@@ -1,0 +1,108 @@
+"""Finish a sampled classifier: scale its score, and mix in the rate model where that gains."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fieldwise.model.model import Model
+from fieldwise.solvers.bayes.calibration import fitted_scale
+from fieldwise.solvers.bayes.chain import Chain
+from fieldwise.solvers.bayes.holdout import Held
+from fieldwise.solvers.bayes.memory import Memory
+from fieldwise.solvers.bayes.rates import N_INPUTS, RateModel, Tally, logistic_ridge
+
+_NO_BLEND = np.array([0.0, 1.0, 0.0])
+_LEAST_EVENTS_FOR_RATES = 100
+"""Held-out rows of the rarer class."""
+
+
+def finished(
+    model: Model, chain: Chain, held: Held | None, memory: Memory | None, with_rates: bool
+) -> tuple[Model, dict[str, np.ndarray]]:
+    """The classifier, and the state behind it. Without `held` rows, earlier choices stand."""
+    train, earlier = chain.job.train, memory.state if memory else {}
+    calibration = earlier.get("calibration", np.append(1.0, np.zeros(len(chain.outputs))))
+    if held:
+        labels, weights = train.targets[held.rows], train.importances[held.rows]
+        calibration = np.append(*fitted_scale(held.scores, held.chances, labels, weights))
+    state, blend = {"calibration": calibration}, _NO_BLEND
+    rates = _rate_model(chain, memory) if with_rates and len(chain.outputs) == 1 else None
+    if rates:
+        blend = earlier.get("blend", _NO_BLEND)
+        if held and min(labels.sum(), len(labels) - labels.sum()) >= _LEAST_EVENTS_FOR_RATES:
+            theirs = rates.fit(train, held.rows, chain.rng, chain.job.n_threads)
+            blend = _best_blend(
+                calibration[0] * held.scores[:, 0] + calibration[1], theirs, labels, weights
+            )
+        state |= {
+            "blend": blend,
+            "rate_coefficients": rates.coefficients,
+            "rate_sizes": np.array([tally.keys.n_keys for tally in rates.tallies]),
+            "rate_sums": np.concatenate([_in_saved_order(tally) for tally in rates.tallies]),
+        }
+    shift, own_share, rate_share = blend
+    model = _rescaled(model, own_share * calibration[0], calibration[0])
+    model.weights.intercept += (shift + own_share * calibration[1:]).astype(np.float32)
+    if rates and rate_share:
+        _add_rates(model, rates, rate_share)
+    return model, state
+
+
+def _in_saved_order(tally: Tally) -> np.ndarray:
+    """A column's keys come back from memory in the order of their features."""
+    members = tally.keys.members
+    return tally.sums[np.argsort(members[:, 0])] if members.shape[1] == 1 else tally.sums[:-1]
+
+
+def _rate_model(chain: Chain, memory: Memory | None) -> RateModel | None:
+    all_keys = [column.keys for column in chain.design.one_hot] + list(chain.cross_keys.values())
+    if not all_keys or (memory and "rate_sums" not in memory.state):
+        return None
+    state = (
+        memory.state if memory else {"rate_sums": np.zeros((0, 2)), "rate_sizes": np.zeros(0, int)}
+    )
+    earlier = np.split(state["rate_sums"], np.cumsum(state["rate_sizes"]))  # ends with an empty one
+    tallies = [
+        Tally.of(keys, chain.job.train, earlier[min(position, len(earlier) - 1)])
+        for position, keys in enumerate(all_keys)
+    ]
+    rows, positives = tallies[0].sums.sum(axis=0, dtype=np.float64)
+    coefficients = np.zeros(1 + N_INPUTS * len(tallies))
+    known = state.get("rate_coefficients", np.zeros(0))
+    coefficients[: len(known)] = known
+    return RateModel(tallies, float((positives + 0.5) / (rows + 1)), coefficients)
+
+
+def _best_blend(
+    ours: np.ndarray, theirs: np.ndarray, labels: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """The shift and the shares of both scores, unless chance could give as much gain."""
+    middle = ours.mean()
+    inputs = np.column_stack([np.ones(len(ours)), ours - middle, theirs - ours]).astype(np.float32)
+    shift, stretch, share = found = logistic_ridge(inputs, labels, weights, 5, offsets=ours)
+    before, after = (
+        weights @ (np.logaddexp(0, s) - labels * s) for s in (ours, ours + inputs @ found)
+    )
+    if before - after < 1.5 or share <= 0 or 1 + stretch <= 0:
+        return _NO_BLEND
+    share = min(share, 0.9 * (1 + stretch))
+    return np.array([shift - stretch * middle, 1 + stretch - share, share])
+
+
+def _rescaled(model: Model, factor: float, spread_factor: float) -> Model:
+    crosses = model.crosses and replace(
+        model.crosses, weights=model.crosses.weights * np.float32(factor)
+    )
+    spread = model.spread and model.spread.rescaled(spread_factor)
+    return replace(model, weights=model.weights.rescaled(factor), crosses=crosses, spread=spread)
+
+
+def _add_rates(model: Model, rates: RateModel, share: float) -> None:
+    model.weights.intercept += np.float32(share * rates.coefficients[0])
+    first = 0
+    for tally, weights in zip(rates.tallies, rates.weights(), strict=True):
+        if model.crosses and tally.keys.members.shape[1] > 1:
+            model.crosses.weights[first : first + tally.keys.n_keys, 0] += share * weights[:-1]
+            first += tally.keys.n_keys
+        else:
+            model.weights.linear[tally.keys.members[:, 0], 0] += share * weights[:-1]

@@ -1,0 +1,150 @@
+"""All effects of a model, and the sweep that draws each in turn."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from fieldwise.solvers.bayes import parents as parent_groups
+from fieldwise.solvers.bayes.design import Design
+from fieldwise.solvers.bayes.factors import Factors
+from fieldwise.solvers.bayes.keyed import KeyedWeights, Prior
+from fieldwise.solvers.bayes.keys import Keys
+from fieldwise.solvers.bayes.likelihoods import Gaussian, Logistic, Working
+from fieldwise.solvers.bayes.loose import DenseWeights, SparseWeights
+from fieldwise.solvers.bayes.noise import new_seed
+from fieldwise.solvers.bayes.parents import Parents
+from fieldwise.solvers.bayes.screening import Cross
+from fieldwise.solvers.job import Job
+
+
+@dataclass
+class Output:
+    """The effects behind one score."""
+
+    working: Working
+    dense: DenseWeights
+    sparse: SparseWeights
+    columns: list[KeyedWeights]
+    factors: Factors | None = None
+    crosses: dict[Cross, KeyedWeights] = field(default_factory=dict)
+
+    def linear_effects(self) -> list[Any]:
+        return [self.dense, self.sparse, *self.keyed_effects()]
+
+    def keyed_effects(self) -> list[KeyedWeights]:
+        return [*self.columns, *self.crosses.values()]
+
+
+class Chain:
+    def __init__(self, job: Job, design: Design, prior: Prior, is_noisy: bool) -> None:
+        self.job, self.design, self.is_noisy = job, design, is_noisy
+        self.rng = np.random.default_rng(job.seed)
+        self.weights = job.train.importances.astype(np.float32)
+        """A row's importance, or 0 while it is held out."""
+        self.likelihood: Gaussian | Logistic = Gaussian(job.train.targets, np.zeros(2))
+        if job.link.is_classifier:
+            self.likelihood = Logistic(job.train.targets, job.link.n_outputs)
+        self.parents = [design.parents(column, prior.l2 is None) for column in design.columns]
+        self.cross_keys: dict[Cross, Keys] = {}
+        self.n_kept = self.n_earlier_rows = 0
+        self.history: list[dict[str, float]] = []
+        n_dense, n_loose = (design.n_dense, design.loose.shape[1]) if job.fit_linear else (0, 0)
+        dense = np.ones((1 + n_dense, design.n_rows), np.float32)
+        dense[1:] = design.loose[:, :n_dense].T.toarray()
+        sizes = design.sparse_group_sizes()[: n_loose - n_dense]
+        sparse = design.loose[:, n_dense:n_loose]
+        self.outputs = [
+            Output(
+                Working.blank(design.n_rows),
+                DenseWeights(dense, prior),
+                SparseWeights(sparse, sizes, prior),
+                [
+                    KeyedWeights(column.keys, parents, prior)
+                    for column, parents in zip(design.columns, self.parents, strict=True)
+                    if job.fit_linear
+                ],
+            )
+            for _ in range(job.link.n_outputs)
+        ]
+        constants = job.link.best_constant(job.train.targets, job.train.importances)
+        for output, constant in zip(self.outputs, constants, strict=True):
+            output.dense.values[0] = constant
+            output.working.residuals -= np.float32(constant)
+
+    @property
+    def workings(self) -> list[Working]:
+        return [output.working for output in self.outputs]
+
+    def scores(self, rows: np.ndarray) -> np.ndarray:
+        """The current (rows, outputs) scores."""
+        by_output = [working.targets[rows] - working.residuals[rows] for working in self.workings]
+        return np.column_stack(by_output)
+
+    def sweep(self, keep: bool = False) -> None:
+        """Draw everything once. `keep` adds the sweep to the linear effects' means."""
+        began = time.perf_counter()
+        rng, loss = self.rng if self.is_noisy else None, 0.0
+
+        def seed() -> int:
+            return new_seed(self.rng) if self.is_noisy else -1
+
+        for number, output in enumerate(self.outputs):
+            loss += self.likelihood.refresh(number, self.workings, self.weights, rng)
+            output.dense.draw(output.working, rng, keep)
+            output.sparse.draw(output.working, seed(), keep)
+            for effects in (output.columns, list(output.crosses.values())):
+                n_used = sum(effect.variance[0] > 0 for effect in effects)
+                share_used = (1 + n_used) / (2 + len(effects))
+                for effect in effects:
+                    effect.draw(output.working, seed(), keep, share_used)
+            if output.factors:
+                output.factors.draw(output.working, self.rng, self.is_noisy)
+        self.n_kept += keep
+        train_loss = self.job.link.reported(loss / float(self.weights.sum()))
+        seconds = time.perf_counter() - began
+        self.history.append(
+            {"epoch": len(self.history) + 1, "train_loss": train_loss, "seconds": seconds}
+        )
+        self.job.progress.advance(1)
+
+    def forget_sweeps(self) -> None:
+        self.n_kept = 0
+        for output in self.outputs:
+            for effect in output.linear_effects():
+                effect.forget_sweeps()
+
+    def hold_out(self, rows: np.ndarray) -> None:
+        """Learn from all rows but these."""
+        self.weights[:] = self.job.train.importances
+        self.weights[rows] = 0
+
+    @property
+    def factors(self) -> list[Factors]:
+        return [output.factors for output in self.outputs if output.factors]
+
+    def add_factors(self, n_factors: int, prior: Prior) -> None:
+        for output in self.outputs:
+            output.factors = Factors(
+                self.design, self.parents, n_factors, prior, self.job.n_threads
+            )
+
+    def drop_factors(self) -> None:
+        for output, factors in zip(self.outputs, self.factors, strict=True):
+            output.working.residuals += factors.pair_scores
+            output.factors = None
+
+    def add_cross(self, cross: Cross, earlier: Keys | None = None) -> None:
+        columns = {column.part: column for column in self.design.one_hot}
+        keys = self.cross_keys[cross] = Keys.of(
+            [columns[part].keys.features() for part in cross], earlier
+        )
+        parents = Parents([parent_groups.constant(keys, 0.1), parent_groups.count_trend(keys)])
+        for output in self.outputs:
+            output.crosses[cross] = KeyedWeights(keys, parents, Prior())
+
+    def drop_cross(self, cross: Cross) -> None:
+        del self.cross_keys[cross]
+        for output in self.outputs:
+            output.crosses.pop(cross).remove_from(output.working)

@@ -1,0 +1,73 @@
+"""Let a chain find the crosses, and whether factors, that its rows call for."""
+
+import numpy as np
+
+from fieldwise.solvers.bayes.chain import Chain
+from fieldwise.solvers.bayes.holdout import NO_ROWS, Held
+from fieldwise.solvers.bayes.keyed import Prior
+from fieldwise.solvers.bayes.screening import Screen
+
+SWEEPS_PER_ROUND = 5
+_CROSSES_PER_ROUND = 9
+_CLEAR_Z_SCORE = 2.5
+_MOST_KEYS = 3_000_000
+_MOST_CODES = 300_000_000
+"""Rows times crosses, for each output."""
+
+
+def grow_crosses(chain: Chain, n_rounds: int) -> None:
+    """In each round add the most promising crosses, and drop those that stay idle."""
+    design = chain.design
+    screen = Screen(design.one_hot, chain.job.train.targets, chain.job.n_threads)
+    lasting = set(chain.cross_keys) if chain.n_earlier_rows else set()
+    for round_ in range(n_rounds):
+        slopes = chain.likelihood.slopes(round_ % len(chain.outputs), chain.workings, chain.weights)
+        chosen = screen.best(chain.cross_keys, *slopes, _CROSSES_PER_ROUND)
+        n_before = len(chain.cross_keys)
+        for cross in chosen:
+            if _has_room(chain):
+                chain.add_cross(cross)
+        if len(chain.cross_keys) == n_before and round_ + 1 >= len(chain.outputs):
+            return
+        chain.sweep()
+        Held.watch(chain, NO_ROWS, SWEEPS_PER_ROUND - 1)
+        drop_idle_crosses(chain, lasting)
+
+
+def _has_room(chain: Chain) -> bool:
+    n_keys = sum(keys.n_keys for keys in chain.cross_keys.values())
+    n_codes = len(chain.cross_keys) * chain.design.n_rows
+    return (
+        n_keys * len(chain.outputs) < max(_MOST_KEYS, chain.design.n_rows)
+        and n_codes * len(chain.outputs) < _MOST_CODES
+    )
+
+
+def drop_idle_crosses(chain: Chain, lasting: set[tuple[int, ...]]) -> None:
+    for cross in [cross for cross in chain.cross_keys if cross not in lasting]:
+        if all(output.crosses[cross].is_idle(chain.n_kept) for output in chain.outputs):
+            chain.drop_cross(cross)
+
+
+def try_factors(chain: Chain, held: np.ndarray, n_factors: int, n_sweeps: int) -> None:
+    """Add factors for `n_sweeps` in all, and keep them if they explain what the `held` rows' mean
+    scores without them get wrong. A test of that is far less noisy than comparing two losses."""
+    watched, link = max(1, n_sweeps // 5), chain.job.link
+    without = Held.watch(chain, held, watched)
+    chain.add_factors(n_factors, Prior())
+    pair_scores = np.zeros_like(without.scores)
+    for sweep in range(n_sweeps - watched):
+        chain.sweep()
+        if sweep >= n_sweeps - 3 * watched:
+            pair_scores += np.column_stack([own.pair_scores[held] for own in chain.factors])
+    targets = chain.job.train.targets[held]
+    expected = without.chances.reshape(len(held), -1)[:, -link.n_outputs :]
+    observed = (
+        targets[:, None] == np.arange(link.n_outputs) if link.n_outputs > 1 else targets[:, None]
+    )
+    # What the factors merely took over from other effects does not count.
+    known = np.column_stack([np.ones(len(held)), without.scores])
+    novel = pair_scores - known @ np.linalg.lstsq(known, pair_scores)[0]
+    agreement = ((observed - expected) * novel).sum(axis=1) * chain.job.train.importances[held]
+    if agreement.sum() <= _CLEAR_Z_SCORE * np.linalg.norm(agreement):
+        chain.drop_factors()

@@ -1,0 +1,157 @@
+"""The sampler's plan.
+
+With some rows held out it settles, chooses crosses and factors if the model is "auto", and watches
+those rows. Then it averages over sweeps on all rows. A classifier ends by watching a second set of
+rows, since the size of its scores drifts, and its calibration must hold for the middle.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.solvers.bayes import growth
+from fieldwise.solvers.bayes.blending import finished
+from fieldwise.solvers.bayes.chain import Chain
+from fieldwise.solvers.bayes.export import exported, new_sketch
+from fieldwise.solvers.bayes.holdout import LEAST_ROWS_TO_HOLD_OUT, NO_ROWS, Held
+from fieldwise.solvers.bayes.keyed import Prior
+from fieldwise.solvers.bayes.memory import Memory, remembered
+from fieldwise.solvers.bayes.setting_up import (
+    chosen_factors,
+    one_blas_thread,
+    reading_state,
+    recalled,
+    report,
+)
+from fieldwise.solvers.bayes.sketch import AlignedMean
+from fieldwise.solvers.bayes.uncertainty import fitted_scales, spread_of
+from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.validation import UNMEASURED, split_rows
+
+_MOST_ROUNDS = 10
+_LEAST_ROWS_FOR_A_TRIAL = 2000
+"""On fewer held-out rows a test could miss useful factors, and idle ones cost little."""
+
+
+def fit(job: Job) -> Fit:
+    return resume(job, None, NO_ROWS)
+
+
+def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+    with one_blas_thread():
+        return _sample(job, previous, origins)
+
+
+def _sample(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+    is_auto = job.model == "auto" and job.l2 is None and job.fit_linear
+    n_sweeps = job.max_iter or _default_sweeps(job)
+    job.progress.start("Sampling", n_sweeps)
+    design, memory = recalled(job, previous, origins, is_auto)
+    chain = Chain(job, design, Prior(job.l2), is_noisy=True)
+    if memory:
+        with reading_state():
+            memory.restore(chain)
+            if memory.n_factors:
+                memory.restore_factors(chain, Prior(job.l2))
+    first, second = _held_rows(chain)
+    chain.hold_out(first)
+    _settle(chain, memory, first, is_auto, n_sweeps)
+
+    # Without rows to spare, the variance of the training rows' scores has to do.
+    watched = first if len(first) else np.arange(min(design.n_rows, 5000))
+    n_watched, n_between = n_sweeps // 8, min(6, n_sweeps // 25)
+    held = Held.watch(chain, watched, n_watched) if n_watched > 1 else None
+    scales = fitted_scales(chain, held) if held else np.ones(len(chain.outputs))
+    if held and not memory:
+        growth.drop_idle_crosses(chain, set())
+    held = held if len(first) else None
+
+    chain.hold_out(NO_ROWS)
+    _run(chain, n_between)
+    n_last = n_between + n_watched if held and job.link.is_classifier else 0
+    vectors, evidence = _average(chain, n_sweeps - len(chain.history) - n_last)
+    spread = spread_of(chain, scales, chain.likelihood.variance)
+    model, state = replace(exported(chain, vectors), spread=spread), remembered(chain, evidence)
+    if held and n_last:
+        chain.hold_out(second)
+        _run(chain, n_between)
+        held = held.joined(Held.watch(chain, second, n_watched))
+    chosen = {}
+    if job.link.is_classifier:
+        model, more = finished(model, chain, held, memory, with_rates=is_auto)
+        state |= more
+        chosen = {"score scale": float(more["calibration"][0])}
+        if share := float(more.get("blend", [0])[-1]):
+            chosen["share of target rates"] = share
+    return report(
+        chain, model, held.measure(chain) if held else UNMEASURED, previous, chosen, state
+    )
+
+
+def _default_sweeps(job: Job) -> int:
+    """More rows need fewer sweeps; a classifier mixes more slowly than a regression."""
+    n_rows = len(job.train)
+    if n_rows < 2000 or not job.link.is_classifier:
+        return 200 if n_rows < 2_000_000 else 120
+    return int(np.clip(450 * (30_000 / n_rows) ** 0.3, 120, 450))
+
+
+def _held_rows(chain: Chain) -> tuple[np.ndarray, np.ndarray]:
+    """Two sets of rows to hold out in turn."""
+    job = chain.job
+    if len(job.train) < LEAST_ROWS_TO_HOLD_OUT:
+        return NO_ROWS, NO_ROWS
+    rest, first = split_rows(job.train, job.link, job.validation_fraction, chain.rng)
+    if len(rest) == 0:
+        raise ValueError(
+            f"validation_fraction={job.validation_fraction} leaves no rows to train on"
+        )
+    return first, np.sort(chain.rng.permutation(rest)[: min(len(first), len(rest) // 2)])
+
+
+def _run(chain: Chain, n_sweeps: int) -> None:
+    for _ in range(n_sweeps):
+        chain.sweep()
+
+
+def _settle(
+    chain: Chain, memory: Memory | None, held: np.ndarray, is_auto: bool, n_sweeps: int
+) -> None:
+    """Spend the first sweeps on finding the model's form and its priors."""
+    job = chain.job
+    # Rows that are few beside the earlier ones do not change the form.
+    may_grow = not memory or len(job.train) >= memory.n_rows
+    _run(chain, min(8 if is_auto else 2, n_sweeps // 12))
+    if is_auto and may_grow and isinstance(job.encoder, TableEncoder):
+        growth.grow_crosses(chain, min(_MOST_ROUNDS, n_sweeps // 7 // growth.SWEEPS_PER_ROUND))
+    has_pairs = len(chain.design.columns) + chain.design.loose.shape[1] > 1
+    if not chain.factors and (
+        job.model == "fm" or (job.model == "auto" and may_grow and has_pairs)
+    ):
+        n_factors = chosen_factors(job, chain.design)
+        if (
+            is_auto
+            and len(held) >= _LEAST_ROWS_FOR_A_TRIAL
+            and n_sweeps >= 100
+            and job.n_factors is None
+        ):
+            growth.try_factors(chain, held, n_factors, min(48, n_sweeps // 5))
+        else:
+            chain.add_factors(n_factors, Prior(job.l2))
+    _run(chain, max(0, n_sweeps // 6 - len(chain.history)))
+
+
+def _average(chain: Chain, n_sweeps: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Keep `n_sweeps`, and return each output's mean factors and the evidence for them."""
+    chain.forget_sweeps()
+    factors, asked = chain.factors, chain.job.n_factors
+    sketches = [new_sketch(chain, own.n_factors, asked or 2 * own.n_factors) for own in factors]
+    evidence = [AlignedMean() for _ in factors]
+    for sweep in range(n_sweeps):
+        chain.sweep(keep=True)
+        for own, sketch, mean in zip(factors, sketches, evidence, strict=True):
+            sketch.add(own.for_new_rows())
+            if sweep % 3 == 0:
+                mean.add(own.state.vectors, own.evidence())
+    return [sketch.mean() for sketch in sketches], [mean.evidence for mean in evidence]

@@ -1,0 +1,86 @@
+"""What the sampler and ALS share: a chain to start from, and the report at the end."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from fieldwise.kernels.memory import require_memory
+from fieldwise.model.archive import ModelFileError
+from fieldwise.model.model import Model
+from fieldwise.solvers.bayes.chain import Chain
+from fieldwise.solvers.bayes.design import Design
+from fieldwise.solvers.bayes.layout import design_for
+from fieldwise.solvers.bayes.memory import Memory, NotOneHotError
+from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.validation import Measure
+
+
+@cache
+def _libraries() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
+def one_blas_thread() -> Any:
+    """BLAS threads would spin beside ours, and could change sums with their number."""
+    return _libraries().limit(limits=1, user_api="blas")
+
+
+@contextmanager
+def reading_state() -> Iterator[None]:
+    """A state that does not fit its model can only come from a damaged file."""
+    try:
+        yield
+    except NotOneHotError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ModelFileError(f"the model's training state is damaged: {error!r}") from None
+
+
+def recalled(
+    job: Job, previous: Fit | None, origins: np.ndarray, is_rich: bool
+) -> tuple[Design, Memory | None]:
+    if previous is None:
+        return design_for(job, None, is_rich), None
+    with reading_state():
+        memory = Memory(previous, origins, job)
+        return design_for(job, memory, is_rich), memory
+
+
+def chosen_factors(job: Job, design: Design) -> int:
+    """Fewer for longer rows, where a sweep costs more and each pair of columns tells less."""
+    row_length = len(design.columns) + design.loose.nnz / design.n_rows
+    most = 32 if row_length <= 3 else 16 if row_length <= 12 else 8
+    n_factors = job.n_factors or (min(most, 8) if design.n_rows < 5000 else most)
+    n_entities = sum(column.keys.n_keys for column in design.columns) + design.loose.shape[1]
+    floats = (16 * n_entities + 2 * design.n_rows + 4 * job.encoder.n_features) * n_factors
+    purpose = f"{job.solver} with {n_factors} factors for {n_entities:,} features"
+    require_memory(
+        4 * floats * job.link.n_outputs, purpose, "Lower n_factors, or use solver='adagrad'."
+    )
+    return n_factors
+
+
+def report(
+    chain: Chain,
+    model: Model,
+    measure: Measure,
+    previous: Fit | None,
+    chosen: dict[str, Any],
+    state: dict[str, np.ndarray],
+) -> Fit:
+    """`measure` is from held-out training rows; the job's validation rows take its place."""
+    job, earlier = chain.job, previous.history if previous else []
+    if job.validation is not None:
+        scores = model.score_rows(job.validation.rows)
+        measure = Measure.of(scores, job.validation, job.link, job.eval_metric)
+    chain.history[-1] |= measure.figures
+    history = earlier + [
+        entry | {"epoch": entry["epoch"] + len(earlier)} for entry in chain.history
+    ]
+    plan = {"model": job.model, "left_out": list(job.left_out)}
+    job.progress.report(history[-1])
+    return Fit(model, job.solver, history, len(history), chosen | plan, state)

@@ -1,0 +1,66 @@
+"""The mean of many FMs as one FM.
+
+Pair weights are V Vᵀ, so the mean over draws is that of the draws' factors stacked side by side. A
+truncated SVD, repeated as draws arrive, keeps the stack to a few times the width of one draw.
+"""
+
+import numpy as np
+
+from fieldwise.kernels.threads import run_all, spans
+
+
+class Sketch:
+    def __init__(self, counts: np.ndarray, n_factors: int, rank: int, n_threads: int) -> None:
+        """`counts` says how much each vector matters."""
+        self.roots = np.sqrt(counts + 1, dtype=np.float32)[:, None]
+        self.rank, self.n_threads = rank, n_threads
+        self.stack = np.zeros((len(counts), rank + max(3 * n_factors, 32)), np.float32)
+        self.n_filled = self.n_draws = 0
+
+    def add(self, vectors: np.ndarray) -> None:
+        width = vectors.shape[1]
+        if self.n_filled + width > self.stack.shape[1]:
+            self._compress()
+        np.multiply(vectors, self.roots, out=self.stack[:, self.n_filled : self.n_filled + width])
+        self.n_filled += width
+        self.n_draws += 1
+
+    def _compress(self) -> None:
+        """Turn the stack to its principal directions, and keep the strongest."""
+        blocks = [self.stack[start:stop] for start, stop in spans(len(self.stack), 2048)]
+        filled = slice(self.n_filled)
+        grams = run_all(lambda block: block[:, filled].T @ block[:, filled], blocks, self.n_threads)
+        _, directions = np.linalg.eigh(np.sum(grams, axis=0))
+        kept = np.ascontiguousarray(directions[:, ::-1][:, : self.rank])
+        self.n_filled = kept.shape[1]
+
+        def turn(block: np.ndarray) -> None:
+            block[:, : self.n_filled] = block[:, filled] @ kept
+
+        run_all(turn, blocks, self.n_threads)
+
+    def mean(self) -> np.ndarray:
+        self._compress()
+        return self.stack[:, : self.n_filled] / self.roots / np.float32(self.n_draws**0.5)
+
+
+class AlignedMean:
+    """The mean of the factors' evidence, with each draw first turned to match the draws so far."""
+
+    def __init__(self) -> None:
+        self.n_draws = 0
+        self.vectors = self.evidence = np.zeros(1, np.float32)
+
+    def add(self, vectors: np.ndarray, evidence: np.ndarray) -> None:
+        if self.n_draws:
+            weighted = vectors * evidence[:, 0].mean(axis=1, keepdims=True)
+            # The tie-break keeps unused lanes where they are.
+            left, _, right = np.linalg.svd(
+                weighted.T @ self.vectors + 1e-6 * np.eye(vectors.shape[1])
+            )
+            turn = (left @ right).astype(np.float32)
+            vectors = vectors @ turn
+            evidence = np.stack([evidence[:, 0] @ turn**2, evidence[:, 1] @ turn], axis=1)
+        self.n_draws += 1
+        self.vectors = self.vectors + (vectors - self.vectors) / self.n_draws
+        self.evidence = self.evidence + (evidence - self.evidence) / self.n_draws
