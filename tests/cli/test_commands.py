@@ -179,3 +179,42 @@ def test_import_makes_a_model_that_predicts_as_the_other_tool(run):
     theirs = np.loadtxt(OTHER_TOOLS / "libfm-regression-als-113.out")
     assert_allclose(np.loadtxt(io.StringIO(out), skiprows=1), theirs, rtol=1e-5)
     assert "imported" in run("inspect m.fm").out
+
+
+def write_items(path, **changes):
+    items = pd.DataFrame({"item": np.unique(clicks()[0].item)})
+    items = items.assign(tags=np.resize(["a|b", "b", "c|a"], len(items)), size=items.index / 4)
+    items = items.assign(**changes)
+    items.assign(note="x").rename(columns=str.title).to_csv(path, index=False, sep=";", decimal=",")
+    return items.rename(columns={"size": "Size"})
+
+
+def test_side_tables_stay_in_the_model_and_later_ones_replace_them(run):
+    items, (table, y) = write_items("items.csv"), clicks()
+    options = "--side-table item=items.csv --lists item.tags --ignore item.note"
+    assert run(f"train clicks.csv -t click -o m.fm {options}").status == 0
+    expected = classifier(max_iter=4, lists="item.tags").fit(table, y, side_tables={"item": items})
+    changed = {"item": write_items("changed.csv", tags="c")}
+    for option, sides in [("", None), ("--side-table item=changed.csv", changed)]:
+        positive = expected.predict_proba(table, side_tables=sides)[:, 1]
+        out = run(f"predict m.fm clicks.csv {option}").out
+        assert_allclose(pd.read_csv(io.StringIO(out)).probability, positive, rtol=1e-12)
+        figures = json.loads(run(f"evaluate m.fm clicks.csv --json {option}").out)
+        assert figures["log_loss"] == pytest.approx(log_loss(y, positive))
+    run("train clicks.csv --continue-from m.fm -o next.fm --side-table item=changed.csv")
+    later = load("next.fm")
+    assert_array_equal(later.raw_score(table), later.raw_score(table, side_tables=changed))
+
+
+@pytest.mark.parametrize(
+    ("sample", "bounded"), [(ratings, [""]), (clicks, [""]), (grades, ["_high", "_low", "_mid"])]
+)
+def test_an_interval_comes_before_the_prediction(run, sample, bounded):
+    table = write(sample)
+    assert run("train rows.csv -t y -o m.fm --solver mcmc --model linear").status == 0
+    scores = pd.read_csv(io.StringIO(run("predict m.fm rows.csv --interval 0.8").out))
+    assert list(scores)[-1] == ("probability" if sample is clicks else "prediction")
+    for name, bounds in zip(
+        ["lower", "upper"], load("m.fm").predict_interval(table, 0.8), strict=True
+    ):
+        assert_allclose(scores[[name + end for end in bounded]].squeeze(), bounds, rtol=1e-6)

@@ -1,6 +1,7 @@
 """`fieldwise evaluate`."""
 
 from fieldwise.cli import options
+from fieldwise.cli.models import stored_model
 from fieldwise.cli.outputs import print_json
 from fieldwise.files.source import Files
 from fieldwise.progress import showing_progress
@@ -12,6 +13,7 @@ def evaluate(
     files: Files,
     target: options.Target = None,
     weight: options.Weight = None,
+    side_table: options.SideTables = None,
     n_jobs: options.Threads = None,
     as_json: options.AsJson = False,
     quiet: options.Quiet = False,
@@ -20,9 +22,9 @@ def evaluate(
 
     The target is the column that the model was trained on, unless you name another.
     """
+    files, sides = options.with_side_files(files, side_table)
     import numpy as np
 
-    from fieldwise import load
     from fieldwise.estimators.from_files import labelled_request
     from fieldwise.estimators.metrics import metrics
     from fieldwise.estimators.summary import aligned
@@ -30,12 +32,11 @@ def evaluate(
     from fieldwise.files.scoring import scored_batches
     from fieldwise.kernels.threads import thread_count
 
-    estimator = load(model)
-    fitted, task = estimator._fitted.model, estimator._task
+    fitted, task = stored_model(model, sides)
     with showing_progress(options.shows_bar(quiet)) as progress, files.opened() as found:
         reader = Reader(found, files, labelled_request(fitted.encoder, task, target, weight))
         batches = scored_batches(fitted, reader, progress, thread_count(n_jobs))
-        parts = [(scores, rows.y, rows.weights) for _, rows, scores in batches if len(scores)]
+        parts = [(one.scores, one.rows.y, one.rows.weights) for one in batches if len(one.scores)]
     if not parts:
         raise ValueError(f"{reader.name} has no rows")
     scores, y, weights = zip(*parts, strict=True)

@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -34,6 +35,14 @@ Target = Annotated[
 ]
 Weight = Annotated[
     str | None, typer.Option(help="The column that says how much a row counts.", metavar="COLUMN")
+]
+SideTables = Annotated[
+    list[str] | None,
+    typer.Option(
+        help="A table that describes the ids of a column. The model keeps those it is trained "
+        "with; later ones replace them. Repeat for more columns.",
+        metavar="COLUMN=FILE",
+    ),
 ]
 Threads = Annotated[int | None, typer.Option(help="Threads; by default, all cores.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -102,6 +111,25 @@ def reads_files(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def with_side_files(files: Files, pairs: list[str] | None) -> tuple[Files, dict[str, Files]]:
+    """The main files and each side table's, which share the options on how text is written."""
+    ignored, sides = list(files.ignore), {}
+    for pair in pairs or []:
+        key, _, path = pair.partition("=")
+        if not (key and path):
+            raise ValueError(f"--side-table must be like user=users.csv, not {pair!r}")
+        if key in sides:
+            raise ValueError(f"--side-table names {key!r} twice; a glob gives it several files")
+        own = [name.removeprefix(f"{key}.") for name in ignored if name.startswith(f"{key}.")]
+        ignored = [name for name in ignored if not name.startswith(f"{key}.")]
+        sides[key] = replace(files, paths=path, format=None, header=None, ignore=own)
+    return replace(files, ignore=ignored), sides
+
+
+def paths_of(*all_files: Files | None) -> list[Path]:
+    return [path for files in all_files if files for path in files.expanded()]
 
 
 def shows_bar(quiet: bool) -> bool:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from fieldwise.cli import options
+from fieldwise.cli.models import stored_model
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import STANDARD_STREAM, Files
 from fieldwise.progress import showing_progress
@@ -25,6 +26,13 @@ def predict(
         typer.Option("--keep", "-k", help="Copy this column to the output.", metavar="COLUMN"),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Write scores before the link.")] = False,
+    interval: Annotated[
+        float | None,
+        typer.Option(
+            help="Also write bounds that hold with this probability, such as 0.9.", metavar="LEVEL"
+        ),
+    ] = None,
+    side_table: options.SideTables = None,
     n_jobs: options.Threads = None,
     quiet: options.Quiet = False,
 ) -> None:
@@ -32,22 +40,28 @@ def predict(
 
     With more than two classes, each one's probability comes before the likeliest class.
     """
-    check_output(output, [model, *files.expanded()], may_be_stream=True)
+    if interval is not None and not 0 < interval < 1:
+        raise ValueError(f"--interval must be between 0 and 1, such as 0.9, not {interval:g}")
+    if interval and raw:
+        raise ValueError("--interval bounds predictions, and not the scores of --raw")
+    files, sides = options.with_side_files(files, side_table)
+    check_output(output, [model, *options.paths_of(files, *sides.values())], may_be_stream=True)
     import pyarrow as pa
 
-    from fieldwise.estimators.stored import content_of, model_and_task
     from fieldwise.files.reader import Reader, Request
     from fieldwise.files.scoring import scored_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import thread_count
 
-    with content_of(model) as content:
-        fitted, task = model_and_task(content)
-    del content  # the file's copy of the weights
+    fitted, task = stored_model(model, sides)
+    if interval and fitted.spread is None:
+        raise ValueError(f"{model} does not know how unsure it is: train it with --solver mcmc")
     kept = list(dict.fromkeys(keep or []))
 
     def table(scored: Any) -> pa.Table:
         results = _columns(task, scored.scores, raw)
+        if interval:
+            results = _bounds(task, scored, interval) | results
         if clashes := [name for name in kept if name in results]:
             raise ValueError(f"cannot keep the column {clashes[0]!r}: a result has that name")
         return pa.table({name: scored.batch.data[name] for name in kept} | results)
@@ -56,7 +70,7 @@ def predict(
     is_shown = options.shows_bar(quiet) and not (output == STANDARD_STREAM and sys.stdout.isatty())
     with showing_progress(is_shown) as progress, files.opened() as found:
         reader = Reader(found, files, Request(fitted.encoder, kept=kept))
-        batches = scored_batches(fitted, reader, progress, thread_count(n_jobs))
+        batches = scored_batches(fitted, reader, progress, thread_count(n_jobs), bool(interval))
         write_tables(output, map(table, batches))
 
 
@@ -71,3 +85,16 @@ def _columns(task: Any, scores: Any, raw: bool) -> dict[str, Any]:
     names = [f"{name}_{label}" for label in classes.tolist()]
     likeliest = pa.array(classes).take(numbers.argmax(axis=1))
     return dict(zip(names, numbers.T, strict=True)) | {"prediction": likeliest}
+
+
+def _bounds(task: Any, scored: Any, level: float) -> dict[str, Any]:
+    from fieldwise.estimators.uncertainty import interval
+
+    lower, upper = interval(task.link, scored.scores, scored.variances, level)
+    if task.link.n_outputs == 1:
+        return {"lower": lower, "upper": upper}
+    return {
+        f"{name}_{label}": bounds[:, at]
+        for at, label in enumerate(task.classes.tolist())
+        for name, bounds in [("lower", lower), ("upper", upper)]
+    }

@@ -23,6 +23,7 @@ def train(
     output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
     target: options.Target = None,
     weight: options.Weight = None,
+    side_table: options.SideTables = None,
     validation: Annotated[
         list[str] | None,
         typer.Option(
@@ -75,12 +76,13 @@ def train(
     For example: fieldwise train clicks.csv --target click --output clicks.fm
     """
     given = {name: value for name, value in locals().items() if value is not None}
+    files, sides = options.with_side_files(files, side_table)
     held_out = replace(files, paths=validation) if validation else None
-    check_output(
-        output, [*files.expanded(), *(held_out.expanded() if held_out else []), continue_from]
-    )
+    check_output(output, [*options.paths_of(files, held_out, *sides.values()), continue_from])
     from fieldwise import FMClassifier, FMRegressor, load
     from fieldwise.estimators.from_files import scanned
+    from fieldwise.estimators.settings import encoding_settings
+    from fieldwise.files.sides import loaded_sides
     from fieldwise.solvers.gradient.checkpoint import clear_checkpoints, prepare_checkpoints
 
     if checkpoint:
@@ -92,21 +94,28 @@ def train(
         for name in sorted(given.keys() & {"task", "max_iter", "checkpoint", "early_stopping"}):
             raise ValueError(f"{_flag(name)} does not apply to --continue-from, which is one pass")
         estimator = _with_options(load(continue_from), given)
-        estimator.set_params(verbose=is_shown).partial_fit(files, target, weight, eval_set)
+        side_tables = loaded_sides(sides, estimator._fitted.model.encoder) or None
+        estimator.set_params(verbose=is_shown)
+        estimator.partial_fit(files, target, weight, eval_set, side_tables=side_tables)
     else:
         # Until the target is read, a classifier stands in: it takes labels of any kind.
         kind = FMRegressor if task == "regression" else FMClassifier
         estimator = _with_options(kind(), given | {"class_weight": None})
+        side_tables = loaded_sides(sides, encoding_settings(estimator.get_params())) or None
         with ExitStack() as stack:
             with showing_progress(is_shown) as progress:
-                scan = stack.enter_context(scanned(estimator, files, target, weight, progress))
+                scan = stack.enter_context(
+                    scanned(estimator, files, target, weight, progress, None, side_tables)
+                )
             if task is None and _guessed_task(scan, quiet) == "regression":
                 estimator = _with_options(FMRegressor(), given)
             if class_weight:
                 given["class_weight"] = _class_weights(class_weight, scan.targets)
                 estimator = _with_options(estimator, given)
             estimator.set_params(verbose=is_shown)
-            estimator.fit(scan, target, weight, eval_set, checkpoint=checkpoint)
+            estimator.fit(
+                scan, target, weight, eval_set, side_tables=side_tables, checkpoint=checkpoint
+            )
     estimator.set_params(verbose=False).save(output)
     if checkpoint:
         clear_checkpoints(checkpoint)

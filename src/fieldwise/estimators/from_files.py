@@ -1,7 +1,7 @@
 """Give estimators the rows of files."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import Labelled, Reader, Request
 from fieldwise.files.scan import Scan
 from fieldwise.files.scoring import scored_batches
+from fieldwise.files.sides import own_settings
 from fieldwise.files.source import Files, as_files, is_files
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Encoder, Model
@@ -39,7 +40,13 @@ def labelled_request(encoder: Encoder | None, task: Task | None, y: Any, weights
 
 @contextmanager
 def scanned(
-    estimator: Any, X: Any, y: Any, weights: Any, progress: Progress, previous: Fit | None = None
+    estimator: Any,
+    X: Any,
+    y: Any,
+    weights: Any,
+    progress: Progress,
+    previous: Fit | None = None,
+    side_tables: Any = None,
 ) -> Iterator[Scan]:
     """The rows to train on. `X` may be a scan already: the command line looks at it first."""
     if isinstance(X, Scan):
@@ -49,9 +56,10 @@ def scanned(
     if previous:
         request = labelled_request(previous.model.encoder, estimator._task, y, weights)
     else:
+        keys = list(map(str, side_tables)) if isinstance(side_tables, Mapping) else []
         request = replace(
             labelled_request(None, None, y, weights),
-            settings=encoding_settings(parameters),
+            settings=own_settings(encoding_settings(parameters), keys),
             is_regression="loss" in parameters,
         )
     with files.opened() as found:

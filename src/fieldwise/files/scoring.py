@@ -18,16 +18,21 @@ class Scored(NamedTuple):
     rows: Labelled
     scores: np.ndarray
     """The kernels': (rows, outputs)."""
+    variances: np.ndarray | None
 
 
 def scored_batches(
-    model: Model, reader: Reader, progress: Progress, n_threads: int
+    model: Model, reader: Reader, progress: Progress, n_threads: int, with_variances: bool = False
 ) -> Iterator[Scored]:
     def scored(item: tuple[Batch, Labelled]) -> Scored:
         batch, rows = item
+        if not len(batch.data):
+            nothing = np.zeros((0, model.link.n_outputs), np.float32)
+            return Scored(batch, rows, nothing, nothing)
         try:
-            scores = np.zeros((0, model.link.n_outputs), np.float32)
-            return Scored(batch, rows, model.scores(rows.data, 1) if len(batch.data) else scores)
+            scores = model.scores(rows.data, 1)
+            variances = model.variances(rows.data, 1) if with_variances else None
+            return Scored(batch, rows, scores, variances)
         except CellError as error:
             raise batch.error(error.row, error.problem, error.column) from None
         except ScoreError as error:
