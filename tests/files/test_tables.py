@@ -187,10 +187,19 @@ def test_padded_ids_match_a_model_that_has_none_and_one_that_has_them(write):
     plain, padded = write("a,y\n" + "p,1\nq,0\n" * 9), write("y, a\n" + "1, p\n0, q\n" * 9, "b.csv")
     for path in (plain, padded):
         estimator = classifier(**SHORT).fit(path, "y")
-        assert_array_equal(
-            estimator.raw_score(padded),
-            estimator.raw_score(pd.read_csv(path).rename(columns=str.strip)),
-        )
+        expected = estimator.raw_score(pd.read_csv(path).rename(columns=str.strip))
+        assert expected[0] != expected[1]
+        assert_array_equal(estimator.raw_score(padded), expected)
+        assert_array_equal(estimator.raw_score(plain), expected)
+
+
+def test_a_row_of_totals_is_refused_in_any_of_the_files(write):
+    rows = "a,y\n" + "p,1\nq,0\n" * 20
+    paths = [write(rows), write(rows + "Summe,20\n", "b.csv")]
+    with pytest.raises(DataFileError, match=r"b\.csv, line 42, column 'y': .* row of totals"):
+        regressor(**SHORT).fit(paths, "y")
+    balanced = write(rows.replace("0", "-1") + "p,1\np,1\n")  # its last label is the sum, too
+    assert classifier(**SHORT).fit(balanced, "y").classes_.tolist() == [-1, 1]
 
 
 @pytest.mark.parametrize(

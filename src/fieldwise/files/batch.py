@@ -22,6 +22,7 @@ class Batch:
     separator: str | None = None
     """That of a CSV file, whose cells are all still text."""
     weights: np.ndarray | None = None
+    starts_file: bool = False
 
     def filter(self, kept: np.ndarray) -> "Batch":
         """Some of the rows, which can no longer say where they came from."""

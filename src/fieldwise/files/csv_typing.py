@@ -27,6 +27,8 @@ class Expected(NamedTuple):
     """Whether a cell of another kind is an error, rather than a sign that the column is text."""
     trim: bool = False
     """Whether text loses the spaces around it."""
+    padded_ids: pa.Array | None = None
+    """A model's ids, if some have spaces around them: text then takes their spelling."""
 
 
 def declared(settings: EncodingSettings) -> dict[str, Expected]:
@@ -49,7 +51,7 @@ def needed_by(part: Part) -> Expected:
     is_padded = (
         holds_byte(part.ids, b" ") and not pc.all(pc.equal(trimmed(part.ids), part.ids)).as_py()
     )
-    return Expected("text", trim=not is_padded)
+    return Expected("text", trim=not is_padded, padded_ids=part.ids if is_padded else None)
 
 
 class Typing:
@@ -61,7 +63,7 @@ class Typing:
 
     def narrow(self, batch: Batch) -> None:
         for name in batch.data.column_names:
-            kind, is_certain, _ = self.expected.get(name, self.default)
+            kind, is_certain, *_ = self.expected.get(name, self.default)
             if name not in self.types:
                 self.types[name] = ColumnType(name, spellings(self.files, kind, is_certain))
             self.types[name].narrow(batch)
@@ -88,5 +90,9 @@ class Typing:
         )
         if spelling := self.types[name].settled(marks, batch.separator):
             return converted(cells, spelling)
-        trim = self.expected.get(name, self.default).trim
+        *_, trim, ids = self.expected.get(name, self.default)
+        if ids is not None:
+            cells = cells.cast(ids.type)
+            alike = pc.index_in(trimmed(cells), trimmed(ids))
+            return pc.coalesce(ids.take(pc.coalesce(pc.index_in(cells, ids), alike)), cells)
         return trimmed(cells) if trim and holds_byte(cells, b" \t\xa0") else cells

@@ -20,6 +20,7 @@ from fieldwise.files.csv_typing import Expected, Typing, declared, needed_by
 from fieldwise.files.formats import SPARSE_FORMATS, format_of
 from fieldwise.files.reading import raw_batches
 from fieldwise.files.source import DataFile, DataFileError, Files, option
+from fieldwise.files.totals import TotalsWatch
 from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress
 
@@ -122,8 +123,12 @@ class Reader:
                 self.typing.narrow(batch)
             if isinstance(weights, np.ndarray):
                 batch = replace(batch, weights=weights[n_rows : n_rows + len(batch.data)])
+            if batch.starts_file:
+                totals = TotalsWatch(self.request.target)
             if self.request.with_targets:
-                self.targets(batch)
+                targets = self.targets(batch)
+                if batch.separator:
+                    totals.check(batch, targets)
                 self._weights(batch)
             n_rows += len(batch.data)
             yield batch

@@ -23,10 +23,10 @@ def raw_batches(
     names = None
     for file in found:
         asked = Wanted(names) if names else wanted
-        for batch in _batches(file, files, file_format, asked, n_threads):
+        for number, batch in enumerate(_batches(file, files, file_format, asked, n_threads)):
             if file_format not in SPARSE_FORMATS:
                 names = names or batch.data.column_names
-                batch = replace(batch, data=batch.data.select(names))
+                batch = replace(batch, data=batch.data.select(names), starts_file=number == 0)
             yield batch
             progress.advance(batch.n_file_bytes)
 
