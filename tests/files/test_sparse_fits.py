@@ -15,7 +15,7 @@ from support.samples import classifier, clicks, regressor
 from fieldwise import DataFileError, Files, load
 from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.id_counts import IdCounts
-from fieldwise.encoding.sparse_keys import KeyFinder, RecentKeys
+from fieldwise.encoding.sparse_keys import KeyFinder, distinct_keys
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 
 SHORT = {"max_iter": 3, "early_stopping": False}
@@ -168,7 +168,11 @@ def test_a_score_that_overflows_names_its_line(write):
 
 
 keys = st.lists(
-    st.builds(lambda field, index: field << 48 | index, st.integers(0, 2), st.integers(0, 40))
+    st.builds(
+        lambda field, index: field << 48 | index,
+        st.sampled_from([0, 1, 2, 32_766]),
+        st.integers(0, 40) | st.sampled_from([64, 128, 1 << 32, (1 << 48) - 1]),
+    )
 )
 
 
@@ -179,10 +183,10 @@ def test_the_key_finder_equals_a_dict(known, asked):
     assert found.tolist() == [positions.get(key, -1) for key in [*asked, -1]]
 
 
-@given(keys)
-def test_thinning_keeps_each_keys_first_occurrence(stream):
-    kept = RecentKeys(3).without_repeats(np.array(stream, np.int64)).tolist()
-    assert list(dict.fromkeys(kept)) == list(dict.fromkeys(stream))
+@given(st.lists(keys, max_size=4), st.sampled_from([3, 100]))
+def test_distinct_keys_equal_a_set(batches, n_entries):
+    found = distinct_keys((np.array(batch, np.int64) for batch in batches), n_entries)
+    assert found.tolist() == sorted({key for batch in batches for key in batch})
 
 
 @given(st.lists(keys, min_size=1, max_size=3))

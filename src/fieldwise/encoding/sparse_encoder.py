@@ -5,6 +5,7 @@ are left out, as the tools of those formats do.
 """
 
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -13,11 +14,10 @@ import numpy as np
 from scipy import sparse
 
 from fieldwise.encoding.gathering import gathered
-from fieldwise.encoding.id_counts import IdCounts
 from fieldwise.encoding.ids import hash_buckets
 from fieldwise.encoding.matrix_encoder import MatrixEncoder, as_matrix
 from fieldwise.encoding.roles import ROLES, EncodingSettings
-from fieldwise.encoding.sparse_keys import KeyFinder, RecentKeys
+from fieldwise.encoding.sparse_keys import KeyFinder, distinct_keys, merged_keys
 from fieldwise.encoding.sparse_rows import (
     INDEX_BITS,
     MAX_INDEX,
@@ -26,7 +26,7 @@ from fieldwise.encoding.sparse_rows import (
 )
 from fieldwise.kernels.key_index import KeyIndex, frozen
 from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.kernels.rows import NO_FIELDS, Rows, count_features
 from fieldwise.kernels.threads import run_all, spans
 
 _ALWAYS_DENSE = 1 << 12
@@ -61,20 +61,24 @@ class SparseEncoder(MatrixEncoder):
     ) -> tuple[Self, np.ndarray]:
         """An encoder that also knows the keys of `data`; see `with_keys`."""
 
-        def count(chunks: list[Rows]) -> tuple[np.ndarray, np.ndarray]:
-            counts, recent = IdCounts(), RecentKeys(sum(len(chunk.features) for chunk in chunks))
-            for chunk in chunks:
-                keys = self.own_keys(chunk.features, data.has_fields)
-                counts.add(keys if settings.min_frequency else recent.without_repeats(keys))
-            order = np.argsort(keys := counts.index.keys())
-            return keys[order], counts.counts[order]
+        def own_keys(chunks: list[Rows]) -> Iterator[np.ndarray]:
+            return (self.own_keys(chunk.features, data.has_fields) for chunk in chunks)
 
-        shares = run_all(count, [data.chunks[first::threads] for first in range(threads)], threads)
-        keys = np.sort(np.concatenate([own for own, _ in shares]))
-        keys = keys[np.diff(keys, prepend=-2) > 0]
-        counts = np.zeros(len(keys), np.int64)
-        for own, own_counts in shares:
-            counts[np.searchsorted(keys, own)] += own_counts
+        def distinct(chunks: list[Rows]) -> np.ndarray:
+            return distinct_keys(own_keys(chunks), sum(len(chunk.features) for chunk in chunks))
+
+        def count(chunks: list[Rows]) -> np.ndarray:
+            counts = np.zeros(len(keys) + 1, np.int64)  # the first is for keys without a feature
+            for batch in own_keys(chunks):
+                count_features(frozen(finder.find(batch) + 1), counts)
+            return counts[1:]
+
+        shares = [data.chunks[first::threads] for first in range(threads)]
+        keys = merged_keys(run_all(distinct, shares, threads))
+        counts = np.ones(len(keys), np.int64)
+        if settings.min_frequency:
+            finder = KeyFinder(keys)
+            counts = np.sum(run_all(count, shares, threads), axis=0)
         scales = np.full(len(keys), 0.0 if data.has_values else 1.0)
         encoder, origins = self.with_keys(keys, counts, scales, settings, fields)
         return encoder.scaled_by(data, centre) if data.has_values else encoder, origins
@@ -111,7 +115,7 @@ class SparseEncoder(MatrixEncoder):
         keys, scales = keys[frequent], scales[frequent]
         if self.n_features:
             encoder = self
-            merged = np.union1d(self.keys, self._placeable(keys[self._index.find(keys) < 0]))
+            merged = merged_keys([self.keys, self._placeable(keys[self._index.find(keys) < 0])])
         else:
             merged = np.sort(keys) if self.has_fields else _without_gaps(keys, fields)
             encoder = replace(self, field_names=self._first_field_names(merged, fields))

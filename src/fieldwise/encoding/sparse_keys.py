@@ -1,81 +1,118 @@
-"""Look the keys of libsvm and libffm entries up at a third of a hash table's cost.
+"""Look the keys of libsvm and libffm entries up at a fraction of a hash table's cost.
 
 Files mostly number their indices densely. A table addressed by the index itself then has no
-collisions, and so no mispredicted branches; only keys that do collide go on to a hash table.
+collisions, and a slot need only hold the field to prove a match, so far more of it stays in the
+cache. Keys that collide, or whose index lies past the table, take a slower way.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.sparse_rows import INDEX_BITS
+from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.key_index import KeyIndex, frozen, number_of
+from fieldwise.kernels.key_index import KeyIndex, frozen
 from fieldwise.kernels.rows import unsigned
+from fieldwise.kernels.vectors import prefetch
 
-_MOST_RECENT = 1 << 21
+_MOST_SLOTS_PER_KEY = 32
+_MOST_MARKS = 1 << 24
+_SAMPLE = 1 << 16
+_LOOK_AHEAD = 64
 
 
 class KeyFinder:
-    """Finds positions in some distinct keys."""
+    """Finds positions in some distinct keys. A slot is `tag << bits | position`."""
 
     def __init__(self, keys: np.ndarray) -> None:
-        self._keys = frozen(np.append(keys, -1))  # where free slots point
-        self._positions = np.full(2 << len(keys).bit_length(), len(keys), np.int32)
+        last = min(int((keys & MAX_INDEX).max(initial=0)), _MOST_SLOTS_PER_KEY * len(keys))
+        self._slots = np.zeros(1 << max(last, 2 * len(keys)).bit_length(), np.uint32)
+        self._stride, self._bits = _field_stride(keys), len(keys).bit_length()
         is_displaced = np.empty(len(keys), bool)
-        _place(self._keys, self._positions, is_displaced)
+        _place(self._slots, self._stride, self._bits, frozen(keys), is_displaced)
         self._displaced = np.append(np.flatnonzero(is_displaced), -1)
-        self._slots = KeyIndex(keys[is_displaced]).slots
+        self._index = KeyIndex(keys[is_displaced])
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The int32 position of each key, or -1."""
         found = np.empty(len(keys), np.int32)
-        _find(self._keys, self._positions, self._slots, self._displaced, frozen(keys), found)
+        _find(self._slots, self._stride, self._bits, frozen(keys), found)
+        if self._index.n_keys:
+            missed = np.flatnonzero(found < 0)
+            found[missed] = self._displaced[self._index.find(keys[missed])]
         return found
 
 
-class RecentKeys:
-    """Thins a stream of keys out, down to little more than the distinct ones."""
-
-    def __init__(self, n_entries: int) -> None:
-        self._recent = np.full(min(2 << n_entries.bit_length(), _MOST_RECENT), -1, np.int64)
-
-    def without_repeats(self, keys: np.ndarray) -> np.ndarray:
+def distinct_keys(batches: Iterable[np.ndarray], n_entries: int) -> np.ndarray:
+    """In ascending order. Marks on the keys already seen thin them out before the sort."""
+    marks = np.zeros(min(2 << n_entries.bit_length(), _MOST_MARKS), np.uint16)
+    found, n_waiting, stride = [np.zeros(0, np.int64)], 0, None
+    for keys in filter(len, batches):
+        stride = _field_stride(keys[:_SAMPLE]) if stride is None else stride
         kept = np.empty(len(keys), np.int64)
-        return kept[: _drop_recent(self._recent, frozen(keys), kept)]
+        found.append(kept[: _drop_marked(marks, stride, frozen(keys), kept)].copy())
+        n_waiting += len(found[-1])
+        if n_waiting > len(marks) // 4 + len(found[0]):
+            found, n_waiting = [merged_keys(found)], 0
+    return merged_keys(found)
+
+
+def merged_keys(parts: list[np.ndarray]) -> np.ndarray:
+    """`np.unique`, which is far slower."""
+    keys = np.concatenate(parts)
+    keys.sort()
+    return keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]]
+
+
+def _field_stride(keys: np.ndarray) -> int:
+    """Fields start far apart in a table if the file numbers the indices of each from 0."""
+    is_shared = len(merged_keys([keys & MAX_INDEX])) < 0.9 * len(merged_keys([keys]))
+    return 0x9E3779B1 if is_shared else 0
 
 
 @piece
-def _slot(table: Any, key: int) -> Any:
-    """Fields start far apart, for files that number the indices of each from 0."""
-    return unsigned((key + (key >> INDEX_BITS) * 0x9E3779B1) & (len(table) - 1))
+def _slot(table: Any, stride: int, key: int) -> Any:
+    return (key + (key >> INDEX_BITS) * stride) & (len(table) - 1)
+
+
+@piece
+def _tag(table: Any, key: int) -> Any:
+    """What tells the key from all others in its slot, from 1; or -1, which no slot holds."""
+    return (key >> INDEX_BITS) + 1 if key & MAX_INDEX < len(table) else -1
+
+
+@piece
+def _prefetch_later(table: Any, stride: int, keys: Any, entry: int) -> None:
+    prefetch(table, _slot(table, stride, keys[unsigned(min(entry + _LOOK_AHEAD, len(keys) - 1))]))
 
 
 @kernel
-def _place(keys: Any, positions: Any, is_displaced: Any) -> None:
-    for position in range(len(is_displaced)):
-        slot = _slot(positions, keys[position])
-        is_displaced[position] = positions[slot] != len(is_displaced)
+def _place(slots: Any, stride: int, bits: int, keys: Any, is_displaced: Any) -> None:
+    for position in range(len(keys)):
+        slot, tag = _slot(slots, stride, keys[position]), _tag(slots, keys[position])
+        is_displaced[position] = slots[slot] != 0 or not 0 < tag < 1 << (32 - bits)
         if not is_displaced[position]:
-            positions[slot] = position
+            slots[slot] = tag << bits | position
 
 
 @kernel
-def _find(known: Any, positions: Any, slots: Any, displaced: Any, keys: Any, found: Any) -> None:
+def _find(slots: Any, stride: int, bits: int, keys: Any, found: Any) -> None:
     for entry in range(len(keys)):
+        _prefetch_later(slots, stride, keys, entry)
         key = keys[entry]
-        position = np.int64(positions[_slot(positions, key)])
-        if known[unsigned(position)] != key or key < 0:
-            position = displaced[number_of(slots, key)]
-        found[entry] = position
+        held = np.int64(slots[unsigned(_slot(slots, stride, key))])
+        found[entry] = held & ((1 << bits) - 1) if held >> bits == _tag(slots, key) else -1
 
 
 @kernel
-def _drop_recent(recent: Any, keys: Any, kept: Any) -> int:
+def _drop_marked(marks: Any, stride: int, keys: Any, kept: Any) -> int:
     n_kept = 0
     for entry in range(len(keys)):
-        slot = _slot(recent, keys[entry])
-        if recent[slot] != keys[entry]:
-            recent[slot] = kept[unsigned(n_kept)] = keys[entry]
+        _prefetch_later(marks, stride, keys, entry)
+        key = keys[entry]
+        slot, tag = unsigned(_slot(marks, stride, key)), _tag(marks, key)
+        if marks[slot] != tag:
+            marks[slot], kept[unsigned(n_kept)] = max(tag, 0), key
             n_kept += 1
     return n_kept
