@@ -3,7 +3,6 @@
     pip install -r benchmarks/requirements.txt
     python -m benchmarks.files
     python -m benchmarks.files --parts compare --models fm16 --reuse-peers
-    python -m benchmarks.files --parts capped --rows 18000000
 
 The rows are the generated click log, with ids seen once pooled. Every tool gets two threads, and
 the files are in the page cache. fieldwise is timed as a whole process, from the interpreter's start
@@ -16,8 +15,10 @@ compare  From libffm text to a saved model in 5 epochs, and from that model and 
          from text, so libffm's figure for that is its parser alone: less than it would take.
 parse    From libffm text to rows, on one thread; libffm's go to its binary cache.
 capped   Peak resident memory and test loss of a streamed fit, beside those of the fit in memory.
+         Both hash the ids. The cap, for the whole process, is a tenth of the file's size.
 
-The exit status is 1 if a test loss of ours is more than 0.5% above the one that it is set against.
+The exit status is 1 if the cap is passed, or a test loss of ours is more than 0.5% above the one
+that it is set against.
 """
 
 import argparse
@@ -41,6 +42,7 @@ from benchmarks.report import print_table
 
 _EPOCHS, _THREADS = 5, 2
 _ALLOWED_LOSS_EXCESS = 0.005
+_FILE_OVER_CAP, _STREAMED_MEMORY, _CAPPED_HASH_SIZE = 10, "32MB", 8192
 _PARTS = ("compare", "parse", "capped")
 
 
@@ -48,7 +50,7 @@ class Benchmark:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.options, self.scratch = options, scratch
         self.files = ClickFiles(options.work, options.rows)
-        self.is_loss_worse = False
+        self.failures: list[str] = []
 
     def compare(self, model: str) -> None:
         case = Case(load_dataset("clicks", None, self.options.work), *MODELS[model], _THREADS)
@@ -77,15 +79,18 @@ class Benchmark:
         print(f"fieldwise {megabytes / ours:.0f} MB/s ({theirs / ours:.1f}x)")
 
     def capped(self) -> None:
-        rows = [["FM k=16", "file MB", "peak MB", "seconds", "test loss"]]
-        for name, path_of in [("libffm text", self.files.libffm), ("raw CSV", self.files.csv)]:
-            losses, train = [], path_of("train")
-            for memory in ["1TB", self.options.memory][self.options.streamed_only :]:
-                seconds, peak = _run([*self._training("fm16", train), "--memory", memory])
-                losses.append(self._test_loss(path_of("test")))
-                cells = [f"{train.stat().st_size / 1e6:.0f}", f"{peak:.0f}", f"{seconds:.1f}"]
-                rows.append([f"{name}, --memory {memory}", *cells, f"{losses[-1]:.4f}"])
-            self._check(losses[-1], losses[0])
+        files = ClickFiles(self.options.work, self.options.capped_rows)
+        train, losses = files.csv("train"), []
+        cap = train.stat().st_size / 1e6 / _FILE_OVER_CAP
+        rows = [[f"FM k=16, {_FILE_OVER_CAP * cap:.0f} MB of CSV", "peak MB", "test loss"]]
+        for memory in ["1TB", _STREAMED_MEMORY]:
+            options = ["--memory", memory, "--hash-size", _CAPPED_HASH_SIZE]
+            _, peak = _run([*self._training("fm16", train), *options])
+            losses.append(self._test_loss(files.csv("test")))
+            rows.append([f"--memory {memory}", f"{peak:.0f}", f"{losses[-1]:.4f}"])
+        self._check(losses[1], losses[0])
+        if peak > cap:
+            self.failures.append(f"The streamed fit took more than its cap of {cap:.0f} MB.")
         print()
         print_table(rows)
 
@@ -110,7 +115,8 @@ class Benchmark:
         return log_loss(self.files.test_labels(), np.loadtxt(self.scratch / "out", skiprows=1))
 
     def _check(self, loss: float, other: float) -> None:
-        self.is_loss_worse |= not loss <= other * (1 + _ALLOWED_LOSS_EXCESS)
+        if not loss <= other * (1 + _ALLOWED_LOSS_EXCESS):
+            self.failures.append(f"A test loss of {loss:.4f} is too far above {other:.4f}.")
 
     def _peer(self, name: str, case: Case) -> dict[str, float]:
         setting = best_trial(name, case).setting
@@ -148,7 +154,11 @@ def _run(arguments: list) -> tuple[float, float]:
 
     def wait() -> float:
         command = [*FIELDWISE, *map(str, arguments)]
-        process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+        # An installed package has its bytecode on disk.
+        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        process = subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=environment
+        )
         messages = process.stderr.read().decode()
         _, status, usage = os.wait4(process.pid, 0)
         if status:
@@ -182,8 +192,7 @@ def main() -> None:
     add("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     add("--models", nargs="+", choices=MODELS, default=["fm16", "ffm4"])
     add("--repeats", type=int, default=3)
-    add("--memory", default="64MB", help="for the rows of the streamed fit (default: %(default)s)")
-    add("--streamed-only", action="store_true", help="leave the fit in memory out of `capped`")
+    add("--capped-rows", type=int, default=14_000_000, help="their fit in memory takes 12 GB")
     add("--reuse-peers", action="store_true", help="take the peers' figures from their last run")
     options = parser.parse_args()
     options.work.mkdir(parents=True, exist_ok=True)
@@ -194,8 +203,7 @@ def main() -> None:
         for part in ("parse", "capped"):
             if part in options.parts:
                 getattr(benchmark, part)()
-    if benchmark.is_loss_worse:
-        sys.exit(f"A test loss of ours is more than {_ALLOWED_LOSS_EXCESS:.1%} too high.")
+    sys.exit("\n".join(benchmark.failures) or None)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from fieldwise.encoding.census import SparseCensus, TableCensus
 from fieldwise.encoding.sparse_encoder import SparseEncoder
@@ -68,6 +69,7 @@ def job(
     task = replace(task, target=scan.reader.request.target or task.target)
     found = counted(scan, task, previous.model.encoder if previous else None, parameters, progress)
     spill = _spilled(scan, task, found, parameters, progress)
+    pa.default_memory_pool().release_unused()  # training does without Arrow
     sample = spill.window(int(np.argmax(spill.sizes)))
     job = estimator._job_on(
         sample, eval_set, found.encoder, task, found.by_class, parameters, progress
