@@ -134,6 +134,28 @@ def test_a_text_column_can_be_declared_a_list(write):
     assert names.tolist() == ["genres=Action", "genres=Comedy", "genres=Drama"]
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_list_past_the_limit_is_refused_in_training_and_prediction(suffix, tmp_path):
+    def written(length):
+        tags = [["a"], ["b", "c"], list(map(str, range(length)))]
+        table = pd.DataFrame({"tags": tags if suffix == "parquet" else map("|".join, tags)})
+        getattr(table.assign(y=[0, 1, 1]), f"to_{suffix}")(tmp_path / f"rows.{suffix}")
+        return tmp_path / f"rows.{suffix}"
+
+    estimator = classifier(lists="tags", min_frequency=1, **SHORT).fit(written(10_000), "y")
+    assert len(estimator.encoded_names_) == 2 + 10_003
+    for use in (estimator.predict, lambda path: estimator.fit(path, "y")):
+        with pytest.raises(DataFileError, match=r"(line 4|row 3), column 'tags': .* 10,001 ids"):
+            use(written(10_001))
+
+
+def test_ids_past_53_bits_are_not_rounded_to_fit_another_files_floats(tmp_path):
+    pd.DataFrame({"a": [2**53 + 1, 2**53]}).to_parquet(tmp_path / "1.parquet")
+    pd.DataFrame({"a": [1.0, None]}).to_parquet(tmp_path / "2.parquet")
+    with pytest.raises(DataFileError, match="the files' columns differ in type"):
+        columns(tmp_path)
+
+
 def test_weights_and_ignored_columns_are_no_features(table, write):
     weights = np.arange(200) % 3
     expected = classifier(**SHORT).fit(table, "click", weights).raw_score(table)

@@ -1,7 +1,8 @@
 """Read files as the rows, targets and weights that a model takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fieldwise.encoding.numbers import as_numbers
+from fieldwise.encoding.parts import Categories
 from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import MAX_INDEX, SparseRows
@@ -18,6 +20,7 @@ from fieldwise.files.batch import Batch
 from fieldwise.files.columns import Wanted
 from fieldwise.files.csv_typing import Expected, Typing, declared, needed_by
 from fieldwise.files.formats import SPARSE_FORMATS, format_of
+from fieldwise.files.lists import check_list_lengths
 from fieldwise.files.reading import raw_batches
 from fieldwise.files.source import DataFile, DataFileError, Files, option
 from fieldwise.files.totals import TotalsWatch
@@ -121,6 +124,8 @@ class Reader:
         ):
             if batch.separator:
                 self.typing.narrow(batch)
+            if not self.is_sparse:
+                check_list_lengths(batch, self._feature_columns(batch), self._text_lists)
             if isinstance(weights, np.ndarray):
                 batch = replace(batch, weights=weights[n_rows : n_rows + len(batch.data)])
             if batch.starts_file:
@@ -143,17 +148,25 @@ class Reader:
         y = self.targets(batch).to_numpy(zero_copy_only=False)
         return Labelled(self._data(batch), y, self._weights(batch))
 
+    def _feature_columns(self, batch: Batch) -> list[str]:
+        if isinstance(encoder := self.request.encoder, TableEncoder):
+            return encoder.inputs.field_names
+        others = {self.request.target, self._weight, *self._ignored}
+        return [name for name in batch.data.column_names if name not in others]
+
+    @cached_property
+    def _text_lists(self) -> Collection[str]:
+        if isinstance(encoder := self.request.encoder, TableEncoder):
+            parts = encoder.inputs.parts
+            return {part.column for part in parts if isinstance(part, Categories) and part.is_list}
+        return self.request.settings.lists
+
     def _data(self, batch: Batch) -> Any:
         encoder = self.request.encoder
         if self.is_sparse:
             is_plain = encoder is not None and not isinstance(encoder, SparseEncoder)
             return SparseEncoder.over(encoder).matrix(batch.data) if is_plain else batch.data  # type: ignore[arg-type]
-        if isinstance(encoder, TableEncoder):
-            names = encoder.inputs.field_names
-        else:
-            others = {self.request.target, self._weight, *self._ignored}
-            names = [name for name in batch.data.column_names if name not in others]
-        if not names:
+        if not (names := self._feature_columns(batch)):
             raise DataFileError(f"{self.name} has no columns to learn from")
         table = pa.table({name: self.typing.column(batch, name) for name in names})
         if encoder is None or isinstance(encoder, TableEncoder):
