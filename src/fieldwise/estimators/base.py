@@ -22,9 +22,10 @@ from fieldwise.estimators.targets import as_counts, as_vector, class_weights
 from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import Request
 from fieldwise.files.scan import Scan
+from fieldwise.files.sides import loaded_sides
 from fieldwise.files.source import is_files
 from fieldwise.kernels.threads import thread_count
-from fieldwise.model.model import Encoder
+from fieldwise.model.model import Encoder, Model
 from fieldwise.progress import Progress, showing_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.checkpoint import prepare_checkpoints
@@ -132,8 +133,8 @@ class FMEstimator(FittedAttributes, BaseEstimator):
             Rows to measure each epoch on, and to stop early on. Without them, training rows are
             held out for that, and then trained on too. It may be a path, and is held in memory.
         side_tables : dict, optional
-            For a column of ids, a table with that column and what is known of each id. The model
-            keeps them, so later rows need only the ids.
+            For a column of ids, a table or file with that column and what is known of each id. The
+            model keeps them, so later rows need only the ids.
         checkpoint : path, optional
             A folder to save each epoch in. The same fit then goes on where a killed one stopped.
         """
@@ -164,7 +165,7 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         """
         previous = self._fit if self.__sklearn_is_fitted__() else None
         if previous:
-            previous = replace(previous, model=previous.model.with_side_tables(side_tables))
+            previous = replace(previous, model=self._model_with(side_tables))
         with showing_progress(self.verbose) as progress:
             job, task, origins = self._job(
                 X, y, sample_weight, eval_set, side_tables, progress, True, classes, previous
@@ -193,10 +194,14 @@ class FMEstimator(FittedAttributes, BaseEstimator):
             parameters["solver"] = streaming.gradient_solver(parameters, "to keep checkpoints")
         if previous:
             parameters |= _continued_parameters(parameters, previous)
+        else:
+            side_tables = loaded_sides(side_tables, settings)
         target = y if isinstance(y, str) else None
         if is_files(X) or isinstance(X, Scan):
             previous = from_files.able_to_grow(previous)
-            with from_files.scanned(self, X, y, sample_weight, progress, previous) as scan:
+            with from_files.scanned(
+                self, X, y, sample_weight, progress, previous, side_tables
+            ) as scan:
                 eval_set = from_files.like_training_files(eval_set, scan.reader)
                 if not scan.fit_in_memory:
                     if side_tables is not None or (
@@ -313,17 +318,18 @@ class FMEstimator(FittedAttributes, BaseEstimator):
             )
         return data
 
+    def _model_with(self, side_tables: Any) -> Model:
+        model = self._fitted.model
+        return model.with_side_tables(loaded_sides(side_tables, model.encoder))
+
     def _scores(self, X: Any, side_tables: Any = None) -> np.ndarray:
-        model = self._fitted.model.with_side_tables(side_tables)
+        model = self._model_with(side_tables)
         if is_files(X):
             return from_files.file_scores(model, X, thread_count(self.n_jobs))
         return model.scores(self._prepared(X, model.encoder), thread_count(self.n_jobs))
 
     def _scores_and_variances(self, X: Any, side_tables: Any) -> tuple[np.ndarray, np.ndarray]:
-        model, n_threads = (
-            self._fitted.model.with_side_tables(side_tables),
-            thread_count(self.n_jobs),
-        )
+        model, n_threads = self._model_with(side_tables), thread_count(self.n_jobs)
         if model.spread is None:
             raise ValueError(
                 f"solver={self.solver_!r} does not know how unsure it is: fit with solver='mcmc'"
