@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors import SafetensorError
 
 from fieldwise.atomic import replacing
+from fieldwise.model.tensor_file import as_bytes, load_file, save_file
 
 FORMAT_VERSION = 1
+_LEAST_MAPPED_BYTES = 64 << 20
 
 
 class ModelFileError(ValueError):
@@ -32,21 +33,22 @@ def write_archive(path: str | os.PathLike[str], content: dict[str, Any]) -> None
     with replacing(path) as draft:
         try:
             save_file(tensors, draft, metadata)
-        except SafetensorError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
+        except OSError as error:
+            raise type(error)(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def read_archive(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_archive(path: str | os.PathLike[str], memory_map: bool | None = False) -> dict[str, Any]:
+    """`memory_map=None` maps large files, except on Windows, which could not replace them then."""
     if not Path(path).is_file():
         problem = "it is a folder" if Path(path).is_dir() else "there is no such file"
         raise FileNotFoundError(f"cannot load {path}: {problem}")
+    if memory_map is None:
+        memory_map = os.name != "nt" and Path(path).stat().st_size >= _LEAST_MAPPED_BYTES
     try:
-        with safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _check_version(path, metadata.get("fieldwise_format"))
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (SafetensorError, TypeError) as error:
+        tensors, metadata = load_file(path, memory_map)
+    except (SafetensorError, KeyError) as error:
         raise ModelFileError(f"{path} is damaged, or is not a fieldwise model: {error}") from None
+    _check_version(path, metadata.get("fieldwise_format"))
     if metadata.get("checksum") != _checksum(metadata.get("content", ""), tensors):
         raise ModelFileError(f"{path} is damaged: its content does not match its checksum")
     return _unpacked(json.loads(metadata["content"]), tensors)
@@ -66,7 +68,7 @@ def _checksum(text: str, tensors: dict[str, np.ndarray]) -> str:
     checksum = zlib.crc32(text.encode())
     for name, tensor in sorted(tensors.items()):
         checksum = zlib.crc32(f"{name}{tensor.dtype}{tensor.shape}".encode(), checksum)
-        checksum = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, checksum)
+        checksum = zlib.crc32(as_bytes(tensor), checksum)
     return f"{checksum:08x}"
 
 

@@ -1,7 +1,7 @@
 """Weights for the combinations of values that two or three columns of a table take together.
 
 A *cross* names parts of the encoder that have one feature in every row. A combination that has no
-weight adds nothing. Combinations are found by a 64-bit key made from their features.
+weight adds nothing.
 """
 
 from dataclasses import dataclass
@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.key_index import KeyIndex, mixed, number_of, prefetch_key
+from fieldwise.kernels.key_index import frozen
 from fieldwise.kernels.rows import Rows, unsigned
+from fieldwise.model.cross_index import CrossIndex
 
 MAX_ARITY = 3
-_AHEAD = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,62 +28,59 @@ class Crosses:
     """float32 (combinations, outputs)"""
 
     @cached_property
-    def _index(self) -> KeyIndex:
-        keys = np.empty(len(self.members), np.int64)
-        _write_keys(self.members, keys)
-        return KeyIndex(keys)
+    def index(self) -> CrossIndex:
+        """It holds the weights of the first output, which must not change once it is built."""
+        return CrossIndex.of(self.members, self.weights[:, 0])
 
     def add_to(self, sums: np.ndarray, rows: Rows, offsets: np.ndarray, table: np.ndarray) -> None:
         """Add each row's entries of `table`, which is shaped like `weights`.
 
         `offsets` has each part's first feature.
         """
-        features = np.zeros((len(offsets), rows.n_rows), np.int32)
-        features[-1] = -1  # what the padding picks
-        _spread_by_part(rows.starts, rows.features, offsets, features)
-        keys = np.empty(rows.n_rows + _AHEAD, np.int64)
-        _add(self.parts, features, self._index.slots, table, keys, sums)
+        features = features_by_part(rows, offsets)
+        if table is self.weights and sums.shape[1] == 1:
+            self.index.add_weights(self.parts, features, sums[:, 0])
+        else:
+            _add_rows(self.index.find(self.parts, features), frozen(table), sums)
+
+    def crosses_of(self, members: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """For each of the combinations `members`, its position in `parts`, or -1."""
+        parts = np.array([*range(len(offsets) - 1), -1], np.int32)
+        part_of = np.repeat(parts, [*np.diff(offsets), 1])
+        by_parts = CrossIndex.of(self.parts, np.zeros(len(self.parts), np.float32))
+        return by_parts.numbers_of(part_of[members])
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Crosses, (self.parts.copy(), self.members.copy(), self.weights.copy())
 
 
+def features_by_part(rows: Rows, offsets: np.ndarray) -> np.ndarray:
+    """int32 (parts + 1, rows): each row's feature in each part, then the -1 that padding picks."""
+    features = np.zeros((len(offsets), rows.n_rows), np.int32)
+    features[-1] = -1
+    _spread_by_part(rows.starts, rows.features, offsets, features)
+    return features
+
+
 @piece
-def _key(first: int, second: int, third: int) -> Any:
-    pair = np.int64(first) << 32 | second
-    return pair if third < 0 else np.int64(mixed(pair)) + third
-
-
-@kernel
-def _write_keys(members: Any, keys: Any) -> None:
-    for at in range(len(keys)):
-        keys[at] = _key(members[at, 0], members[at, 1], members[at, 2])
+def spread_row(entries: Any, start: int, stop: int, offsets: Any, features: Any) -> None:
+    """A row's features ascend, so one walk finds the part of each."""
+    part = 0
+    for entry in range(start, stop):
+        while entries[unsigned(entry)] >= offsets[unsigned(part + 1)]:
+            part += 1
+        features[unsigned(part)] = entries[unsigned(entry)]
 
 
 @kernel
 def _spread_by_part(starts: Any, entries: Any, offsets: Any, features: Any) -> None:
-    """A row's features ascend, so one walk finds the part of each."""
     for row in range(len(starts) - 1):
-        part = 0
-        for entry in range(starts[row], starts[row + 1]):
-            while entries[unsigned(entry)] >= offsets[unsigned(part + 1)]:
-                part += 1
-            features[unsigned(part), row] = entries[unsigned(entry)]
+        spread_row(entries, starts[row], starts[row + 1], offsets, features[:, row])
 
 
 @kernel
-def _add(parts: Any, features: Any, slots: Any, table: Any, keys: Any, sums: Any) -> None:
-    for cross in range(len(parts)):
-        first, second, third = (
-            features[parts[cross, 0]],
-            features[parts[cross, 1]],
-            features[parts[cross, 2]],
-        )
+def _add_rows(numbers: Any, table: Any, sums: Any) -> None:
+    for found in numbers:
         for row in range(len(sums)):
-            keys[row] = _key(first[row], second[row], third[row])
-        for row in range(len(sums)):
-            prefetch_key(slots, keys[row + _AHEAD])
-            keys[row] = number_of(slots, keys[row])
-        for row in range(len(sums)):
-            for output in range(sums.shape[1] if keys[row] >= 0 else 0):
-                sums[row, output] += table[unsigned(keys[row]), output]
+            for output in range(sums.shape[1]):
+                sums[row, output] += table[max(found[row], 0), output] * (found[row] >= 0)

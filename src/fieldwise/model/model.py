@@ -1,9 +1,9 @@
 """A whole model: from users' data to scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import run_all, spans
+from fieldwise.model.background import Background
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.public_weights import PublicWeights, public_weights
@@ -20,6 +21,7 @@ from fieldwise.model.spread import Spread
 from fieldwise.model.weights import Weights
 
 Encoder = TableEncoder | MatrixEncoder
+Derived = TypeVar("Derived")
 
 
 class ScoreError(ValueError):
@@ -42,6 +44,8 @@ class Model:
     link: Link
     crosses: Crosses | None = None
     spread: Spread | None = None
+    background: Background | None = None
+    """Of the training rows."""
 
     def score_rows(self, rows: Rows) -> np.ndarray:
         scores = score(self.weights, rows)
@@ -91,6 +95,16 @@ class Model:
             raise ScoreError(int(row))
         return scores
 
+    def derived(self, name: Any, make: Callable[["Model"], Derived]) -> Derived:
+        """What `make` builds of this model, once. It gets a twin, so that no cycle holds memory."""
+        if name not in self._derived:
+            self._derived[name] = make(replace(self))
+        return self._derived[name]
+
+    @cached_property
+    def _derived(self) -> dict[Any, Any]:
+        return {}
+
     @cached_property
     def public(self) -> PublicWeights:
         return public_weights(self.encoder, self.weights, self.link, self.crosses)
@@ -101,4 +115,4 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without the cached copies.
-        return Model, (self.encoder, self.weights, self.link, self.crosses, self.spread)
+        return Model, tuple(getattr(self, member.name) for member in fields(self))

@@ -1,12 +1,11 @@
 """A model as the content of an archive, and back, checked before any kernel sees it."""
 
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.ids import id_keys
 from fieldwise.encoding.imported_encoder import ImportedEncoder
 from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
@@ -16,13 +15,14 @@ from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.model.background import Background, slots_per_feature
 from fieldwise.model.crosses import MAX_ARITY, Crosses
 from fieldwise.model.losses import LOSSES, Link
 from fieldwise.model.model import Encoder, Model
 from fieldwise.model.spread import Spread
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
-from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
+from fieldwise.model.weights import MAX_FACTORS, Weights
 
 
 def model_content(model: Model) -> dict[str, Any]:
@@ -44,6 +44,7 @@ def model_content(model: Model) -> dict[str, Any]:
         },
         "crosses": model.crosses and _members(model.crosses),
         "spread": model.spread and _members(model.spread),
+        "background": model.background and _members(model.background),
     }
 
 
@@ -66,7 +67,10 @@ def model_from(content: dict[str, Any]) -> Model:
     weights = _weights_from(content["weights"], encoder, link.n_outputs)
     crosses = content["crosses"] and _crosses_from(content["crosses"], encoder, link.n_outputs)
     spread = content["spread"] and _spread_from(content["spread"], weights, crosses)
-    return Model(encoder, weights, link, crosses, spread)
+    model = Model(encoder, weights, link, crosses, spread)
+    if content.get("background"):
+        model = replace(model, background=_background_from(content["background"], model))
+    return model
 
 
 def require(holds: Any, subject: str) -> None:
@@ -103,7 +107,9 @@ def _table_encoder_from(content: dict[str, Any]) -> TableEncoder:
 
 
 def _is_array(array: Any, dtype: type, shape: tuple[int, ...]) -> bool:
-    return bool(array.dtype == dtype and array.shape == shape and np.isfinite(array).all())
+    if (array.dtype, array.shape) != (dtype, shape):
+        return False
+    return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
 def _side_from(content: dict[str, Any], own: TableEncoder) -> Side:
@@ -125,9 +131,27 @@ def _crosses_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> 
     require(_is_array(members, np.int32, (len(members), MAX_ARITY)), "crosses")
     require(_is_array(crosses.weights, np.float32, (len(members), n_outputs)), "crosses")
     require(isinstance(encoder, TableEncoder) and parts.max() < len(encoder.parts), "crosses")
-    require(min(parts.min(), members.min()) >= -1 and members.max() < encoder.n_features, "crosses")
-    require(min(parts[:, :2].min(), members[:, :2].min()) >= 0, "crosses")
+    require(parts.min() >= -1 and parts[:, :2].min() >= 0, "crosses")
+    require(_are_combinations(members, encoder), "crosses")
     return crosses
+
+
+def _are_combinations(members: np.ndarray, encoder: Encoder) -> bool:
+    lowest = [column.min(initial=0) for column in members.T]
+    return min(lowest[:2]) >= 0 and lowest[2] >= -1 and members.max(initial=0) < encoder.n_features
+
+
+def _background_from(content: dict[str, Any], model: Model) -> Background:
+    background, weights, subject = Background(**content), model.weights, "the background"
+    n_slots = weights.n_features * slots_per_feature(model.encoder, weights)
+    strays, n_weighted = background.strays, len(model.crosses.weights) if model.crosses else 0
+    require(0 < background.n_rows < np.inf, subject)
+    require(_is_array(background.means, np.float32, (n_slots,)), subject)
+    require(_is_array(background.terms, np.float32, (n_slots, weights.n_outputs)), subject)
+    require(_is_array(strays, np.int32, (len(strays), MAX_ARITY)), subject)
+    require(_are_combinations(strays, model.encoder), subject)
+    require(_is_array(background.counts, np.float32, (n_weighted + len(strays),)), subject)
+    return background
 
 
 def _spread_from(content: dict[str, Any], weights: Weights, crosses: Crosses | None) -> Spread:
@@ -152,7 +176,7 @@ def _is_sound(part: Part) -> Any:
         return False
     match part:
         case Vocabulary(ids=ids):
-            return isinstance(ids, pa.Array) and KeyIndex(id_keys(ids)[0]).n_keys == len(ids)
+            return isinstance(ids, pa.Array) and part._index.n_keys == len(ids)
         case Hashed(n_buckets=n_buckets):
             return type(n_buckets) is int and n_buckets > 0
         case Bins(edges=edges):
@@ -180,7 +204,8 @@ def _weights_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> 
     }
     for name, shape in shapes.items():
         require(content[name].shape == shape and content[name].dtype == np.float32, name)
-    arrays = {name: aligned_copy(content[name]) for name in shapes}
+    # No copy, so that the arrays of a mapped file stay in the map.
+    arrays = {name: np.require(content[name], requirements=["C", "A", "W"]) for name in shapes}
     weights = Weights(content["kind"], n_factors, n_fields, pairs=pairs, **arrays)
     require(weights.are_finite(), "a weight that is not finite")
     return weights

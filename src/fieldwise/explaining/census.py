@@ -1,0 +1,168 @@
+"""Sum rows up as a `Background`, and join the backgrounds of successive fits."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.explaining.splitting import Probes, add_split
+from fieldwise.kernels.compiling import kernel
+from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.rows import Rows, unsigned
+from fieldwise.model.background import NO_COMBINATIONS, Background, slots_per_feature
+from fieldwise.model.crosses import features_by_part
+from fieldwise.model.model import Model
+from fieldwise.model.terms.base import NO_FLOATS
+from fieldwise.model.terms.poly2 import split_keys
+from fieldwise.model.weights import Weights, heirs_of
+
+
+def even_sample(n_rows: int, n_wanted: int) -> np.ndarray:
+    """One row from each stretch: an even stride could fall in step with the data."""
+    if n_wanted >= n_rows:
+        return np.arange(n_rows)
+    edges = np.arange(n_wanted + 1) * n_rows // n_wanted
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+
+def slot_shape(model: Model) -> tuple[int, int]:
+    return model.weights.n_features, slots_per_feature(model.encoder, model.weights)
+
+
+def slot_fields(model: Model) -> np.ndarray:
+    n_features, per_feature = slot_shape(model)
+    if per_feature == 1:
+        return model.encoder.fields
+    return np.tile(np.arange(per_feature, dtype=np.int16), n_features)
+
+
+def slots_of(model: Model, rows: Rows) -> np.ndarray:
+    per_feature = slot_shape(model)[1]
+    return rows.features if per_feature == 1 else rows.features * per_feature + rows.fields
+
+
+def pair_matrices(weights: Weights) -> list[sparse.csr_array]:
+    """For each output, Poly2's weights in both triangles."""
+    first, second = split_keys(weights.pairs.keys())
+    places = np.concatenate([first, second]), np.concatenate([second, first])
+    shape = (weights.n_features, weights.n_features)
+    return [sparse.csr_array((np.tile(own, 2), places), shape) for own in weights.pair_weights.T]
+
+
+def background_of(model: Model, chunks: Iterable[Rows], n_rows: int) -> Background:
+    """`chunks` are `n_rows` rows or an even sample of them, with fields if the term uses them."""
+    weights, shape = model.weights, slot_shape(model)
+    selves = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    sums, terms = np.zeros(selves.size), np.zeros((selves.size * weights.n_outputs, 1))
+    counts, strays = np.zeros(len(model.crosses.weights) if model.crosses else 0), []
+    probes, n_seen = Probes.none(weights), 0
+    for rows in chunks:
+        n_seen += rows.n_rows
+        values = NO_FLOATS if rows.values is None else rows.values
+        _add_values(frozen(slots_of(model, rows)), frozen(values), sums)
+        add_split(weights, rows, selves, probes, terms, None)
+        if model.crosses:
+            strays.append(_count_combinations(model, rows, counts))
+    found = np.concatenate([NO_COMBINATIONS, *strays])
+    counts, found = _with_strays(counts, found, np.ones(len(found)))
+    return Background(
+        float(n_rows),
+        (sums / n_seen).astype(np.float32),
+        (terms / n_seen).astype(np.float32).reshape(selves.size, -1),
+        (counts * (n_rows / n_seen)).astype(np.float32),
+        found,
+    )
+
+
+@kernel
+def _add_values(places: Any, values: Any, sums: Any) -> None:
+    """Places of -1 are skipped, and no `values` stand for ones."""
+    for at in range(len(places)):
+        if places[at] >= 0:
+            sums[unsigned(places[at])] += values[at] if len(values) else 1
+
+
+def _count_combinations(model: Model, rows: Rows, counts: np.ndarray) -> np.ndarray:
+    """Add to `counts`, and return the combinations that have no place there."""
+    assert model.crosses and isinstance(model.encoder, TableEncoder)
+    features, parts = features_by_part(rows, model.encoder.offsets), model.crosses.parts
+    numbers = model.crosses.index.find(parts, features)
+    _add_values(frozen(numbers.ravel()), frozen(NO_FLOATS), counts)
+    cross, row = np.nonzero(numbers < 0)
+    return features[parts[cross], row[:, None]]
+
+
+def _with_strays(
+    counts: np.ndarray, strays: np.ndarray, stray_counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`counts` followed by the summed counts of the distinct strays, and those."""
+    if len(strays) == 0:
+        return counts, strays
+    order = np.lexsort(strays.T)
+    firsts = np.flatnonzero(np.append(True, np.diff(strays[order], axis=0).any(axis=1)))
+    return np.append(counts, np.add.reduceat(stray_counts[order], firsts)), strays[order[firsts]]
+
+
+def empty_row(model: Model) -> Background:
+    means = np.zeros(np.prod(slot_shape(model)), np.float32)
+    terms = np.zeros((len(means), model.weights.n_outputs), np.float32)
+    return Background(1.0, means, terms, NO_FLOATS, NO_COMBINATIONS)
+
+
+def joined(model: Model, added: Background, previous: Model, origins: np.ndarray) -> Background:
+    """The background of the `previous` model's rows and the `added` ones, under the new weights.
+
+    The earlier rows are gone. Their means and counts carry over exactly. What their pairs add
+    beyond the pairs of their mean row, which is little, stays as the earlier weights had it.
+    """
+    earlier, heirs = previous.background, heirs_of(origins)
+    assert earlier
+
+    def renumbered(by_slot: np.ndarray) -> np.ndarray:
+        by_feature = by_slot.reshape(len(heirs), -1)
+        grown = np.zeros((len(origins), by_feature.shape[1]), np.float32)
+        grown[heirs] = by_feature
+        return grown.reshape(-1, *by_slot.shape[1:])
+
+    beyond = renumbered(earlier.terms - _terms_of_mean_row(previous, earlier.means))
+    means = renumbered(earlier.means)
+    terms = _terms_of_mean_row(model, means) + beyond * (previous.link.scale / model.link.scale)
+    n_rows = earlier.n_rows + added.n_rows
+    share = np.float32(added.n_rows / n_rows)
+    added = replace(
+        added,
+        n_rows=n_rows,
+        means=means + share * (added.means - means),
+        terms=(terms + share * (added.terms - terms)).astype(np.float32),
+    )
+    if not (model.crosses and previous.crosses):
+        return added
+    assert isinstance(model.encoder, TableEncoder)
+    members = np.append(heirs, -1).astype(np.int32)[
+        np.concatenate([previous.crosses.members, earlier.strays])
+    ]
+    numbers, n_weighted = model.crosses.index.numbers_of(members), len(model.crosses.members)
+    counts = added.counts[:n_weighted].astype(np.float64)
+    _add_values(frozen(numbers), frozen(earlier.counts), counts)
+    lost = np.flatnonzero(numbers < 0)
+    lost = lost[model.crosses.crosses_of(members[lost], model.encoder.offsets) >= 0]
+    counts, strays = _with_strays(
+        counts,
+        np.concatenate([added.strays, members[lost]]),
+        np.concatenate([added.counts[n_weighted:], earlier.counts[lost]]),
+    )
+    return replace(added, counts=counts.astype(np.float32), strays=strays)
+
+
+def _terms_of_mean_row(model: Model, means: np.ndarray) -> np.ndarray:
+    weights = model.weights
+    if weights.term.has_pairs:  # far fewer pairs have a weight than the mean row holds
+        slopes = np.column_stack([pairs @ means for pairs in pair_matrices(weights)])
+        return means[:, None] * (weights.linear + slopes / 2)
+    slots = np.flatnonzero(means)
+    features = (slots // slot_shape(model)[1]).astype(np.int32)
+    row = Rows(np.array([0, len(slots)]), features, means[slots], slot_fields(model)[slots])
+    return background_of(replace(model, crosses=None), [row], 1).terms
