@@ -11,13 +11,16 @@ from fieldwise.estimators.tasks import Task
 from fieldwise.model.archive import ModelFileError, read_archive
 from fieldwise.model.model import Model
 from fieldwise.model.storage import model_from, require
+from fieldwise.serving.scorer import Scorer
 
 
 @contextmanager
-def content_of(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
+def content_of(
+    path: str | os.PathLike[str], memory_map: bool | None = None
+) -> Iterator[dict[str, Any]]:
     """Whatever goes wrong while the content is in use is put down to damage."""
     try:
-        yield read_archive(path)
+        yield read_archive(path, memory_map)
     except ModelFileError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError) as error:
@@ -30,3 +33,10 @@ def model_and_task(content: dict[str, Any]) -> tuple[Model, Task]:
     n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
     require(n_classes == (0 if classes is None else len(classes)), "the list of classes")
     return model, Task(model.link, classes, content.get("target"))
+
+
+def load_scorer(path: str | os.PathLike[str], *, memory_map: bool | None = None) -> Scorer:
+    """Open a model file to score one row at a time. It starts sooner than `load`."""
+    with content_of(path, memory_map) as content:
+        model, task = model_and_task(content)
+    return Scorer(model, task.classes)

@@ -1,5 +1,7 @@
 """A fitted model in a few lines of text."""
 
+from html import escape
+
 from fieldwise.encoding.tables import listed
 from fieldwise.estimators.tasks import Task
 from fieldwise.solvers.job import Fit
@@ -8,10 +10,15 @@ _MOST_COLUMNS = 100
 
 
 class Summary(str):
-    """Text that shows as itself at a prompt and in a notebook."""
+    """Text that shows as itself at a prompt, and as tables in a notebook."""
+
+    html = ""
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        return self.html
 
 
 def summarise(estimator: str, fit: Fit, task: Task) -> Summary:
@@ -43,7 +50,23 @@ def summarise(estimator: str, fit: Fit, task: Task) -> Summary:
     columns = dict(list(readings.items())[:_MOST_COLUMNS])
     if len(readings) > _MOST_COLUMNS:
         columns["..."] = f"and {len(readings) - _MOST_COLUMNS:,} more"
-    return Summary("\n".join([estimator, *aligned(facts), "Columns", *aligned(columns)]))
+    summary = Summary("\n".join([estimator, *aligned(facts), "Columns", *aligned(columns)]))
+    summary.html = (
+        # The classes keep notebooks from reading text between two `$` as a formula.
+        f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(estimator)}</b>{_table(facts)}'
+        f"<details{' open' * (len(columns) <= 12)}><summary>{len(readings):,} columns</summary>"
+        f"{_table(columns)}</details></div>"
+    )
+    return summary
+
+
+def _table(facts: dict[str, str]) -> str:
+    left = 'style="text-align: left"'
+    rows = (
+        f"<tr><th {left}>{escape(name)}</th><td {left}>{escape(text)}</td></tr>"
+        for name, text in facts.items()
+    )
+    return f"<table>{''.join(rows)}</table>"
 
 
 def aligned(facts: dict[str, str]) -> list[str]:

@@ -1,0 +1,43 @@
+"""`fieldwise export`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from fieldwise.cli import options
+from fieldwise.cli.outputs import check_output
+
+
+def export(
+    model: options.ModelPath,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    to: Annotated[
+        Literal["onnx", "fieldwise"] | None,
+        typer.Option(help="By default onnx if the output ends in .onnx.", show_default=False),
+    ] = None,
+    sparse: Annotated[
+        bool, typer.Option("--sparse", help="For ONNX: take a matrix as indices and values.")
+    ] = False,
+) -> None:
+    """Write a model for serving: as an ONNX graph, or as a model file without training state."""
+    is_onnx = to == "onnx" if to else output.suffix.lower() == ".onnx"
+    if not (to or is_onnx or output.suffix == model.suffix):
+        raise ValueError(f"the name {output.name} does not tell the format: set --to")
+    if sparse and not is_onnx:
+        raise ValueError("--sparse is for ONNX")
+    check_output(output, [model])
+    from fieldwise.estimators.stored import content_of, model_and_task
+    from fieldwise.model.archive import write_archive
+
+    with content_of(model) as content:
+        fitted, task = model_and_task(content)
+        content["fit"]["state"] = {}
+    if not is_onnx:
+        write_archive(output, content)
+        return
+    try:
+        from fieldwise.exporting.export import write_onnx
+    except ModuleNotFoundError as error:
+        raise ValueError(error.msg) from None
+    write_onnx(fitted, task.classes, output, sparse)

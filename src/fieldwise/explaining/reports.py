@@ -1,0 +1,178 @@
+"""Explanations as plain arrays and names, for the estimators, the plots and the command line."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fieldwise.encoding.gathering import gathered
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.tables import listed
+from fieldwise.explaining.census import even_sample
+from fieldwise.explaining.feature_pairs import feature_pairs
+from fieldwise.explaining.pairs import pair_grouping, pair_parts
+from fieldwise.explaining.players import default_grouping, players_of
+from fieldwise.explaining.shapley import Explainer, chosen_background, encoded_chunks
+from fieldwise.kernels.rows import Rows
+from fieldwise.model.model import Model
+
+BASELINE, FIELD = "(baseline)", "(field)"
+_MOST_SQUARED_ROWS, _MOST_PAIRS = 10_000, 20_000_000
+"""Bounds on the sample of rows whose pairs are looked at."""
+
+
+class Output(NamedTuple):
+    """Which of a model's scores to explain."""
+
+    position: int
+    sign: int = 1
+    """-1 for the first of two classes, whose log odds are the raw score negated."""
+
+
+def output_of(classes: np.ndarray | None, label: Any) -> Output | None:
+    """None if the model has several scores and no label is given."""
+    if label is None:
+        return Output(0) if classes is None or len(classes) == 2 else None
+    if classes is None:
+        raise ValueError("label chooses a class, and this model is a regression")
+    labels = classes.tolist()
+    matches = [at for at, own in enumerate(labels) if own == label or str(own) == str(label)]
+    if not matches:
+        raise ValueError(f"label must be one of {listed(labels)}, not {label!r}")
+    return Output(matches[0]) if len(labels) > 2 else Output(0, 2 * matches[0] - 1)
+
+
+def explainer_of(model: Model, background: Any | None, by: str | None) -> Explainer:
+    """`background` is prepared rows. The explainer of the training rows is made once."""
+    grouping = by or default_grouping(model)
+
+    def make(model: Model) -> Explainer:
+        players = players_of(model, grouping)
+        return Explainer.of(model, chosen_background(model, background), players)
+
+    return model.derived(("explainer", grouping), make) if background is None else make(model)
+
+
+def columns_of(explainer: Explainer, values: np.ndarray, output: Output) -> dict[str, np.ndarray]:
+    """A column for each player, then the baseline."""
+    if BASELINE in explainer.players.names:
+        raise ValueError(f"a column named {BASELINE!r} would hide the baseline: rename it")
+    own = values[:, output.position] if output.sign > 0 else -values[:, output.position]
+    baseline = np.full(values.shape[2], output.sign * explainer.baseline[output.position])
+    return dict(zip(explainer.players.names, own, strict=True)) | {BASELINE: baseline}
+
+
+class Importances:
+    """The mean size of each player's Shapley values, over the rows added so far."""
+
+    def __init__(self, explainer: Explainer, output: Output | None) -> None:
+        self.explainer, self.output = explainer, output
+        self.sums, self.n_rows = np.zeros(len(explainer.players.names)), 0
+
+    def add(self, prepared: Any) -> None:
+        for rows in encoded_chunks(self.explainer.model, prepared, self.explainer.chunk_rows):
+            sizes = np.abs(self.explainer.of_rows(rows)).sum(axis=2)
+            self.sums += _chosen(sizes, self.output)
+            self.n_rows += rows.n_rows
+
+    def columns(self) -> dict[str, Any]:
+        order, names = np.argsort(-self.sums, kind="stable"), self.explainer.players.names
+        _require_rows(self.n_rows)
+        return {"field": [names[at] for at in order], "importance": self.sums[order] / self.n_rows}
+
+
+def _require_rows(n_rows: int) -> None:
+    if n_rows == 0:
+        raise ValueError("the table is empty: it has no rows")
+
+
+def _chosen(sizes: np.ndarray, output: Output | None) -> np.ndarray:
+    """From the second axis: one output's, or the mean of all."""
+    return sizes.mean(axis=1) if output is None else sizes[:, output.position]
+
+
+def _sampled(model: Model, prepared: Any, n_wanted: int) -> Rows:
+    n_rows = prepared.shape[0]
+    _require_rows(n_rows)
+    chosen, taken, first = even_sample(n_rows, n_wanted), [], 0
+    for rows in encoded_chunks(model, prepared):
+        start, stop = np.searchsorted(chosen, [first, first + rows.n_rows])
+        if start < stop:
+            taken.append(rows.take(chosen[start:stop] - first))
+        first += rows.n_rows
+    return gathered(taken, len(chosen))
+
+
+def interaction_strengths(
+    model: Model, prepared: Any, background: Any | None, output: Output | None
+) -> tuple[list[str], np.ndarray]:
+    """The mean size of each pair of players' part."""
+    players = players_of(model, pair_grouping(model))
+    n_wanted = int(np.clip(_MOST_PAIRS // len(players.names) ** 2, 100, _MOST_SQUARED_ROWS))
+    rows = _sampled(model, prepared, n_wanted)
+    chunks = pair_parts(model, chosen_background(model, background), players, rows)
+    sums = np.zeros((len(players.names),) * 2)
+    for parts in chunks:
+        sums += _chosen(np.abs(parts), output).sum(axis=0)
+    return players.names, sums / rows.n_rows
+
+
+def square(names: list[str], strengths: np.ndarray) -> dict[str, Any]:
+    if FIELD in names:
+        raise ValueError(f"a column named {FIELD!r} would hide the names of the rows: rename it")
+    return {FIELD: names} | dict(zip(names, strengths, strict=True))
+
+
+def row_pairs(model: Model, row: Rows, background: Any | None, output: Output) -> dict[str, Any]:
+    """The parts of one row's score, largest first: of pairs, and what is left to each player."""
+    explainer = explainer_of(model, background, pair_grouping(model))
+    names = explainer.players.names
+    [parts] = pair_parts(model, explainer.background, explainer.players, row)
+    own = parts[0, output.position]
+    np.fill_diagonal(own, explainer.of_rows(row)[:, output.position, 0] - own.sum(axis=1) / 2)
+    first, second = np.nonzero(np.triu(own != 0) | np.eye(len(names), dtype=bool))
+    order = np.argsort(-np.abs(own[first, second]), kind="stable")
+    pairs = list(zip(first[order].tolist(), second[order].tolist(), strict=True))
+    values = np.append(own[first, second][order], explainer.baseline[output.position])
+    return {
+        "first": [*(names[i] for i, _ in pairs), BASELINE],
+        "second": [*(None if i == j else names[j] for i, j in pairs), None],
+        "value": output.sign * values,
+    }
+
+
+def strongest_pairs(
+    model: Model,
+    classes: np.ndarray | None,
+    prepared: Any,
+    n: int,
+    min_rows: int,
+    output: Output | None,
+) -> dict[str, Any]:
+    if n < 1:
+        raise ValueError(f"n must be at least 1, not {n!r}")
+    _require_rows(prepared.shape[0])
+    few = next(encoded_chunks(model, prepared, 1000))
+    pairs_per_row = 1 + np.mean(np.diff(few.starts) ** 2.0)
+    rows = _sampled(model, prepared, max(10, int(_MOST_PAIRS / pairs_per_row)))
+    pairs = feature_pairs(model, rows, min_rows)
+    effects = pairs.effects if output is None else output.sign * pairs.effects[:, [output.position]]
+    order = np.argsort(-np.abs(effects).ravel(), kind="stable")[:n]
+    chosen, outputs = np.divmod(order, effects.shape[1])
+    names = _feature_names(model, np.concatenate([pairs.first[chosen], pairs.second[chosen]]))
+    columns: dict[str, Any] = {
+        "pair": [f"{names[at]} × {names[len(chosen) + at]}" for at in range(len(chosen))]
+    }
+    if output is None and classes is not None:
+        columns["class"] = classes[outputs]
+    return columns | {"effect": effects[chosen, outputs], "rows": pairs.n_rows[chosen]}
+
+
+def _feature_names(model: Model, features: np.ndarray) -> list[str]:
+    encoder = model.encoder
+    if not isinstance(encoder, TableEncoder):
+        return model.encoded_names[features].tolist()
+    names, parts = np.empty(len(features), object), encoder.offsets.searchsorted(features, "right")
+    for part in np.unique(parts - 1):  # one at a time, since all names may take gigabytes
+        own, places = encoder.parts[part].names(), np.flatnonzero(parts - 1 == part)
+        names[places] = [own[code] for code in features[places] - encoder.offsets[part]]
+    return names.tolist()
