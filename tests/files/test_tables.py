@@ -10,6 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.metrics import log_loss
 from support.mutations import mutations
 from support.samples import classifier, clicks, regressor
 
@@ -126,6 +127,18 @@ def test_a_headerless_file_trains_and_its_test_file_needs_no_label(table, model,
         estimator.fit(path, "click")
     with pytest.raises(DataFileError, match="no column 'column0'"):
         estimator.fit(write(csv(rows)), "column0")
+
+
+def test_a_headerless_file_keeps_its_columns_when_the_label_is_read_too(table, write):
+    path = write(csv(table[["click", "item", "price"]], header=False))
+    estimator = classifier(max_iter=1).fit(path, "column0", eval_set=path)
+    loss = log_loss(table.click, estimator.predict_proba(path))
+    assert estimator.history_[0]["validation_loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_parquet_may_be_compressed_outside_or_only_by_name(table, model, write):
+    for content in (gzip.compress(table.to_parquet()), table.to_parquet(compression="gzip")):
+        assert_as_in_memory(write(content, "rows.parquet.gz"), table, model)
 
 
 def test_a_text_column_can_be_declared_a_list(write):

@@ -13,6 +13,8 @@ class Wanted(NamedTuple):
 
     names: Sequence[str]
     with_others: bool = False
+    are_in_order: bool = False
+    """Whether a file without a header, and with just as many columns, holds them in this order."""
 
 
 def folded(name: str) -> str:

@@ -143,7 +143,7 @@ def _header(
     if has_header:
         return end, [cell.strip() for cell in cells]
     n_columns = len(rows[0][1])
-    if not wanted.with_others and len(wanted.names) == n_columns:
+    if wanted.are_in_order and len(wanted.names) == n_columns:
         return 0, list(wanted.names)  # such as a test file, which lacks the label's column
     return 0, [f"column{position}" for position in range(n_columns)]
 

@@ -4,7 +4,7 @@ import codecs
 import re
 
 from fieldwise.files.source import DataFile, DataFileError, Files, option
-from fieldwise.files.streams import head_of, plain_suffix
+from fieldwise.files.streams import PARQUET_MARK, head_of, plain_suffix
 
 SPARSE_FORMATS = ("libsvm", "libffm")
 
@@ -32,7 +32,7 @@ def format_of(found: list[DataFile], files: Files) -> str:
 def _guessed(file: DataFile, encoding: str) -> str | None:
     head = head_of(file, _HEAD_BYTES, encoding).removeprefix(codecs.BOM_UTF8)
     suffix = plain_suffix(file.path)
-    if head.startswith(b"PAR1") or suffix == ".parquet":
+    if head.startswith(PARQUET_MARK) or suffix == ".parquet":
         return "parquet"
     for magic, kind in _FOREIGN.items():
         if head.startswith(magic):

@@ -1,8 +1,12 @@
 """Read a Parquet file in batches."""
 
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,6 +14,7 @@ import pyarrow.parquet as pq
 from fieldwise.files.batch import Batch
 from fieldwise.files.columns import Wanted, matched
 from fieldwise.files.source import DataFile, DataFileError, Files
+from fieldwise.files.streams import is_compressed, opened
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _CELL_BYTES = 16
@@ -19,7 +24,10 @@ _CELL_BYTES = 16
 def parquet_batches(file: DataFile, files: Files, wanted: Wanted) -> Iterator[Batch]:
     try:
         # Buffered, or a whole row group would be read at once.
-        with pq.ParquetFile(file.path, buffer_size=1 << 16, pre_buffer=False) as reader:
+        with (
+            _seekable(file) as source,
+            pq.ParquetFile(source, buffer_size=1 << 16, pre_buffer=False) as reader,
+        ):
             schema, n_rows = reader.schema_arrow, reader.metadata.num_rows
             header = ["" if _PANDAS_INDEX.fullmatch(name) else name for name in schema.names]
             positions = matched(header, wanted, file.name)
@@ -34,6 +42,18 @@ def parquet_batches(file: DataFile, files: Files, wanted: Wanted) -> Iterator[Ba
                 first_row += len(table)
     except (pa.ArrowException, OSError) as error:
         raise DataFileError(f"cannot read {file.name} as Parquet: {error}") from None
+
+
+@contextmanager
+def _seekable(file: DataFile) -> Iterator[Any]:
+    """The path, or a decompressed copy: Parquet is read from its end."""
+    if not is_compressed(file.path):
+        yield file.path
+        return
+    with tempfile.TemporaryFile(prefix="fieldwise-") as copy:
+        with opened(file) as stream:
+            shutil.copyfileobj(stream.content, copy, 1 << 20)
+        yield copy
 
 
 def _place(name: str, first_row: int, row: int) -> str:

@@ -112,7 +112,9 @@ class Reader:
         request = self.request
         names = [*filter(None, [request.target, self._weight]), *request.kept]
         if isinstance(request.encoder, TableEncoder):
-            return Wanted(list(dict.fromkeys([*request.encoder.inputs.field_names, *names])))
+            features = request.encoder.inputs.field_names
+            wanted = list(dict.fromkeys([*features, *names]))
+            return Wanted(wanted, are_in_order=wanted == features)
         roles = [name for role in ROLES for name in getattr(request.settings, role)]
         return Wanted([*names, *roles, *self._ignored], with_others=True)
 

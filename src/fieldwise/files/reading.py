@@ -22,7 +22,11 @@ def raw_batches(
     progress.start("Reading", sum(file.path.stat().st_size for file in found), unit="B")
     names = None
     for file in found:
-        asked = Wanted(names) if names else wanted
+        asked = (
+            wanted._replace(names=names, with_others=False)
+            if names and wanted.with_others
+            else wanted
+        )
         for number, batch in enumerate(_batches(file, files, file_format, asked, n_threads)):
             if file_format not in SPARSE_FORMATS:
                 names = names or batch.data.column_names

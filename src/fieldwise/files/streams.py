@@ -12,11 +12,20 @@ import pyarrow as pa
 from fieldwise.files.source import DataFile, DataFileError
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4", ".xz": None}
+PARQUET_MARK = b"PAR1"
 
 
 def plain_suffix(path: Path) -> str:
     """The suffix before that of any compression."""
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).suffix.lower()
+
+
+def is_compressed(path: Path) -> bool:
+    """A name such as a.parquet.gz often means Parquet's own compression, within the file."""
+    if path.suffix.lower() not in COMPRESSIONS:
+        return False
+    with path.open("rb") as file:
+        return file.read(4) != PARQUET_MARK
 
 
 class Stream(NamedTuple):
@@ -28,8 +37,8 @@ class Stream(NamedTuple):
 @contextmanager
 def opened(file: DataFile, encoding: str = "utf-8") -> Iterator[Stream]:
     """The content is UTF-8 if the file's is in `encoding`."""
-    suffix = file.path.suffix.lower()
     try:
+        suffix = file.path.suffix.lower() if is_compressed(file.path) else ""
         raw = pa.OSFile(str(file.path))
         source = lzma.LZMAFile(raw) if suffix == ".xz" else raw  # noqa: SIM115
         content = pa.input_stream(source, compression=COMPRESSIONS.get(suffix))
