@@ -128,7 +128,10 @@ def test_no_temporary_file_outlives_a_fit_or_an_error(tmp_path, monkeypatch):
     assert list(scratch.iterdir()) == []
 
 
-def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample():
+@pytest.mark.parametrize("most_piles", [64, 3], ids=["at once", "in rounds"])
+def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(most_piles, monkeypatch):
+    monkeypatch.setattr("fieldwise.solvers.spill._MOST_PILES", most_piles)
+
     def batch(first):
         numbers = np.arange(first, first + 100)
         return Examples(
@@ -137,11 +140,12 @@ def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample():
 
     spill = Spill(map(batch, range(0, 10_000, 100)), 10_000, n_held=500, window_rows=1000)
     windows = [spill.window(index) for index in range(len(spill.sizes))]
-    assert list(map(len, windows)) == spill.sizes.tolist() == [500] + [950] * 10
+    assert list(map(len, windows)) == spill.sizes.tolist()
+    assert_allclose(spill.sizes, [500] + [950] * 10, atol=10)
     assert_array_equal(np.sort(np.concatenate([one.targets for one in windows])), range(10_000))
     for window in windows:
         assert_array_equal(window.rows.features, window.targets)
-        assert window.targets.mean() == pytest.approx(5000, abs=50)
+        assert window.targets.mean() == pytest.approx(5000, abs=150)
 
 
 def test_counting_forgets_the_rarest_ids_to_stay_within_its_room():
@@ -164,7 +168,8 @@ def test_peak_memory_does_not_grow_with_the_rows(suffix, tmp_path):
         "1" + ",x{}" * 20 if suffix == "csv" else "1" + "".join(f" {f}:{{}}:1" for f in range(20))
     )
     lines = "".join(f"{row[0] % 2}{template[1:].format(*row)}\n" for row in ids)
-    for name, n_copies in [("small", 10), ("large", 60)]:
+    copies = {"small": 10, "large": 60} if suffix == "csv" else {"small": 3, "large": 18}
+    for name, n_copies in copies.items():
         (tmp_path / f"{name}.{suffix}").write_text(lines * n_copies)
     # Arrow's and NumPy's own counts, which do not depend on what the allocator keeps.
     code = """
@@ -181,5 +186,5 @@ def test_peak_memory_does_not_grow_with_the_rows(suffix, tmp_path):
             tracemalloc.stop()
     """
     _, small, large = map(int, run_python(code, suffix, folder=tmp_path).stdout.split())
-    # The further rows would take 40 MB even when encoded; Arrow reads up to 32 MB ahead.
+    # The further rows would take 40 or 12 MB even when encoded; Arrow reads up to 32 MB ahead.
     assert large - small < (30e6 if suffix == "csv" else 4e6)

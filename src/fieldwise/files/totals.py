@@ -31,4 +31,4 @@ class TotalsWatch:
     def _add(self, numbers: np.ndarray) -> None:
         self._sum += numbers.sum()
         self._largest = np.abs(numbers).max(initial=self._largest)
-        self._n_terms += np.count_nonzero(numbers)
+        self._n_terms += int(np.count_nonzero(numbers))
