@@ -1,0 +1,63 @@
+"""Top-N lists from a classifier or a regressor."""
+
+from typing import Any
+
+from fieldwise.estimators.fitted import FittedAttributes
+from fieldwise.estimators.frames import frame_like
+from fieldwise.estimators.tasks import Task
+from fieldwise.files.sides import loaded_sides
+from fieldwise.files.whole_tables import loaded
+from fieldwise.kernels.threads import thread_count
+from fieldwise.ranking.columns import (
+    table_of,
+)
+from fieldwise.ranking.predicted import top_columns
+
+
+class TopN(FittedAttributes):
+    _task: Task
+    n_jobs: int | None
+
+    def recommend(
+        self,
+        users: Any,
+        n: int = 10,
+        candidates: Any = None,
+        *,
+        exclude: Any = None,
+        context: Any = None,
+        label: Any = None,
+        side_tables: Any = None,
+    ) -> Any:
+        """For each row of `users`, the `n` rows of `candidates` with the highest prediction.
+
+        The result has the columns of both tables, then `score`: the expected value, or a class's
+        probability. The two tables are never joined.
+
+        Parameters
+        ----------
+        users, candidates : table or files
+            Each of the model's columns is in one of them, or in `context`. Others are copied.
+        exclude : table or files, optional
+            Pairs to leave out, such as the training rows. They are matched by the first column of
+            `users` and the first of `candidates`.
+        context : dict, optional
+            Columns that have one value for all users.
+        label : optional
+            The class to rank by. With two classes, the default is the positive one.
+        side_tables : dict, optional
+            They replace the model's for this call.
+        """
+        if isinstance(users, list) and users and isinstance(users[0], str):
+            raise TypeError("users must be a table that names its columns, such as {'user': ids}")
+        model = self._fitted.model
+        model = model.with_side_tables(loaded_sides(side_tables, model.encoder))
+        asking, offered = (
+            table_of(loaded(users), "users"),
+            table_of(loaded(candidates), "candidates"),
+        )
+        classes, n_threads = self._task.classes, thread_count(self.n_jobs)
+        columns = top_columns(
+            model, classes, asking, offered, n, exclude, context, label, n_threads
+        )
+        return frame_like(users, columns)

@@ -1,0 +1,33 @@
+"""Read a table into memory, for work that needs all of its rows at once."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.files.reader import Reader, Request
+from fieldwise.files.scan import Scan
+from fieldwise.files.source import DataFileError, Files, as_files, is_files
+from fieldwise.progress import Progress
+
+
+def is_path(data: Any) -> bool:
+    """Whether `data` names files in a place where a string would be an id."""
+    return isinstance(data, Files | os.PathLike)
+
+
+def loaded(data: Any, ids: Sequence[str] = (), settings: EncodingSettings | None = None) -> Any:
+    """`data`, or the table in the files that it names, which must have the columns `ids`."""
+    if not is_files(data):
+        return data
+    files, settings = as_files(data), settings or EncodingSettings()
+    if files.header is None:  # such tables go by their columns' names, even if all cells are text
+        files = replace(files, header=True)
+    request = Request(settings=replace(settings, categorical=(*settings.categorical, *ids)))
+    with files.opened() as found:
+        reader = Reader(found, files, request)
+        if reader.is_sparse:
+            raise DataFileError(f"{reader.name} is {reader.format} text, and not a table")
+        return Scan(reader, Progress(), 1, math.inf).rows.data

@@ -1,0 +1,1 @@
+"""Top-N lists: finding them, measuring them, and the models that give them."""

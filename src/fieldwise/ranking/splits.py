@@ -1,0 +1,67 @@
+"""Cut a table of interactions into rows to train on and rows to test on."""
+
+from numbers import Real
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pyarrow as pa
+
+from fieldwise.encoding.numbers import CellError, as_numbers, as_seconds
+from fieldwise.encoding.tables import contiguous, is_text
+from fieldwise.ranking.columns import checked_ids, numbered, require_columns, table_of
+
+
+def random_split(
+    table: Any, test_fraction: float = 0.2, *, user: str | None = None, random_state: Any = None
+) -> tuple[Any, Any]:
+    """(train, test), each in the library and the order of `table`.
+
+    Given the column `user`, the share is taken from each user's rows, and one stays in train.
+
+    >>> train, test = random_split({"user": list("aabbb"), "item": list("xyxyz")}, 0.4, user="user")
+    >>> len(train), len(test)
+    (3, 2)
+    """
+    rows = table_of(table, "table")
+    order = np.random.default_rng(random_state).permutation(rows.num_rows)
+    return _split(table, rows, order, test_fraction, user)
+
+
+def time_split(
+    table: Any, time: str, test_fraction: float = 0.2, *, user: str | None = None
+) -> tuple[Any, Any]:
+    """(train, test), where every row of test is later than all of train.
+
+    `time` is a column of dates or numbers. Rows of one time stay together, so test may be smaller
+    than asked. Given the column `user`, each user's rows are cut at a time of their own.
+    """
+    rows = table_of(table, "table")
+    require_columns(rows, [time], "the table")
+    cells = contiguous(rows[time])
+    if pa.types.is_integer(cells.type) and not cells.null_count:
+        return _split(table, rows, cells.to_numpy(), test_fraction, user)  # exact past 2^53
+    times = (as_seconds if is_text(cells.type) else as_numbers)(cells, time)
+    for row in np.flatnonzero(np.isnan(times))[:1].tolist():
+        raise CellError(time, row, "the time is missing")
+    return _split(table, rows, times, test_fraction, user)
+
+
+def _split(
+    table: Any, rows: pa.Table, times: np.ndarray, fraction: float, user: str | None
+) -> tuple[Any, Any]:
+    if not (isinstance(fraction, Real) and 0 < fraction < 1):
+        raise ValueError(f"test_fraction must be between 0 and 1, not {fraction!r}")
+    groups = np.zeros(rows.num_rows, np.int32)
+    if user is not None:
+        require_columns(rows, [user], "the table")
+        groups = numbered(checked_ids(rows[user], user), user)[1]
+    sizes = np.bincount(groups)
+    n_train = np.maximum(sizes - np.floor(fraction * sizes + 0.5).astype(np.int64), 1)
+    last_in_train = np.lexsort((times, groups))[np.cumsum(sizes) - sizes + n_train - 1]
+    is_test = times > times[last_in_train][groups]
+    if not is_test.any():
+        raise ValueError("no row is left to test on: there are too few, or they have one time")
+    frame = nw.from_native(table, pass_through=True)
+    frame = frame if isinstance(frame, nw.DataFrame) else nw.from_native(rows)
+    return frame[np.flatnonzero(~is_test)].to_native(), frame[np.flatnonzero(is_test)].to_native()
