@@ -1,0 +1,333 @@
+"""The recommender."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+from numbers import Integral
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+
+from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.tables import listed
+from fieldwise.estimators.base import Columns
+from fieldwise.estimators.frames import frame_like
+from fieldwise.estimators.recommender_settings import checked_settings, column_names
+from fieldwise.estimators.summary import Summary, aligned
+from fieldwise.files.sides import loaded_sides, own_settings
+from fieldwise.files.whole_tables import loaded
+from fieldwise.kernels.threads import thread_count
+from fieldwise.model.archive import write_archive
+from fieldwise.progress import showing_progress
+from fieldwise.ranking.columns import require_columns, table_of
+from fieldwise.recommending import facts
+from fieldwise.recommending.context import guessed_columns
+from fieldwise.recommending.evaluating import measured
+from fieldwise.recommending.interactions import Interactions
+from fieldwise.recommending.requests import Request
+from fieldwise.recommending.storage import ESTIMATOR, ranker_content
+from fieldwise.recommending.training import trained
+from fieldwise.solvers.implicit.fitting import Job
+
+_JOB_PARAMETERS = [
+    "n_factors",
+    "max_iter",
+    "l2",
+    "l2_power",
+    "confidence",
+    "search",
+    "validation_fraction",
+]
+
+
+class FMRecommender(BaseEstimator):
+    """Top-N lists from implicit feedback: who took what, with no ratings and no negatives.
+
+    It fits ALS over all pairs of users and items. Settings left at None are chosen on pairs that
+    are held out, and then trained on too.
+
+    Parameters
+    ----------
+    user, item : str
+        The columns of ids.
+    weight : str, optional
+        A column of counts or weights. Repeated pairs add up, and rows of weight 0 are left out.
+    context : "auto", column names or None
+        Columns that describe the occasion, such as the time of day. "auto" takes those of text or
+        booleans whose values recur and follow neither the user nor the item.
+    n_factors : int
+        k, the length of a factor vector.
+    max_iter : int
+        Sweeps over all pairs, after any search.
+    confidence : float
+        A pair that was taken counts 1 + `confidence` times as much as one that was not.
+    l2, l2_power : float
+        An id with n pairs adds `l2 * (n / typical n) ** l2_power * |vector|²` to the loss.
+    search : bool
+        False holds nothing out, and takes open settings from the data's shape alone.
+    validation_fraction : float
+        The share of a measured user's pairs that the search holds out.
+    categorical, numeric, continuous, lists : column names
+        How to read contexts, and columns of side tables such as "item.genres": see `FMEstimator`.
+    n_jobs : int
+        Threads. They do not change the result.
+    random_state : int
+    verbose : bool
+        Show progress on standard error.
+
+    >>> plays = {"user": ["ann", "ann", "bob", "bob", "cy"], "item": ["up", "it", "up", "it", "up"]}
+    >>> FMRecommender(random_state=0).fit(plays).recommend(["cy"])["item"].tolist()
+    ['it']
+    """
+
+    user: str
+    item: str
+    weight: str | None
+    n_jobs: int | None
+    verbose: bool
+    _fit: facts.Fit
+
+    def __init__(
+        self,
+        user: str = "user",
+        item: str = "item",
+        weight: str | None = None,
+        *,
+        context: Columns = "auto",
+        n_factors: int | None = None,
+        max_iter: int | None = None,
+        confidence: float | None = None,
+        l2: float | None = None,
+        l2_power: float | None = None,
+        search: bool = True,
+        validation_fraction: float = 0.15,
+        categorical: Columns = None,
+        numeric: Columns = None,
+        continuous: Columns = None,
+        lists: Columns = None,
+        n_jobs: int | None = None,
+        random_state: Any = None,
+        verbose: bool = False,
+    ) -> None:
+        arguments = locals()
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
+
+    def fit(self, interactions: Any, y: None = None, *, side_tables: Any = None) -> Self:
+        """Train on a table, or on files, with a row for each interaction.
+
+        `side_tables` is a dict from the name of the users' or the items' column to a table with
+        that column and what is known of each id. The model keeps them.
+        """
+        if y is not None:
+            raise TypeError("a recommender takes no y: name a column of counts as weight")
+        parameters = checked_settings(self.get_params())
+        names, weight = [str(self.user), str(self.item)], parameters["weight"]
+        roles: Any = {role: column_names(parameters[role]) for role in ROLES}
+        settings, n_threads = EncodingSettings(**roles), thread_count(self.n_jobs)
+        sides = _checked_sides(side_tables, names)
+        with showing_progress(self.verbose) as progress:
+            reading = own_settings(settings, names)
+            table = table_of(loaded(interactions, settings=reading), "interactions")
+            data = Interactions.of(table, names, weight, "the table of interactions", n_threads)
+            if data.table.num_rows == 0:
+                raise ValueError("every weight is zero" if len(table) else "the table has no rows")
+            others = [name for name in table.column_names if name not in (*names, weight)]
+            context = _context_columns(parameters["context"], data, others)
+            job_on = partial(
+                Job,
+                **{name: parameters[name] for name in _JOB_PARAMETERS},
+                seed=int(check_random_state(parameters["random_state"]).randint(2**30)),
+                n_threads=n_threads,
+                progress=progress,
+            )
+            ranker, solution = trained(
+                data, context, loaded_sides(sides, settings), settings, job_on
+            )
+        unused = [name for name in others if name not in context]
+        self._fit = facts.Fit(ranker, weight, unused, solution.n_sweeps, solution.history)
+        return self
+
+    def _request(self, side_tables: Any) -> Request:
+        fit = self._fitted
+        return Request.to(fit.ranker, side_tables, fit.weight, thread_count(self.n_jobs))
+
+    def recommend(
+        self,
+        users: Any = None,
+        n: int = 10,
+        candidates: Any = None,
+        exclude_seen: bool = True,
+        *,
+        context: Any = None,
+        interactions: Any = None,
+        side_tables: Any = None,
+    ) -> Any:
+        """A table of user, item and score, with each user's best `n` items first.
+
+        Parameters
+        ----------
+        users : ids, or a table
+            By default, all that were trained on, or those of `interactions`. A table may hold
+            contexts, and the side table's columns; with those it needs no ids, and its users are
+            numbered from 0. A user of whom nothing is known gets the popular items.
+        candidates : ids, or a table like that of `users`
+            The items to choose from; by default, all in the interactions and side tables.
+        exclude_seen : bool
+            Leave out what the user took, in training or in `interactions`.
+        context : dict or table
+            For each context, one value for all users or one for each. Those left out are taken to
+            be as they usually are for the user.
+        interactions : table
+            Fresh interactions, which add to a user's earlier ones for this call.
+        side_tables : dict
+            Rows for new ids, or to stand in for the model's, for this call.
+        """
+        request = self._request(side_tables)
+        return frame_like(
+            users, request.lists(users, n, candidates, exclude_seen, context, interactions)
+        )
+
+    def similar_items(
+        self, items: Any = None, n: int = 10, candidates: Any = None, *, side_tables: Any = None
+    ) -> Any:
+        """A table of item, `similar` and score: each item's `n` nearest, by cosine."""
+        return frame_like(items, self._request(side_tables).neighbours(items, n, candidates))
+
+    def user_vectors(
+        self,
+        users: Any = None,
+        *,
+        context: Any = None,
+        interactions: Any = None,
+        side_tables: Any = None,
+    ) -> np.ndarray:
+        """float32 (users, k + 1). The dot product with an item's vector is their score.
+
+        The arguments are those of `recommend`. By default, the rows are those of `users_`.
+        """
+        request = self._request(side_tables)
+        audience, _ = request.audience(users, context, interactions)
+        return request.ranker.user_vectors(audience, request.n_threads)
+
+    def item_vectors(self, items: Any = None, *, side_tables: Any = None) -> np.ndarray:
+        """float32 (items, k + 1); by default, for `items_`."""
+        request = self._request(side_tables)
+        return request.ranker.item_vectors(request.items(items)[0])
+
+    def predict(
+        self, pairs: Any, *, interactions: Any = None, side_tables: Any = None
+    ) -> np.ndarray:
+        """The score of each row of a table of users and items, in its context if it has one."""
+        return self._request(side_tables).scores(pairs, interactions)
+
+    def evaluate(
+        self,
+        held_out: Any,
+        k: int = 10,
+        candidates: Any = None,
+        exclude_seen: bool = True,
+        *,
+        known_only: bool = False,
+        by_context: bool = False,
+        side_tables: Any = None,
+    ) -> dict[str, float]:
+        """Precision, recall, NDCG and MAP at `k`: means over `lists`, one per held-out user.
+
+        Held-out pairs that `exclude_seen` or `candidates` rule out do not count. `known_only` also
+        drops those whose user or item had no interaction in training. `by_context` makes a list for
+        each distinct user and context.
+        """
+        request = self._request(side_tables)
+        return measured(request, held_out, k, candidates, exclude_seen, known_only, by_context)
+
+    def score(self, held_out: Any, y: None = None) -> float:
+        """NDCG at 10, for scikit-learn's model selection."""
+        return self.evaluate(held_out)["ndcg"]
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "_fit")
+
+    @property
+    def _fitted(self) -> facts.Fit:
+        if not self.__sklearn_is_fitted__():
+            raise NotFittedError("this FMRecommender is not fitted yet: call fit first")
+        return self._fit
+
+    @property
+    def users_(self) -> np.ndarray:
+        """The users that were trained on, the most active first."""
+        return self._fitted.ranker.users.ids.ids.to_numpy(zero_copy_only=False)
+
+    @property
+    def items_(self) -> np.ndarray:
+        """The items that were trained on, the most frequent first, then the side table's others."""
+        return self._fitted.ranker.items.all_ids.to_numpy(zero_copy_only=False)
+
+    @property
+    def settings_(self) -> dict[str, float]:
+        """The settings of the fit, whether given or chosen."""
+        return self._fitted.settings
+
+    @property
+    def history_(self) -> list[dict[str, float]]:
+        """For each trial of the search: its settings, and its `validation_ndcg` at 20."""
+        return self._fitted.history
+
+    @property
+    def n_iter_(self) -> int:
+        return self._fitted.n_sweeps
+
+    def summary(self) -> Summary:
+        """What was fitted, the settings, and how each column was read."""
+        fit = self._fitted
+        return Summary(
+            "\n".join([ESTIMATOR, *aligned(fit.overview), "Columns", *aligned(fit.columns)])
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one file for `fieldwise.load`. It records who took what."""
+        fit, parameters = self._fitted._asdict(), checked_settings(self.get_params())
+        for name in (*ROLES, "context"):
+            if not isinstance(parameters[name], str | None):
+                parameters[name] = column_names(parameters[name])
+        if not isinstance(parameters["random_state"], Integral):
+            parameters["random_state"] = None
+        ranker = ranker_content(fit.pop("ranker"))
+        write_archive(
+            path, {"estimator": ESTIMATOR, "parameters": parameters, "fit": fit, **ranker}
+        )
+
+
+def recommender_from(content: dict[str, Any]) -> FMRecommender:
+    """The reverse of `save`."""
+    recommender = FMRecommender(**checked_settings(content["parameters"]))
+    recommender._fit = facts.Fit.stored_in(content)
+    return recommender
+
+
+def _checked_sides(side_tables: Any, names: list[str]) -> dict[str, Any]:
+    if not isinstance(side_tables, Mapping | None):
+        raise TypeError("side_tables must be a dict from a column's name to the table of its ids")
+    sides = {str(key): table for key, table in (side_tables or {}).items()}
+    if unknown := [key for key in sides if key not in names]:
+        raise ValueError(
+            f"side_tables names {listed(unknown)}, but only {listed(names)} can have one"
+        )
+    return sides
+
+
+def _context_columns(setting: Any, data: Interactions, others: list[str]) -> list[str]:
+    if isinstance(setting, str) and setting == "auto":
+        others = [name for name in others if name != "score"]
+        return guessed_columns(data.table.select(others), [data.user_places, data.item_places])
+    names = list(dict.fromkeys(column_names(setting)))
+    require_columns(data.table, names, "the table of interactions")
+    if taken := [name for name in names if name not in others or name == "score"]:
+        raise ValueError(
+            f"{listed(taken)} cannot be a context: it is an id, the weight or the score"
+        )
+    return names

@@ -1,0 +1,39 @@
+"""Check a recommender's parameters."""
+
+from numbers import Integral
+from typing import Any
+
+from fieldwise.estimators.settings import _COLUMNS, _FLAG, _optional, _real, checked_parameters
+
+_NAME = ("a column's name", lambda value: isinstance(value, str | Integral))
+_RULES = {
+    "user": _NAME,
+    "item": _NAME,
+    "weight": _optional(_NAME),
+    "context": _COLUMNS,
+    "confidence": _optional(_real("a number from 0 to 10,000", lambda value: 0 <= value <= 1e4)),
+    "l2": _optional(_real("a number from 1e-6 to 1e12", lambda value: 1e-6 <= value <= 1e12)),
+    "l2_power": _optional(_real("a number from 0 to 1", lambda value: 0 <= value <= 1)),
+    "search": _FLAG,
+    "validation_fraction": _real("between 0 and 1", lambda value: 0 < value < 1),
+}
+_RESULTS = ("score", "similar")
+
+
+def checked_settings(parameters: dict[str, Any]) -> dict[str, Any]:
+    parameters = checked_parameters(parameters, metrics=())
+    for name, (description, holds) in _RULES.items():
+        if not holds(parameters[name]):
+            raise ValueError(f"{name} must be {description}, not {parameters[name]!r}")
+    user, item, weight = (parameters[name] for name in ("user", "item", "weight"))
+    if len({user, item, weight}) < 3:
+        raise ValueError("user, item and weight must be different columns")
+    for name in {user, item} & set(_RESULTS):
+        raise ValueError(f"a column of ids cannot be called {name!r}, as a result is: rename it")
+    return parameters | {"weight": None if weight is None else str(weight)}
+
+
+def column_names(columns: Any) -> tuple[str, ...]:
+    if isinstance(columns, str | Integral):
+        return (str(columns),)
+    return () if columns is None else tuple(map(str, columns))

@@ -1,0 +1,119 @@
+"""A `Ranker` as the content of an archive, and back, checked before any kernel sees it."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fieldwise.encoding.parts import Vocabulary
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.model.storage import (
+    _is_array,
+    _is_sound,
+    _parts_content,
+    _side_content,
+    _side_from,
+    _table_encoder_from,
+    require,
+)
+from fieldwise.model.weights import MAX_FACTORS
+from fieldwise.recommending.context import Context
+from fieldwise.recommending.interactions import Weighting
+from fieldwise.recommending.ranker import Ranker
+from fieldwise.recommending.tower import Tower
+from fieldwise.solvers.implicit.problem import Settings
+
+ESTIMATOR = "FMRecommender"
+
+
+def ranker_content(ranker: Ranker) -> dict[str, Any]:
+    context = ranker.context
+    return {
+        "users": _tower_content(ranker.users),
+        "items": _tower_content(ranker.items),
+        "taken": _matrix_content(ranker.taken),
+        "weighting": ranker.weighting._asdict(),
+        "settings": asdict(ranker.settings),
+        "context": context
+        and {
+            "parts": _parts_content(context.encoder),
+            "vectors": context.vectors,
+            "habits": _matrix_content(context.habits),
+        },
+    }
+
+
+def _tower_content(tower: Tower) -> dict[str, Any]:
+    return {
+        "column": tower.column,
+        "ids": tower.ids.ids,
+        "vectors": tower.vectors,
+        "side": tower.side and _side_content(tower.side),
+        "feature_vectors": tower.feature_vectors,
+    }
+
+
+def _matrix_content(matrix: sparse.csr_array) -> dict[str, Any]:
+    return {
+        "starts": matrix.indptr.astype(np.int64),
+        "columns": matrix.indices.astype(np.int32, copy=False),
+        "values": None if (matrix.data == 1).all() else matrix.data,
+    }
+
+
+def ranker_from(content: dict[str, Any]) -> Ranker:
+    """Raises `ValueError`, `KeyError` or `TypeError` if the content is not a whole recommender."""
+    k = content["items"]["vectors"].shape[1]
+    require(1 <= k <= MAX_FACTORS, "n_factors")
+    users, items = (_tower_from(content[name], k) for name in ("users", "items"))
+    taken = _matrix_from(
+        content["taken"], (len(users.vectors), len(items.vectors)), "what was taken"
+    )
+    weighting, settings = Weighting(**content["weighting"]), Settings(**content["settings"])
+    require(
+        all(0 <= value < np.inf for value in [*weighting, *vars(settings).values()]), "a setting"
+    )
+    require(min(*weighting, settings.l2, taken.nnz) > 0, "a setting")
+    context = content["context"] and _context_from(content["context"], taken.shape[0], k)
+    return Ranker(users, items, taken, weighting, settings, context)
+
+
+def _are_vectors(array: Any, shape: tuple[int, int]) -> bool:
+    """So far from overflowing that sums of their products are too."""
+    return _is_array(array, np.float32, shape) and bool(max(array.max(), -array.min()) < 1e12)
+
+
+def _tower_from(content: dict[str, Any], k: int) -> Tower:
+    ids, vectors = Vocabulary(content["column"], False, content["ids"]), content["vectors"]
+    subject = f"column {ids.column!r}"
+    require(isinstance(ids.column, str) and _is_sound(ids), subject)
+    require(_are_vectors(vectors, (len(ids.ids), k)), subject)
+    if content["side"] is None:
+        return Tower(ids, vectors)
+    side = _side_from(content["side"], TableEncoder([ids]))
+    require(_are_vectors(content["feature_vectors"], (side.encoder.n_features + 1, k)), subject)
+    return Tower(ids, vectors, side, content["feature_vectors"])
+
+
+def _matrix_from(content: dict[str, Any], shape: tuple[int, int], subject: str) -> sparse.csr_array:
+    starts, columns, values = content["starts"], content["columns"], content["values"]
+    require(_is_array(starts, np.int64, (shape[0] + 1,)) and (np.diff(starts) >= 0).all(), subject)
+    require(_is_array(columns, np.int32, (starts[-1],)), subject)
+    values = np.ones(len(columns), np.float32) if values is None else values
+    require(_is_array(values, np.float32, columns.shape) and (values >= 0).all(), subject)
+    starts = (
+        starts.astype(np.int32) if len(columns) < 2**31 else starts
+    )  # or SciPy widens `columns`
+    matrix = sparse.csr_array((values, columns, starts), shape)
+    matrix.check_format(full_check=True)
+    require(matrix.has_canonical_format, subject)
+    return matrix
+
+
+def _context_from(content: dict[str, Any], n_users: int, k: int) -> Context:
+    encoder, subject = _table_encoder_from(content), "the context"
+    require(all(part.is_one_hot for part in encoder.parts), subject)
+    require(_are_vectors(content["vectors"], (encoder.n_features, k)), subject)
+    habits = _matrix_from(content["habits"], (n_users, encoder.n_features), subject)
+    return Context(encoder, content["vectors"], habits)
