@@ -7,33 +7,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.base import is_classifier
-from sklearn.metrics import log_loss, mean_poisson_deviance, mean_squared_error
 from support import samples
+from support.quality import constant_loss, loss_of
 
 from fieldwise import load
 from fieldwise.model.terms import TERMS
 from fieldwise.solvers.gradient.rules import RULES
 
-METRICS = {"squared": mean_squared_error, "poisson": mean_poisson_deviance}
-
 
 @pytest.fixture(params=itertools.product(TERMS, RULES), ids="-".join)
 def settings(request):
     return dict(zip(["model", "solver"], request.param, strict=True))
-
-
-def loss_of(estimator, table, y):
-    if is_classifier(estimator):
-        return log_loss(y, estimator.predict_proba(table))
-    return METRICS[estimator.loss](y, estimator.predict(table))
-
-
-def constant_loss(loss, y):
-    if loss in METRICS:
-        return METRICS[loss](y, np.full(len(y), y.mean()))
-    shares = np.unique(y, return_counts=True)[1] / len(y)
-    return -shares @ np.log(shares)
 
 
 @pytest.mark.parametrize("loss", samples.TASKS)

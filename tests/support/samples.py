@@ -68,6 +68,32 @@ TASKS = {
 """For each loss, a maker of estimators and a maker of data."""
 
 
+def crossed(n_rows, seed=0):
+    """Ids, and a score with a weight of its own for each pair of `a`, `b` and triple of all."""
+    truth, rng = np.random.default_rng(98), np.random.default_rng(seed)
+    a, b, c, idle = (rng.integers(n_ids, size=n_rows) for n_ids in (12, 12, 3, 5))
+    scores = 1.5 * truth.normal(size=(12, 12))[a, b] + truth.normal(size=(12, 12, 3))[a, b, c]
+    return pd.DataFrame({"a": a, "b": b, "c": c, "idle": idle}), scores
+
+
+def films(n_rows, seed=0, n_users=150, n_films=120):
+    """Ratings with long-tailed ids, then the side tables that explain much of them."""
+    truth, rng = np.random.default_rng(97), np.random.default_rng(seed)
+    age, genre = truth.integers(3, size=n_users), truth.integers(4, size=n_films)
+    of_users = truth.normal(size=(3, 3))[age] + truth.normal(0, 0.4, (n_users, 3))
+    of_films = truth.normal(size=(4, 3))[genre] + truth.normal(0, 0.4, (n_films, 3))
+    user, film = (
+        ((n + 1) ** rng.random(n_rows) ** 0.6).astype(int) - 1 for n in (n_users, n_films)
+    )
+    scores = 0.4 * (of_users[user] * of_films[film]).sum(axis=1) + 0.5 * genre[film]
+    scores += truth.normal(0, 0.4, n_users)[user] + truth.normal(0, 0.4, n_films)[film]
+    sides = {
+        "user": pd.DataFrame({"user": np.arange(n_users), "age": np.array(list("ymo"))[age]}),
+        "film": pd.DataFrame({"film": np.arange(n_films), "genre": np.array(list("wxyz"))[genre]}),
+    }
+    return pd.DataFrame({"user": user, "film": film}), scores + rng.normal(0, 0.5, n_rows), sides
+
+
 def with_tags(table, seed=0):
     """The table with a list column, some of whose cells are empty."""
     rng = np.random.default_rng(seed)

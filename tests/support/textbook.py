@@ -20,6 +20,8 @@ def score(model, parameters, x, fields):
     total = parameters["w0"] + parameters["w"] @ x
     for i, j in itertools.combinations(np.flatnonzero(x), 2):
         total = total + STRENGTHS[model](parameters, i, j, fields) * x[i] * x[j]
+    for triple, weight in zip(*parameters.get("triples", ([], [])), strict=True):
+        total = total + weight * x[triple].prod()
     return float(total)
 
 
@@ -59,7 +61,7 @@ def public_parameters(estimator):
         "v": estimator.factors_,
         "pairs": estimator.pair_weights_,
     }
-    if estimator.model_ == "fwfm":
+    if estimator.model_.startswith("fwfm"):
         attributes["r"] = estimator.field_weights_
     if np.ndim(estimator.intercept_) == 0:
         attributes = {name: [value] for name, value in attributes.items()}
@@ -72,7 +74,13 @@ def public_parameters(estimator):
 def public_scores(estimator, data):
     """What `raw_score` should give."""
     matrix = _dense(estimator.encode(data))
-    raw = scores(estimator.model_, public_parameters(estimator), matrix, estimator.encoded_fields_)
+    outputs, (model, _, crosses) = public_parameters(estimator), estimator.model_.partition("+")
+    raw = scores(model, outputs, matrix, estimator.encoded_fields_)
+    if crosses:
+        weights = estimator.triple_weights_.reshape(len(outputs), -1)
+        for output, own in zip(outputs, weights, strict=True):
+            output |= {"w0": 0, "w": 0 * output["w"], "triples": (estimator.triples_, own)}
+        raw += scores("poly2", outputs, matrix, estimator.encoded_fields_)
     return raw[:, 0] if raw.shape[1] == 1 else raw
 
 

@@ -19,6 +19,7 @@ from fieldwise.solvers.bayes.setting_up import (
     recalled,
     report,
 )
+from fieldwise.solvers.bayes.sketch import as_evidence
 from fieldwise.solvers.bayes.uncertainty import spread_of
 from fieldwise.solvers.job import Fit, Job
 from fieldwise.solvers.validation import UNMEASURED, Measure, split_rows
@@ -48,7 +49,8 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
         spread = spread_of(chain, np.ones(len(chain.outputs)), noise=1.0)
         if not job.link.is_classifier:  # the chain took the noise to be 1
             spread = spread.rescaled(_noise(chain, measure) ** 0.5)
-        state = remembered(chain, [factors.evidence() for factors in chain.factors])
+        posteriors = [(own.state.vectors, own.posterior_precisions()) for own in chain.factors]
+        state = remembered(chain, [as_evidence(*posterior) for posterior in posteriors])
         chosen = {"linear l2": float(penalties[0]), "l2": float(penalties[1])}
         spread = replace(spread, noise=0.0) if job.link.is_classifier else spread
         return report(chain, replace(model, spread=spread), measure, previous, chosen, state)

@@ -50,7 +50,8 @@ class Chain:
         self.cross_keys: dict[Cross, Keys] = {}
         self.n_kept = self.n_earlier_rows = 0
         self.history: list[dict[str, float]] = []
-        n_dense, n_loose = (design.n_dense, design.loose.shape[1]) if job.fit_linear else (0, 0)
+        is_linear = job.fit_linear or job.model == "poly2"  # whose pairs are features here
+        n_dense, n_loose = (design.n_dense, design.loose.shape[1]) if is_linear else (0, 0)
         dense = np.ones((1 + n_dense, design.n_rows), np.float32)
         dense[1:] = design.loose[:, :n_dense].T.toarray()
         sizes = design.sparse_group_sizes()[: n_loose - n_dense]
@@ -63,7 +64,7 @@ class Chain:
                 [
                     KeyedWeights(column.keys, parents, prior)
                     for column, parents in zip(design.columns, self.parents, strict=True)
-                    if job.fit_linear
+                    if is_linear
                 ],
             )
             for _ in range(job.link.n_outputs)
@@ -72,6 +73,11 @@ class Chain:
         for output, constant in zip(self.outputs, constants, strict=True):
             output.dense.values[0] = constant
             output.working.residuals -= np.float32(constant)
+
+    @property
+    def may_change_form(self) -> bool:
+        """Rows that are few beside the earlier ones change weights, not effects or their scales."""
+        return self.design.n_rows >= self.n_earlier_rows
 
     @property
     def workings(self) -> list[Working]:
@@ -96,7 +102,7 @@ class Chain:
             output.sparse.draw(output.working, seed(), keep)
             for effects in (output.columns, list(output.crosses.values())):
                 n_used = sum(effect.variance[0] > 0 for effect in effects)
-                share_used = (1 + n_used) / (2 + len(effects))
+                share_used = (1 + n_used) / (2 + len(effects)) if self.may_change_form else None
                 for effect in effects:
                     effect.draw(output.working, seed(), keep, share_used)
             if output.factors:

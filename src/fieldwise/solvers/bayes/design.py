@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.parts import FIRST_ID, Bins, Categories, Part, Vocabulary
+from fieldwise.encoding.parts import FIRST_ID, Bins, Categories, Part, Scaled, Vocabulary
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import Rows, unsigned, value_at
@@ -116,12 +116,26 @@ class Design:
         if with_trends and not isinstance(part, Bins) and keys.n_keys >= _LEAST_KEYS_FOR_COUNTS:
             groups.append(parent_groups.count_trend(keys))
         if with_trends and (values := self._values(column, part)) is not None:
-            groups.append(parent_groups.value_trend(keys, values))
+            groups.append(parent_groups.value_trend(keys, values, self._slope(column)))
         if with_trends and column.profile is not None:
             groups += parent_groups.profile_groups(column.profile)
         if column.side is not None:
             groups += self._side_groups(column.side)
         return Parents(groups, has_fixed_priors=not with_trends)
+
+    def _slope(self, column: Column) -> np.ndarray | None:
+        """For bins, each one's mean of the number's real value, if the bins follow it closely."""
+        following = column.part + 1
+        if not isinstance(self.parts[min(following, len(self.parts) - 1)], Scaled):
+            return None
+        is_same = self.parts[following].column == self.parts[column.part].column
+        place = np.flatnonzero(self.loose_features == self.features_of(following)[-1])
+        if not (is_same and len(place)):
+            return None
+        codes, values = column.keys.codes, self.loose[:, place].toarray()[:, 0]
+        counts = np.bincount(codes, minlength=column.keys.n_keys)
+        means = np.bincount(codes, values, len(counts)) / np.maximum(counts, 1)
+        return means if means[codes].var() > 0.8 * values.var() > 0 else None
 
     def _values(self, column: Column, part: Part | None) -> np.ndarray | None:
         """Each key's place on a scale, if the keys have one."""

@@ -15,6 +15,7 @@ as int32 bits; the residual then leaves all factors out.
 
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ from fieldwise.solvers.bayes.noise import normal
 RESIDUAL, PRECISION, FIRST_ENTITY = range(3)
 _BATCH = 64
 _AHEAD = 16
+_JITTER = 1e-5
+"""A ridge of this share of the trace keeps Cholesky stable in float32, however exact the rows."""
 
 
 class Entities(NamedTuple):
@@ -48,8 +51,8 @@ class State(NamedTuple):
     vectors: np.ndarray
     prior_means: np.ndarray
     earlier: np.ndarray
-    """(entities, 2, width): the diagonal precision that earlier rows gave, and its product with
-    their estimate. Empty if there were none."""
+    """(entities, 2, width): the diagonal precision of the posterior after earlier rows, and its
+    product with the mean. Unless zero, it takes the prior's place. Empty without such rows."""
     strengths: np.ndarray
     """(entities, width): where the diagonal of each posterior precision is left."""
     records: np.ndarray
@@ -57,9 +60,14 @@ class State(NamedTuple):
     sums: np.ndarray
 
 
+@cache
+def _masks(width: int) -> np.ndarray:
+    return np.triu(np.ones((width, width), np.float32)).ravel()
+
+
 def new_scratch(width: int) -> np.ndarray:
     scratch = aligned_zeros(((_BATCH + 3 * width + 3) * width,))
-    scratch[-width * width :] = np.triu(np.ones((width, width))).ravel()
+    scratch[-width * width :] = _masks(width)
     return scratch
 
 
@@ -187,24 +195,25 @@ def draw_vectors(width: int, keeps_sums: bool, overlap: bool) -> Callable[..., A
         scratch: Any,
     ) -> tuple[float, float]:
         stretch_precision = stretch_pull = 0.0
-        ridge = load(ridges, 0, width)
         for index in range(first, stop):
             entity = entities.first + index
-            old, prior = (
-                load(state.vectors, entity * width, width),
-                load(state.prior_means, entity * width, width),
-            )
+            old = load(state.vectors, entity * width, width)
+            prior = load(state.prior_means, entity * width, width)
             pull = build_gram(entities, index, state, scratch)
             if keeps_sums:
                 pull += times_gram(scratch, old)
-            if len(state.earlier):
+            ridge = load(ridges, 0, width)
+            if len(state.earlier) and state.earlier[entity, 0, 0] > 0:
+                ridge = filled(0, width)
                 pull += load(state.earlier, (2 * entity + 1) * width, width)
                 for row in range(width):
                     scratch[gram + row * (width + 1)] += state.earlier[entity, 0, row]
             for row in range(width):
                 state.strengths[entity, row] = scratch[gram + row * (width + 1)]
+            trace = total(load(state.strengths, entity * width, width))
+            jitter = filled(1, width) * (float32(_JITTER) * trace)
             own_seed = seed + entity * width if seed >= 0 else -1
-            new = drawn(scratch, pull + ridge * prior, ridge, n_factors, own_seed)
+            new = drawn(scratch, pull + (ridge + jitter) * prior, ridge + jitter, n_factors, own_seed)
             store(state.vectors, entity * width, new)
             weighted = times_gram(scratch, new - prior)
             stretch_precision += total(weighted * (new - prior))

@@ -52,10 +52,11 @@ class _Precisions:
     def draw(self, squares: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> None:
         """`squares` (groups, width) sums the squared factors of `sizes` vectors each."""
         rates = _SHAPE * self.scales[:, None] + squares[:, : self.n_factors] / 2
-        drawn = rng.gamma(_SHAPE + sizes[:, None] / 2, 1 / rates)
+        drawn = rng.standard_gamma(_SHAPE + sizes[:, None] / 2, rates.shape) / rates
         self.values[:, : self.n_factors] = drawn
         rates = _SHAPE * drawn.sum(axis=1) + 0.5 / _USUAL_SCALE**2
-        self.scales = np.maximum(rng.gamma(_SHAPE * self.n_factors + 0.5, 1 / rates), 1e-8)
+        scales = rng.standard_gamma(_SHAPE * self.n_factors + 0.5, len(rates)) / rates
+        self.scales = np.maximum(scales, 1e-8)
 
 
 @dataclass
@@ -185,7 +186,7 @@ class Factors:
 
         stretches = run_all(draw_chunk, run.chunks, 1 if overlap else self.n_threads)
         deviations = vectors - self.state.prior_means[run.place]
-        if learn and not overlap:
+        if learn and not overlap and not len(self.state.earlier):
             precision, pull = np.sum(stretches, axis=0)
             self._stretch(run, deviations, precision, pull, rng)
         if self.keeps_sums and not overlap:
@@ -258,19 +259,19 @@ class Factors:
                 sides.append(run.coefficients[run.parents.side_features[0]])
         return np.concatenate([entities, *sides])[:, : self.n_factors]
 
-    def evidence(self) -> np.ndarray:
-        """What `State.earlier` must be for the rows to be forgotten and the vectors to stay."""
-        state = self.state
-        pulls = state.strengths * state.vectors
+    def posterior_precisions(self) -> np.ndarray:
+        """(entities, width): the diagonal of each vector's, given all others."""
+        precisions, earlier = self.state.strengths.copy(), self.state.earlier
         for run in self.runs:
-            pulls[run.place] += run.precisions.values * (
-                state.vectors[run.place] - state.prior_means[run.place]
-            )
-        return np.stack([state.strengths, pulls], axis=1)
+            is_new = earlier[run.place, 0, :1] == 0 if len(earlier) else True
+            precisions[run.place] += run.precisions.values * is_new
+        return precisions
 
-    def variances(self, run: Run, total_precision: float) -> tuple[np.ndarray, float]:
-        """What each entity's vector, given all others, adds to a score's variance; and a priori."""
-        strengths = self.state.strengths[run.place, : self.n_factors]
-        ridges = run.precisions.values[0, : self.n_factors]
-        squares = strengths.sum(axis=0) / total_precision
-        return (1 / (strengths + ridges)) @ squares, float(squares @ (1 / ridges))
+    def variances(self, total_precision: float) -> list[tuple[np.ndarray, float]]:
+        """By run, what each vector, given all others, adds to a score's variance; and a priori."""
+        precisions, by_run = self.posterior_precisions()[:, : self.n_factors], []
+        for run in self.runs:
+            ridges = run.precisions.values[0, : self.n_factors]
+            squares = np.maximum(precisions[run.place] - ridges, 0).sum(axis=0) / total_precision
+            by_run.append(((1 / precisions[run.place]) @ squares, float(squares @ (1 / ridges))))
+        return by_run

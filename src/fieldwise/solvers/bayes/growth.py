@@ -3,6 +3,7 @@
 import numpy as np
 
 from fieldwise.solvers.bayes.chain import Chain
+from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.holdout import NO_ROWS, Held
 from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.screening import Screen
@@ -47,6 +48,15 @@ def drop_idle_crosses(chain: Chain, lasting: set[tuple[int, ...]]) -> None:
     for cross in [cross for cross in chain.cross_keys if cross not in lasting]:
         if all(output.crosses[cross].is_idle(chain.n_kept) for output in chain.outputs):
             chain.drop_cross(cross)
+
+
+def factors_are_harmless(design: Design) -> bool:
+    """Among a few columns of ids, idle factors cost little time or accuracy, so they need no trial.
+
+    Among many columns, or real values, they fit noise.
+    """
+    most_columns = 6 if design.n_rows >= 5000 else 2
+    return len(design.columns) <= most_columns and design.loose.shape[1] == 0
 
 
 def try_factors(chain: Chain, held: np.ndarray, n_factors: int, n_sweeps: int) -> None:

@@ -70,9 +70,10 @@ class KeyedWeights:
             self.variance[0] = 1 / max(prior.l2, 1e-6)
             self.parents.fix_priors(self.coefficients, self.variance[0])
 
-    def draw(self, working: Working, seed: int, keep: bool, share_used: float) -> None:
-        """`share_used` is the prior chance that τ is not zero."""
-        odds = math.log(share_used / (1 - share_used)) if self.is_learned else math.nan
+    def draw(self, working: Working, seed: int, keep: bool, share_used: float | None) -> None:
+        """`share_used` is the prior chance that τ is not zero; None keeps τ as it is."""
+        odds = math.log(share_used / (1 - share_used)) if share_used else math.inf
+        odds = odds if self.is_learned else math.nan
         rows = (self.keys.codes, working.residuals, working.precisions)
         _draw(
             *rows,
@@ -154,7 +155,7 @@ def _draw(
     seed: int,
     keep: bool,
 ) -> None:
-    """`odds` is the log prior odds that τ is not zero, or NaN if τ is fixed."""
+    """`odds` is the log prior odds that τ is not zero, infinite to keep τ, NaN for a ridge."""
     one, tiny, n_keys = float32(1), float32(1e-20), len(arrays.own)
     gathered = arrays.gathered
     for key in range(n_keys):
@@ -175,7 +176,7 @@ def _draw(
         distance = arrays.own[key] - estimate * precision * spread
         arrays.surprises[key] = distance / math.sqrt(spread + tiny)
     was_zero = square == 0
-    if not math.isnan(odds):
+    if math.isfinite(odds):
         variance[0] = _drawn_variance(arrays, variance[0], odds, seed)
     square = float32(variance[0])
     for key in range(n_keys):

@@ -27,7 +27,7 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
         part_of = memory.part_of if memory else _matrix_parts(encoder.fields, rows)
     pairs = memory.pairs if memory else KeyIndex()
     if job.model == "poly2":
-        rows, part_of = _with_pairs(rows, part_of, pairs)
+        rows, part_of = _with_pairs(rows, part_of, pairs, job.fit_linear)
     is_one_hot = one_hot_parts(rows, part_of)
     is_one_hot[: len(parts)] &= np.array([part.is_one_hot for part in parts], bool)
     earlier = memory.column_keys(part_of, is_one_hot) if memory else {}
@@ -74,7 +74,7 @@ def _matrix_parts(fields: np.ndarray, rows: Rows) -> np.ndarray:
     return np.unique(np.where(is_alone, -1, fields), return_inverse=True)[1].astype(np.int32)
 
 
-def _with_pairs(rows: Rows, part_of: np.ndarray, pairs: KeyIndex) -> tuple[Rows, np.ndarray]:
+def _with_pairs(rows: Rows, part_of: np.ndarray, pairs: KeyIndex, keeps_singles: bool) -> tuple[Rows, np.ndarray]:
     """Poly2 is a linear model with a feature for each pair, and a part for each pair of parts."""
     lengths = np.diff(rows.starts)
     starts = np.append(0, np.cumsum(lengths * (lengths - 1) // 2))
@@ -86,7 +86,9 @@ def _with_pairs(rows: Rows, part_of: np.ndarray, pairs: KeyIndex) -> tuple[Rows,
         first, second = split_keys(np.concatenate(list(pair_keys(entries))))
         values = rows.values[first] * rows.values[second]
     products = sparse.csr_array((values, numbers, starts), (rows.n_rows, pairs.n_keys))
-    both = sparse.hstack([rows.to_matrix(len(part_of)), products], format="csr")
+    shape = (rows.n_rows, len(part_of))
+    singles = rows.to_matrix(shape[1]) if keeps_singles else sparse.csr_array(shape, dtype="f4")
+    both = sparse.hstack([singles, products], format="csr")
     n_parts = int(part_of.max()) + 1
     first, second = (part_of[features] for features in split_keys(pairs.keys()))
     pair_parts = (1 + np.minimum(first, second)) * n_parts + np.maximum(first, second)

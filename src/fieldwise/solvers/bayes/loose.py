@@ -1,7 +1,8 @@
 """Weights of the features that are not one to a row: real values, and items of lists."""
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
+from scipy.linalg.lapack import dtrtrs
 
 from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.likelihoods import Working
@@ -75,7 +76,7 @@ class DenseWeights:
         priors = np.append(1e-4, 1 / (variance * self.tails))
         gram = evidence[:, :-1]
         root = np.linalg.cholesky(gram + np.diag(priors + 2e-6 * gram.diagonal()))
-        whitened = linalg.solve_triangular(root, evidence[:, -1], lower=True, check_finite=False)
+        whitened = dtrtrs(root, evidence[:, -1], lower=True)[0]
         fit = (whitened @ whitened + np.log(priors).sum()) / 2 - np.log(root.diagonal()).sum()
         # log τ is normal, with a spread of 1.5 around a usual weight's size.
         return root, whitened, fit - np.log(variance / _USUAL_VARIANCE) ** 2 / 18
@@ -91,7 +92,7 @@ class DenseWeights:
                 self.variance, (root, whitened) = proposed, other
         noise = 0 if rng is None else rng.normal(size=len(whitened))
         both = np.column_stack([whitened, whitened + noise])
-        mean, values = linalg.solve_triangular(root.T, both, check_finite=False).T
+        mean, values = dtrtrs(root.T, both)[0].T
         working.residuals -= np.dot((values - self.values).astype(np.float32), self.matrix)
         self.values = values
         if rng and learns:

@@ -30,8 +30,6 @@ from fieldwise.solvers.job import Fit, Job
 from fieldwise.solvers.validation import UNMEASURED, split_rows
 
 _MOST_ROUNDS = 10
-_LEAST_ROWS_FOR_A_TRIAL = 2000
-"""On fewer held-out rows a test could miss useful factors, and idle ones cost little."""
 
 
 def fit(job: Job) -> Fit:
@@ -56,7 +54,7 @@ def _sample(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
                 memory.restore_factors(chain, Prior(job.l2))
     first, second = _held_rows(chain)
     chain.hold_out(first)
-    _settle(chain, memory, first, is_auto, n_sweeps)
+    _settle(chain, first, is_auto, n_sweeps)
 
     # Without rows to spare, the variance of the training rows' scores has to do.
     watched = first if len(first) else np.arange(min(design.n_rows, 5000))
@@ -116,26 +114,19 @@ def _run(chain: Chain, n_sweeps: int) -> None:
 
 
 def _settle(
-    chain: Chain, memory: Memory | None, held: np.ndarray, is_auto: bool, n_sweeps: int
+    chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int
 ) -> None:
     """Spend the first sweeps on finding the model's form and its priors."""
     job = chain.job
-    # Rows that are few beside the earlier ones do not change the form.
-    may_grow = not memory or len(job.train) >= memory.n_rows
     _run(chain, min(8 if is_auto else 2, n_sweeps // 12))
-    if is_auto and may_grow and isinstance(job.encoder, TableEncoder):
+    if is_auto and chain.may_change_form and isinstance(job.encoder, TableEncoder):
         growth.grow_crosses(chain, min(_MOST_ROUNDS, n_sweeps // 7 // growth.SWEEPS_PER_ROUND))
     has_pairs = len(chain.design.columns) + chain.design.loose.shape[1] > 1
-    if not chain.factors and (
-        job.model == "fm" or (job.model == "auto" and may_grow and has_pairs)
-    ):
+    may_add = job.model == "fm" or (job.model == "auto" and chain.may_change_form and has_pairs)
+    if may_add and not chain.factors:
         n_factors = chosen_factors(job, chain.design)
-        if (
-            is_auto
-            and len(held) >= _LEAST_ROWS_FOR_A_TRIAL
-            and n_sweeps >= 100
-            and job.n_factors is None
-        ):
+        can_try = is_auto and job.n_factors is None and len(held) and n_sweeps >= 100
+        if can_try and not growth.factors_are_harmless(chain.design):
             growth.try_factors(chain, held, n_factors, min(48, n_sweeps // 5))
         else:
             chain.add_factors(n_factors, Prior(job.l2))
@@ -153,5 +144,5 @@ def _average(chain: Chain, n_sweeps: int) -> tuple[list[np.ndarray], list[np.nda
         for own, sketch, mean in zip(factors, sketches, evidence, strict=True):
             sketch.add(own.for_new_rows())
             if sweep % 3 == 0:
-                mean.add(own.state.vectors, own.evidence())
+                mean.add(own.state.vectors, own.posterior_precisions())
     return [sketch.mean() for sketch in sketches], [mean.evidence for mean in evidence]

@@ -2,7 +2,8 @@
 
 For each weight it keeps the rows' *evidence*: their summed precision, and that times their
 estimate, with all other effects held at their means. The next chain adds this to what its own rows
-say, and goes on learning the priors. No row is kept.
+say, and goes on learning the priors. A factor vector's posterior becomes its next prior whole: priors
+learned again from such evidence run away. No row is kept.
 """
 
 from typing import Any

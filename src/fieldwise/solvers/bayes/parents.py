@@ -111,8 +111,12 @@ def count_trend(keys: Keys) -> Group:
     return Group(ramps(others), 0.02, for_new_rows=ramps(np.append(keys.counts, 0)))
 
 
-def value_trend(keys: Keys, values: np.ndarray) -> Group:
-    """A line and slow waves over keys that have an order. NaN `values` have no place in it."""
+def value_trend(keys: Keys, values: np.ndarray, sloped: np.ndarray | None) -> Group:
+    """A line and slow waves over keys that have an order. NaN `values` have no place in it.
+
+    `sloped` has each key's mean of a real feature that has a weight of its own. The trend leaves
+    that direction to it, since two effects that say the same mix slowly.
+    """
     known = ~np.isnan(values)
     if known.sum() < 3:
         return dense_group(np.zeros((keys.n_keys, 0)), 1)
@@ -125,6 +129,9 @@ def value_trend(keys: Keys, values: np.ndarray) -> Group:
     waves = np.arange(1, n_waves + 1)
     basis = np.zeros((keys.n_keys, 1 + n_waves))
     basis[order] = np.column_stack([line, np.cos(np.pi * quantiles[:, None] * waves) / waves**0.5])
+    if sloped is not None:
+        slope = sloped[order] - np.average(sloped[order], weights=counts)
+        basis[order] -= np.outer(slope, (counts * slope) @ basis[order] / (counts @ slope**2))
     return dense_group(basis, 0.01)
 
 

@@ -46,7 +46,7 @@ class Coefficients(NamedTuple):
     earlier: np.ndarray
     """(columns, 2): the precision, and precision times estimate, that earlier rows gave."""
     sums: np.ndarray
-    """(columns, 3): over kept sweeps, the conditional mean, then what `earlier` will be next."""
+    """(columns, 3): over kept sweeps, the value, then what `earlier` will be next."""
 
     @classmethod
     def blank(cls, n_columns: int, variances: Any, fixed: Any) -> "Coefficients":
@@ -89,7 +89,7 @@ def _draw_column(
             mean + math.sqrt(variance) * normal(seed, column) if uniform(seed, column) < used else 0
         )
     if keep:
-        coefficients.sums[column, 0] += used * mean
+        coefficients.sums[column, 0] += new
         coefficients.sums[column, 1] += precision
         coefficients.sums[column, 2] += pull
     coefficients.values[column] = new

@@ -21,7 +21,7 @@ from fieldwise.solvers.bayes.keys import Keys
 Cross = tuple[int, ...]
 """Parts, ascending."""
 
-_LEAST_GAIN = 4
+_MARGIN_OVER_CHANCE = 1.5
 _LEAST_GAIN_PER_ROW = 2e-4
 """A cross must pay for its time and size too."""
 _WORTH_ANOTHER_LOOK = 1.0
@@ -76,7 +76,8 @@ class Screen:
             for cross, gain in gains.items()
         }
         self.gains |= measured
-        least = max(_LEAST_GAIN, _LEAST_GAIN_PER_ROW * min(len(rows), _MOST_ROWS))
+        by_chance = _MARGIN_OVER_CHANCE + np.log(len(routes) + 10)  # the best of so many
+        least = max(by_chance, _LEAST_GAIN_PER_ROW * min(len(rows), _MOST_ROWS))
         ranked = sorted(measured, key=lambda cross: -measured[cross])
         return [cross for cross in ranked[:most] if measured[cross] > least]
 

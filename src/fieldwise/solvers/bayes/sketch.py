@@ -45,22 +45,28 @@ class Sketch:
 
 
 class AlignedMean:
-    """The mean of the factors' evidence, with each draw first turned to match the draws so far."""
+    """The factors' mean and precision, with each draw first turned to match the draws so far."""
 
     def __init__(self) -> None:
         self.n_draws = 0
-        self.vectors = self.evidence = np.zeros(1, np.float32)
+        self.vectors = self.precisions = np.zeros(1, np.float32)
 
-    def add(self, vectors: np.ndarray, evidence: np.ndarray) -> None:
+    def add(self, vectors: np.ndarray, precisions: np.ndarray) -> None:
         if self.n_draws:
-            weighted = vectors * evidence[:, 0].mean(axis=1, keepdims=True)
-            # The tie-break keeps unused lanes where they are.
-            left, _, right = np.linalg.svd(
-                weighted.T @ self.vectors + 1e-6 * np.eye(vectors.shape[1])
-            )
+            weighted = vectors * precisions.mean(axis=1, keepdims=True)
+            tie_break = 1e-6 * np.eye(vectors.shape[1])  # keeps unused lanes where they are
+            left, _, right = np.linalg.svd(weighted.T @ self.vectors + tie_break)
             turn = (left @ right).astype(np.float32)
-            vectors = vectors @ turn
-            evidence = np.stack([evidence[:, 0] @ turn**2, evidence[:, 1] @ turn], axis=1)
+            vectors, precisions = vectors @ turn, precisions @ turn**2
         self.n_draws += 1
         self.vectors = self.vectors + (vectors - self.vectors) / self.n_draws
-        self.evidence = self.evidence + (evidence - self.evidence) / self.n_draws
+        self.precisions = self.precisions + (precisions - self.precisions) / self.n_draws
+
+    @property
+    def evidence(self) -> np.ndarray:
+        return as_evidence(self.vectors, self.precisions)
+
+
+def as_evidence(vectors: np.ndarray, precisions: np.ndarray) -> np.ndarray:
+    """In the form of `State.earlier`."""
+    return np.stack([precisions, precisions * vectors], axis=1)

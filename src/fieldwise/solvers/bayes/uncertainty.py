@@ -40,7 +40,7 @@ def _variances(chain: Chain, output: Output) -> _Variances:
         precision = float(output.working.precisions.sum()) * (
             1 + chain.n_earlier_rows / design.n_rows
         )
-        by_run = [_split(*factors.variances(run, precision)) for run in factors.runs]
+        by_run = [_split(*variances) for variances in factors.variances(precision)]
         for by_key, added in zip(by_column, by_run, strict=False):
             by_key += added
         features[:, design.loose_features] += np.hstack(
