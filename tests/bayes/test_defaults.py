@@ -49,10 +49,11 @@ def test_counts_look_the_same_for_training_rows_as_for_new_ones():
     rng = np.random.default_rng(0)
     recurring, once = np.repeat(np.arange(1500), 2), 10_000 + np.arange(3000)
     ids = rng.permutation(np.concatenate([recurring, once]))
-    estimator = FMRegressor(random_state=0).fit(
-        {"id": ids}, (ids < 10_000) + rng.normal(0, 1, 6000)
+    y = (ids < 10_000) + rng.normal(0, 1, 6000)
+    estimator = FMRegressor(random_state=0).fit({"id": np.char.mod("u%d", ids)}, y)
+    unseen, seen_once = (
+        estimator.predict({"id": np.char.mod("u%d", cells)}).mean() for cells in ([-1], once)
     )
-    unseen, seen_once = (estimator.predict({"id": cells}).mean() for cells in ([-1], once))
     assert (unseen, seen_once) == pytest.approx((0, 1), abs=0.15)
 
 

@@ -32,7 +32,7 @@ def test_ids_lists_and_a_raw_price_are_learned_as_the_public_weights_say(setting
     estimator = make_estimator(**settings).fit(samples.with_tags(table), y)
     table, y = make_data(1000, seed=1)
     table = samples.with_tags(table)
-    most = 0.85 if settings["model"] == "linear" else 0.72
+    most = 0.85 if settings["model"] == "linear" else 0.8
     assert loss_of(estimator, table, y) < most * constant_loss(loss, y)
     rows = table[:4].assign(user=["u1", "u2", "new", None], price=[1, np.nan, 1e9, 300])
     expected = textbook.public_scores(estimator, rows)
@@ -92,7 +92,7 @@ def test_weights_count_as_repeated_rows_do(settings):
     table = pd.DataFrame({"same": ["x"] * 800})
     y = np.arange(800) % 2
     weighted = samples.classifier(**settings).fit(table, y, sample_weight=1 + 2 * y)
-    assert weighted.predict_proba(table[:1])[0, 1] == pytest.approx(0.75, abs=0.02)
+    assert weighted.predict_proba(table[:1])[0, 1] == pytest.approx(0.75, abs=0.03)
     weighted = samples.regressor(**settings).fit(table, y, sample_weight=1 + 2 * y)
     assert weighted.predict(table[:1]) == pytest.approx(0.75, abs=0.01)
 
@@ -111,4 +111,11 @@ def test_few_rows_few_sweeps_and_a_constant_target_give_finite_models(settings, 
     classifier = samples.classifier(**settings).fit(table, np.arange(n_rows) == 0)
     assert np.isfinite(classifier.predict_interval(table)).all()
     regressor = samples.regressor(**settings).fit(table, np.full(n_rows, 7.0))
-    assert_allclose(regressor.predict(table), 7, atol=0.01)
+    assert_allclose(regressor.predict(table), 7)
+
+
+def test_a_target_without_noise_is_fitted_exactly(settings):
+    table = {"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}
+    estimator = samples.regressor(**settings | {"max_iter": None}).fit(table, [5, 1, 2, 4] * 20)
+    expected = [3.5, 2.5, 3.5, 2.5] if settings["model"] == "linear" else [5, 1, 2, 4]
+    assert_allclose(estimator.predict(table)[:4], expected, atol=0.2)

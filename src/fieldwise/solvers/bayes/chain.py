@@ -76,7 +76,7 @@ class Chain:
 
     @property
     def may_change_form(self) -> bool:
-        """Rows that are few beside the earlier ones change weights, not effects or their scales."""
+        """Rows that are few beside the earlier ones change weights, but add no effects."""
         return self.design.n_rows >= self.n_earlier_rows
 
     @property
@@ -102,7 +102,7 @@ class Chain:
             output.sparse.draw(output.working, seed(), keep)
             for effects in (output.columns, list(output.crosses.values())):
                 n_used = sum(effect.variance[0] > 0 for effect in effects)
-                share_used = (1 + n_used) / (2 + len(effects)) if self.may_change_form else None
+                share_used = (1 + n_used) / (2 + len(effects))
                 for effect in effects:
                     effect.draw(output.working, seed(), keep, share_used)
             if output.factors:

@@ -99,6 +99,8 @@ def exported(chain: Chain, vectors: list[np.ndarray]) -> Model:
     unseen, by_combination = relative_to_unseen(means)
     weights.intercept += unseen
     crosses = _crosses(chain, by_combination) if chain.cross_keys else None
+    if not (job.train.targets.any() or job.link.is_classifier or chain.n_earlier_rows):
+        weights = weights.rescaled(0)  # a constant target: all else is the draws' noise
     return Model(encoder, weights, job.link, crosses)
 
 

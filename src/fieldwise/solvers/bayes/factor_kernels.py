@@ -211,9 +211,9 @@ def draw_vectors(width: int, keeps_sums: bool, overlap: bool) -> Callable[..., A
             for row in range(width):
                 state.strengths[entity, row] = scratch[gram + row * (width + 1)]
             trace = total(load(state.strengths, entity * width, width))
-            jitter = filled(1, width) * (float32(_JITTER) * trace)
+            ridge += filled(1, width) * (float32(_JITTER) * trace)
             own_seed = seed + entity * width if seed >= 0 else -1
-            new = drawn(scratch, pull + (ridge + jitter) * prior, ridge + jitter, n_factors, own_seed)
+            new = drawn(scratch, pull + ridge * prior, ridge, n_factors, own_seed)
             store(state.vectors, entity * width, new)
             weighted = times_gram(scratch, new - prior)
             stretch_precision += total(weighted * (new - prior))

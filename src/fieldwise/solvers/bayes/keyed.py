@@ -20,7 +20,7 @@ from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.likelihoods import Working
 from fieldwise.solvers.bayes.noise import gamma_3, normal, uniform
 from fieldwise.solvers.bayes.parents import Parents
-from fieldwise.solvers.bayes.regression import Coefficients, draw_coefficients
+from fieldwise.solvers.bayes.regression import draw_coefficients
 
 _OVER_RELAXATION = -0.85
 _USUAL_SCALE, _SCALE_DOUBT = 0.15, 1.3
@@ -60,19 +60,17 @@ class KeyedWeights:
         shapes = {"earlier": (size, 2), "sums": (3, size), "gathered": (size, 2)}
         self.arrays = _Arrays(*(np.zeros(shapes.get(name, size), "f4") for name in _Arrays._fields))
         self.arrays.tails[:] = 1
-        self.coefficients = Coefficients.blank(
-            parents.n_columns, parents.variances, parents.is_fixed
-        )
+        self.coefficients = parents.blank_coefficients()
         self.variance = np.array([_USUAL_SCALE**2, 0.0])
         """τ², and its sum over kept sweeps."""
-        self.is_learned = prior.l2 is None
+        self.is_learned, self.keeps_scale = prior.l2 is None, False
         if prior.l2 is not None:
             self.variance[0] = 1 / max(prior.l2, 1e-6)
             self.parents.fix_priors(self.coefficients, self.variance[0])
 
-    def draw(self, working: Working, seed: int, keep: bool, share_used: float | None) -> None:
-        """`share_used` is the prior chance that τ is not zero; None keeps τ as it is."""
-        odds = math.log(share_used / (1 - share_used)) if share_used else math.inf
+    def draw(self, working: Working, seed: int, keep: bool, share_used: float) -> None:
+        """`share_used` is the prior chance that τ is not zero."""
+        odds = math.inf if self.keeps_scale else math.log(share_used / (1 - share_used))
         odds = odds if self.is_learned else math.nan
         rows = (self.keys.codes, working.residuals, working.precisions)
         _draw(

@@ -74,7 +74,9 @@ def _matrix_parts(fields: np.ndarray, rows: Rows) -> np.ndarray:
     return np.unique(np.where(is_alone, -1, fields), return_inverse=True)[1].astype(np.int32)
 
 
-def _with_pairs(rows: Rows, part_of: np.ndarray, pairs: KeyIndex, keeps_singles: bool) -> tuple[Rows, np.ndarray]:
+def _with_pairs(
+    rows: Rows, part_of: np.ndarray, pairs: KeyIndex, keeps_singles: bool
+) -> tuple[Rows, np.ndarray]:
     """Poly2 is a linear model with a feature for each pair, and a part for each pair of parts."""
     lengths = np.diff(rows.starts)
     starts = np.append(0, np.cumsum(lengths * (lengths - 1) // 2))

@@ -16,7 +16,7 @@ from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.export import exported, new_sketch
 from fieldwise.solvers.bayes.holdout import LEAST_ROWS_TO_HOLD_OUT, NO_ROWS, Held
 from fieldwise.solvers.bayes.keyed import Prior
-from fieldwise.solvers.bayes.memory import Memory, remembered
+from fieldwise.solvers.bayes.memory import remembered
 from fieldwise.solvers.bayes.setting_up import (
     chosen_factors,
     one_blas_thread,
@@ -113,9 +113,7 @@ def _run(chain: Chain, n_sweeps: int) -> None:
         chain.sweep()
 
 
-def _settle(
-    chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int
-) -> None:
+def _settle(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int) -> None:
     """Spend the first sweeps on finding the model's form and its priors."""
     job = chain.job
     _run(chain, min(8 if is_auto else 2, n_sweeps // 12))
@@ -145,4 +143,7 @@ def _average(chain: Chain, n_sweeps: int) -> tuple[list[np.ndarray], list[np.nda
             sketch.add(own.for_new_rows())
             if sweep % 3 == 0:
                 mean.add(own.state.vectors, own.posterior_precisions())
-    return [sketch.mean() for sketch in sketches], [mean.evidence for mean in evidence]
+    vectors = [sketch.mean() for sketch in sketches]
+    # With real values the draws wander too far for their mean vectors to give their mean scores.
+    centres = vectors if chain.design.n_dense else [None] * len(vectors)
+    return vectors, [mean.evidence(own) for mean, own in zip(evidence, centres, strict=True)]

@@ -2,8 +2,8 @@
 
 For each weight it keeps the rows' *evidence*: their summed precision, and that times their
 estimate, with all other effects held at their means. The next chain adds this to what its own rows
-say, and goes on learning the priors. A factor vector's posterior becomes its next prior whole: priors
-learned again from such evidence run away. No row is kept.
+say, and goes on learning the priors. A factor vector's posterior becomes its next prior whole:
+priors learned again from such evidence run away. No row is kept.
 """
 
 from typing import Any
@@ -183,7 +183,7 @@ class Memory:
                 output.keyed_effects(), self.state["variances"][:, number], strict=True
             ):
                 if effect.is_learned:
-                    effect.variance[0] = variance / self.unit**2
+                    effect.variance[0], effect.keeps_scale = variance / self.unit**2, True
 
     def restore_factors(self, chain: Chain, prior: Prior) -> None:
         design = chain.design

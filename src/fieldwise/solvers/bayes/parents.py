@@ -8,10 +8,11 @@ import numpy as np
 from scipy import sparse
 
 from fieldwise.solvers.bayes.keys import Keys
-from fieldwise.solvers.bayes.regression import VARIANCE, Coefficients, Columns
+from fieldwise.solvers.bayes.regression import DOUBT, VARIANCE, Coefficients, Columns
 
 _COUNT_KNOTS = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128, 512, 2048])
 _N_WAVES = 6
+_DOUBT_OF_A_BEND = 15
 _MOST_KEYS_FOR_WAVES = 5000
 
 
@@ -25,6 +26,8 @@ class Group(NamedTuple):
     """Where it differs from `matrix`."""
     features: np.ndarray | None = None
     """For side features, their numbers: they are not folded into the key, and stay features."""
+    doubt: float = 1
+    """The prior odds against each coefficient."""
 
 
 @dataclass
@@ -41,10 +44,13 @@ class Parents:
         )
         self.columns = Columns.of(self.matrix, [group.matrix.shape[1] for group in self.groups])
         self.n_columns = self.matrix.shape[1]
-        self.variances = [group.variance for group in self.groups]
-        self.is_fixed = [
-            position == 0 or self.has_fixed_priors for position in range(len(self.groups))
-        ]
+
+    def blank_coefficients(self) -> Coefficients:
+        variances = [group.variance for group in self.groups]
+        is_fixed = [True] + [self.has_fixed_priors] * (len(self.groups) - 1)
+        coefficients = Coefficients.blank(self.n_columns, variances, is_fixed)
+        coefficients.priors[:, DOUBT] = [group.doubt for group in self.groups]
+        return coefficients
 
     def fix_priors(self, coefficients: Coefficients, variance: float) -> None:
         """Give all but the constant the prior `variance`."""
@@ -132,7 +138,7 @@ def value_trend(keys: Keys, values: np.ndarray, sloped: np.ndarray | None) -> Gr
     if sloped is not None:
         slope = sloped[order] - np.average(sloped[order], weights=counts)
         basis[order] -= np.outer(slope, (counts * slope) @ basis[order] / (counts @ slope**2))
-    return dense_group(basis, 0.01)
+    return dense_group(basis, 0.01)._replace(doubt=1 if sloped is None else _DOUBT_OF_A_BEND)
 
 
 def profile_groups(profile: np.ndarray) -> list[Group]:

@@ -14,7 +14,7 @@ from fieldwise.kernels.compiling import kernel, piece
 from fieldwise.kernels.rows import unsigned
 from fieldwise.solvers.bayes.noise import gamma, normal, uniform
 
-VARIANCE, SHARE_USED, USUAL_VARIANCE = range(3)
+VARIANCE, SHARE_USED, USUAL_VARIANCE, DOUBT = range(4)
 FIXED = -1.0
 """As `USUAL_VARIANCE`: the group's prior is not learned."""
 
@@ -42,7 +42,7 @@ class Coefficients(NamedTuple):
 
     values: np.ndarray
     priors: np.ndarray
-    """(groups, 3)"""
+    """(groups, 4). `DOUBT` is the prior odds against a coefficient's being used."""
     earlier: np.ndarray
     """(columns, 2): the precision, and precision times estimate, that earlier rows gave."""
     sums: np.ndarray
@@ -50,7 +50,7 @@ class Coefficients(NamedTuple):
 
     @classmethod
     def blank(cls, n_columns: int, variances: Any, fixed: Any) -> "Coefficients":
-        priors = np.ones((len(variances), 3))
+        priors = np.ones((len(variances), 4))
         priors[:, VARIANCE], priors[:, USUAL_VARIANCE] = (
             variances,
             np.where(fixed, FIXED, variances),
@@ -117,7 +117,7 @@ def draw_coefficients(
             rate = prior[USUAL_VARIANCE] + squares / 2
             prior[VARIANCE] = rate / gamma(1 + n_used / 2, seed, index)
             used = gamma(1.0 + n_used, seed, index + 1)
-            unused = gamma(1.0 + stop - first - n_used, seed, index + 2)
+            unused = gamma(prior[DOUBT] + stop - first - n_used, seed, index + 2)
             prior[SHARE_USED] = used / (used + unused)
 
 

@@ -53,18 +53,25 @@ class AlignedMean:
 
     def add(self, vectors: np.ndarray, precisions: np.ndarray) -> None:
         if self.n_draws:
-            weighted = vectors * precisions.mean(axis=1, keepdims=True)
-            tie_break = 1e-6 * np.eye(vectors.shape[1])  # keeps unused lanes where they are
-            left, _, right = np.linalg.svd(weighted.T @ self.vectors + tie_break)
-            turn = (left @ right).astype(np.float32)
+            turn = self._turn(vectors)
             vectors, precisions = vectors @ turn, precisions @ turn**2
         self.n_draws += 1
         self.vectors = self.vectors + (vectors - self.vectors) / self.n_draws
         self.precisions = self.precisions + (precisions - self.precisions) / self.n_draws
 
-    @property
-    def evidence(self) -> np.ndarray:
-        return as_evidence(self.vectors, self.precisions)
+    def _turn(self, vectors: np.ndarray) -> np.ndarray:
+        weighted = vectors * self.precisions.mean(axis=1, keepdims=True)
+        overlap = weighted.T @ self.vectors
+        tie_break = 1e-6 * np.eye(*overlap.shape)  # keeps unused lanes where they are
+        left, _, right = np.linalg.svd(overlap + tie_break, full_matrices=False)
+        return (left @ right).astype(np.float32)
+
+    def evidence(self, sketched: np.ndarray | None) -> np.ndarray:
+        """Centred on the mean vectors, or on the nearest to the `sketched` ones."""
+        if sketched is None:
+            return as_evidence(self.vectors, self.precisions)
+        entities = sketched[: len(self.vectors)]
+        return as_evidence(entities @ self._turn(entities), self.precisions)
 
 
 def as_evidence(vectors: np.ndarray, precisions: np.ndarray) -> np.ndarray:

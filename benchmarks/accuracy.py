@@ -1,0 +1,197 @@
+"""Measure the default fit, with no argument and no column roles, on public and generated tables.
+
+    python -m benchmarks.accuracy --data FOLDER
+    python -m benchmarks.accuracy --data FOLDER --parts loss --datasets amazon
+
+loss       Test loss as the mean of three seeds; calibration error, or the share of ratings inside
+           the 90% interval by how often the rarer of their ids occurs in training.
+catboost   One default fit of ours and of CatBoost, which is told the id columns, on all cores.
+sweep      A Gibbs sweep on ml1m at k=32 beside myFM's, which has one thread.
+linear     Generated tables that a linear model fits best, beside one tuned by cross-validation.
+scaling    Time and peak memory from 1 to 10 million generated ratings.
+"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.data import generated
+from benchmarks.measure import PeakMemory, in_fresh_process, log_loss, timed
+from benchmarks.report import print_table
+from fieldwise import FMClassifier, FMRegressor
+
+TARGETS = {
+    "ml100k": "rating",
+    "ml1m": "rating",
+    "criteo": "click",
+    "amazon": "ACTION",
+    "frappe": "used",
+}
+SEEDS = range(3)
+
+
+def split(options: argparse.Namespace, name: str, part: str) -> tuple[pd.DataFrame, np.ndarray]:
+    table = pd.read_parquet(options.data / name / f"{part}.parquet")
+    return table, table.pop(TARGETS[name]).to_numpy()
+
+
+def default_estimator(is_regression: bool, seed: int = 0):
+    return (FMRegressor if is_regression else FMClassifier)(random_state=seed)
+
+
+def loss_of(estimator, table: pd.DataFrame, y: np.ndarray, y_train: np.ndarray) -> float:
+    """Log loss, or the RMSE of predictions clipped to the training range."""
+    if hasattr(estimator, "predict_proba"):
+        return log_loss(y, estimator.predict_proba(table)[:, 1])
+    predicted = np.clip(estimator.predict(table), y_train.min(), y_train.max())
+    return float(np.sqrt(np.mean((predicted - y) ** 2)))
+
+
+def calibration_error(chances: np.ndarray, y: np.ndarray) -> float:
+    """Over ten bins of equal width."""
+    bins = np.minimum(9, 10 * chances).astype(int)
+    return float(np.abs(np.bincount(bins, chances - y)).sum() / len(y))
+
+
+def coverage(estimator, train: pd.DataFrame, test: pd.DataFrame, y: np.ndarray) -> str:
+    counts = [test[name].map(train[name].value_counts()).fillna(0) for name in ("user", "movie")]
+    group = np.digitize(np.min(counts, axis=0), [1, 10])
+    lower, upper = estimator.predict_interval(test)
+    inside = (lower <= y) & (y <= upper)
+    return ", ".join(
+        f"{name} {inside[group == number].mean():.1%} of {np.sum(group == number):,}"
+        for number, name in enumerate(["unseen", "under 10", "more"])
+    )
+
+
+def loss(options: argparse.Namespace) -> list[list[str]]:
+    rows = [["", "test loss", "by seed", "model", "calibration error or coverage"]]
+    for name in options.datasets:
+        (train, y), (test, y_test) = (split(options, name, part) for part in ("train", "test"))
+        losses, is_regression = [], TARGETS[name] == "rating"
+        for seed in SEEDS:
+            estimator = default_estimator(is_regression, seed).fit(train, y)
+            losses.append(loss_of(estimator, test, y_test, y))
+        if is_regression:
+            trust = coverage(estimator, train, test, y_test)
+        else:
+            trust = f"{calibration_error(estimator.predict_proba(test)[:, 1], y_test):.4f}"
+        by_seed = " ".join(f"{value:.4f}" for value in losses)
+        rows.append([name, f"{np.mean(losses):.4f}", by_seed, estimator.model_, trust])
+    return rows
+
+
+def catboost(options: argparse.Namespace) -> list[list[str]]:
+    rows = [["", "our s", "CatBoost's s", "ratio", "our loss", "CatBoost's loss"]]
+    for name in options.datasets:
+        parts = [split(options, name, part) for part in ("train", "test")]
+        ours, theirs = _our_fit(name, *parts), _catboost_fit(name, *parts)
+        seconds = [f"{ours[0]:.1f}", f"{theirs[0]:.1f}", f"{theirs[0] / ours[0]:.1f}x"]
+        rows.append([name, *seconds, f"{ours[1]:.4f}", f"{theirs[1]:.4f}"])
+    return rows
+
+
+def _our_fit(name: str, train: tuple, test: tuple) -> tuple[float, float]:
+    estimator = default_estimator(TARGETS[name] == "rating")
+    estimator.fit(*train)  # compiles or loads the kernels
+    return timed(lambda: estimator.fit(*train))[0], loss_of(estimator, *test, train[1])
+
+
+def _catboost_fit(name: str, train: tuple, test: tuple) -> tuple[float, float]:
+    from catboost import CatBoostClassifier, CatBoostRegressor
+
+    def readable(table: pd.DataFrame) -> pd.DataFrame:
+        dates = table.select_dtypes("datetime").astype("int64")
+        return table.assign(**dates, **{column: table[column].map(str) for column in ids})
+
+    quantities = train[0].select_dtypes(["number", "datetime"]) if name != "amazon" else []
+    ids = [name for name in train[0] if name not in quantities or name in ("user", "movie")]
+    kind = CatBoostRegressor if TARGETS[name] == "rating" else CatBoostClassifier
+    estimator, table = kind(verbose=0, allow_writing_files=False), readable(train[0])
+    seconds, _ = timed(lambda: estimator.fit(table, train[1], cat_features=ids))
+    return seconds, loss_of(estimator, readable(test[0]), test[1], train[1])
+
+
+def sweep(options: argparse.Namespace) -> list[list[str]]:
+    """Each figure is the slope between whole fits of two lengths."""
+    from myfm import MyFMRegressor
+    from sklearn.preprocessing import OneHotEncoder
+
+    table, y = split(options, "ml1m", "train")
+    matrix = (encoder := OneHotEncoder()).fit_transform(table)
+    shapes = [len(ids) for ids in encoder.categories_]
+
+    def slope(fit, short: int, long: int) -> float:
+        return (timed(lambda: fit(long))[0] - timed(lambda: fit(short))[0]) / (long - short)
+
+    theirs = slope(lambda n: MyFMRegressor(32).fit(matrix, y, n_iter=n, group_shapes=shapes), 2, 12)
+    rows = [["", "s a sweep", "ratio"], ["myFM", f"{theirs:.3f}", ""]]
+    for threads in (1, 2):
+        estimator = FMRegressor("fm", solver="mcmc", n_factors=32, n_jobs=threads, max_iter=12)
+        estimator.fit(table, y)
+        ours = slope(lambda n, own=estimator: own.set_params(max_iter=n).fit(table, y), 20, 100)
+        rows.append([f"fieldwise, {threads} thread(s)", f"{ours:.4f}", f"{theirs / ours:.1f}x"])
+    return rows
+
+
+def _tuned_linear(table: pd.DataFrame, is_regression: bool):
+    from sklearn.compose import make_column_transformer
+    from sklearn.linear_model import LogisticRegressionCV, RidgeCV
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
+    ids = (OneHotEncoder(handle_unknown="ignore"), list(table.select_dtypes(exclude="number")))
+    grid = np.logspace(-4, 4, 17)
+    logistic = LogisticRegressionCV(
+        Cs=grid, l1_ratios=[0], scoring="neg_log_loss", use_legacy_attributes=False
+    )
+    encoder = make_column_transformer(ids, remainder=StandardScaler())
+    return make_pipeline(encoder, RidgeCV(grid) if is_regression else logistic)
+
+
+def linear(options: argparse.Namespace) -> list[list[str]]:
+    rows = [["", "our loss over linear's", "by table"]]
+    for name, (make, n_rows) in generated.LINEAR_TABLES.items():
+        excesses = []
+        for seed in range(5):
+            table, y = make(n_rows + max(20_000, 4 * n_rows), np.random.default_rng(seed))
+            is_regression = y.dtype.kind == "f"
+            ours, theirs = (
+                loss_of(model.fit(table[:n_rows], y[:n_rows]), table[n_rows:], y[n_rows:], y)
+                for model in (default_estimator(is_regression), _tuned_linear(table, is_regression))
+            )
+            excesses.append(ours / theirs - 1)
+        by_table = " ".join(f"{excess:+.1%}" for excess in excesses)
+        rows.append([name, f"{np.mean(excesses):+.2%}", by_table])
+    return rows
+
+
+def _large_fit(n_rows: int) -> list[str]:
+    table, y = generated.ratings(n_rows + 100_000, np.random.default_rng(0))
+    default_estimator(True).fit(table[:20_000], y[:20_000])
+    estimator, memory = default_estimator(True), PeakMemory()
+    seconds, _ = timed(lambda: estimator.fit(table[:n_rows], y[:n_rows]))
+    figures = [f"{seconds:.0f}", f"{estimator.n_iter_}", f"{memory.megabytes():.0f}"]
+    return [f"{n_rows:,}", *figures, f"{loss_of(estimator, table[n_rows:], y[n_rows:], y):.4f}"]
+
+
+def scaling(options: argparse.Namespace) -> list[list[str]]:
+    fits = [in_fresh_process(_large_fit, n_rows, threads=2) for n_rows in (10**6, 10**7)]
+    return [["rows", "s", "sweeps", "peak MB", "RMSE"], *fits]
+
+
+PARTS = {part.__name__: part for part in (loss, catboost, sweep, linear, scaling)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", type=Path, required=True, help="has NAME/{train,test}.parquet")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--datasets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    chosen = parser.parse_args()
+    for part in chosen.parts:
+        print(f"\n{part}")
+        print_table(PARTS[part](chosen))
