@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from fieldwise.estimators.importing import import_model
     from fieldwise.estimators.regressor import FMRegressor
     from fieldwise.estimators.saving import load
+    from fieldwise.estimators.stored import load_scorer
     from fieldwise.files.source import DataFileError, Files
     from fieldwise.model.archive import ModelFileError
 
@@ -19,6 +20,7 @@ __all__ = [
     "ModelFileError",
     "import_model",
     "load",
+    "load_scorer",
 ]
 
 _MODULES = {
@@ -29,6 +31,7 @@ _MODULES = {
     "ModelFileError": "model.archive",
     "import_model": "estimators.importing",
     "load": "estimators.saving",
+    "load_scorer": "estimators.stored",
 }
 
 

@@ -11,6 +11,8 @@ import typer
 
 from fieldwise.cli.convert import convert
 from fieldwise.cli.evaluate import evaluate
+from fieldwise.cli.explain import explain
+from fieldwise.cli.export import export
 from fieldwise.cli.importing import import_
 from fieldwise.cli.inspecting import inspect
 from fieldwise.cli.predict import predict
@@ -22,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, predict, evaluate, inspect, convert, import_):
+for command in (train, predict, evaluate, explain, inspect, export, convert, import_):
     app.command(command.__name__.rstrip("_"))(command)
 
 

@@ -15,7 +15,10 @@ from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.estimators import from_files, inputs, streaming, uncertainty
+from fieldwise.estimators.baseline import with_background
+from fieldwise.estimators.explaining import ExplainingMethods
 from fieldwise.estimators.fitted import FittedAttributes
+from fieldwise.estimators.serving import ServingMethods, require_training_state
 from fieldwise.estimators.settings import checked_parameters, encoding_settings
 from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.estimators.targets import as_counts, as_vector, class_weights
@@ -51,7 +54,7 @@ _JOB_PARAMETERS = [
 ]
 
 
-class FMEstimator(FittedAttributes, BaseEstimator):
+class FMEstimator(ExplainingMethods, ServingMethods, FittedAttributes, BaseEstimator):
     """The parameters of `FMClassifier` and `FMRegressor`. None leaves a choice to the solver.
 
     Parameters
@@ -142,7 +145,7 @@ class FMEstimator(FittedAttributes, BaseEstimator):
             job, task, _ = self._job(
                 X, y, sample_weight, eval_set, side_tables, progress, checkpoint=checkpoint
             )
-            self._fit, self._task = SOLVERS[job.solver].fit(job), task
+            self._fit, self._task = with_background(SOLVERS[job.solver].fit(job), job), task
         return self
 
     def partial_fit(
@@ -165,12 +168,14 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         """
         previous = self._fit if self.__sklearn_is_fitted__() else None
         if previous:
+            require_training_state(previous)
             previous = replace(previous, model=self._model_with(side_tables))
         with showing_progress(self.verbose) as progress:
             job, task, origins = self._job(
                 X, y, sample_weight, eval_set, side_tables, progress, True, classes, previous
             )
-            self._fit, self._task = SOLVERS[job.solver].resume(job, previous, origins), task
+            fit = SOLVERS[job.solver].resume(job, previous, origins)
+            self._fit, self._task = with_background(fit, job, previous, origins), task
         return self
 
     def _job(
@@ -370,11 +375,14 @@ class FMEstimator(FittedAttributes, BaseEstimator):
         """What was fitted, how each column was read, and the validation figures."""
         return summarise(type(self).__name__, self._fitted, self._task)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model, vocabulary and settings included, to one file for `fieldwise.load`."""
+    def save(self, path: str | os.PathLike[str], *, training_state: bool = True) -> None:
+        """Write the model, vocabulary and settings included, to one file for `fieldwise.load`.
+
+        Without `training_state` the file is smaller, and does all but `partial_fit`.
+        """
         from fieldwise.estimators.saving import save  # it imports the estimators
 
-        save(self, path)
+        save(self, path, training_state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

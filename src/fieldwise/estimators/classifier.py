@@ -7,10 +7,11 @@ from sklearn.base import ClassifierMixin
 
 from fieldwise.estimators import uncertainty
 from fieldwise.estimators.base import Columns, FMEstimator
+from fieldwise.estimators.serving import ClassifierServingMethods
 from fieldwise.estimators.tasks import Task
 
 
-class FMClassifier(ClassifierMixin, FMEstimator):
+class FMClassifier(ClassifierMixin, FMEstimator, ClassifierServingMethods):
     """A factorization machine for two classes (logistic) or more (softmax), of any label type.
 
     `FMEstimator` lists the parameters. The classifier adds `class_weight`: a dict of weights by

@@ -1,6 +1,7 @@
 """Save and load estimators."""
 
 import os
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
@@ -20,8 +21,9 @@ from fieldwise.solvers.table import SOLVERS
 _ESTIMATORS: dict[str, Any] = {"FMClassifier": FMClassifier, "FMRegressor": FMRegressor}
 
 
-def save(estimator: FMEstimator, path: str | os.PathLike[str]) -> None:
+def save(estimator: FMEstimator, path: str | os.PathLike[str], training_state: bool) -> None:
     fit, classes = estimator._fitted, estimator._task.classes
+    fit = fit if training_state else replace(fit, state={})
     content = {
         "estimator": "FMRegressor" if classes is None else "FMClassifier",
         "parameters": _plain_parameters(estimator._checked_parameters(), classes),
@@ -33,12 +35,13 @@ def save(estimator: FMEstimator, path: str | os.PathLike[str]) -> None:
     write_archive(path, content)
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], *, memory_map: bool | None = None) -> Any:
     """Open a file that `save` wrote, as a fitted `FMClassifier` or `FMRegressor`.
 
-    Nothing in the file is run as code. Raises `ModelFileError` if it is damaged.
+    Nothing in the file is run as code. Raises `ModelFileError` if it is damaged. Files from
+    64 MiB on are mapped into memory and not copied, unless `memory_map` says otherwise.
     """
-    with content_of(path) as content:
+    with content_of(path, memory_map) as content:
         model, task = model_and_task(content)
         parameters, classes = content["parameters"], task.classes
         if isinstance(parameters.get("class_weight"), list):
@@ -50,6 +53,7 @@ def load(path: str | os.PathLike[str]) -> Any:
         require((content["estimator"] == "FMClassifier") == (classes is not None), "the estimator")
         _check_fit(estimator._fit)
         estimator._checked_parameters()
+    estimator._scorer()  # so that scoring a row opens no file
     return estimator
 
 
