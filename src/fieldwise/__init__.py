@@ -6,32 +6,43 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fieldwise.estimators.classifier import FMClassifier
     from fieldwise.estimators.importing import import_model
+    from fieldwise.estimators.recommender import FMRecommender
     from fieldwise.estimators.regressor import FMRegressor
     from fieldwise.estimators.saving import load
     from fieldwise.estimators.stored import load_scorer
     from fieldwise.files.source import DataFileError, Files
     from fieldwise.model.archive import ModelFileError
+    from fieldwise.ranking.measures import ranking_measures
+    from fieldwise.ranking.splits import random_split, time_split
 
 __all__ = [
     "DataFileError",
     "FMClassifier",
+    "FMRecommender",
     "FMRegressor",
     "Files",
     "ModelFileError",
     "import_model",
     "load",
     "load_scorer",
+    "random_split",
+    "ranking_measures",
+    "time_split",
 ]
 
 _MODULES = {
     "DataFileError": "files.source",
     "FMClassifier": "estimators.classifier",
+    "FMRecommender": "estimators.recommender",
     "FMRegressor": "estimators.regressor",
     "Files": "files.source",
     "ModelFileError": "model.archive",
     "import_model": "estimators.importing",
     "load": "estimators.saving",
     "load_scorer": "estimators.stored",
+    "random_split": "ranking.splits",
+    "ranking_measures": "ranking.measures",
+    "time_split": "ranking.splits",
 }
 
 

@@ -16,7 +16,10 @@ from fieldwise.cli.export import export
 from fieldwise.cli.importing import import_
 from fieldwise.cli.inspecting import inspect
 from fieldwise.cli.predict import predict
+from fieldwise.cli.recommend import recommend
+from fieldwise.cli.split import split
 from fieldwise.cli.train import train
+from fieldwise.cli.train_recommender import train_recommender
 
 app = typer.Typer(
     help="Factorization machines for tables of ids: fast, accurate and with no tuning.",
@@ -24,8 +27,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (train, predict, evaluate, explain, inspect, export, convert, import_):
-    app.command(command.__name__.rstrip("_"))(command)
+for command in (
+    train,
+    predict,
+    evaluate,
+    explain,
+    inspect,
+    export,
+    convert,
+    import_,
+    train_recommender,
+    recommend,
+    split,
+):
+    app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
 
 
 def main(arguments: list[str] | None = None) -> int:

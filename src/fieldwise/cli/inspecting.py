@@ -5,6 +5,7 @@ from typing import Any
 
 from fieldwise.cli.options import AsJson, ModelPath
 from fieldwise.cli.outputs import print_json
+from fieldwise.cli.train_recommender import description as recommender_description
 
 
 def inspect(model: ModelPath, as_json: AsJson = False) -> None:
@@ -13,7 +14,8 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     from fieldwise.estimators.summary import aligned
 
     estimator = load(model)
-    facts = description(estimator, model)
+    is_recommender = hasattr(estimator, "similar_items")
+    facts = (recommender_description if is_recommender else description)(estimator, model)
     if as_json:
         print_json(facts)
         return

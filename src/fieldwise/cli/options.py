@@ -100,7 +100,7 @@ def reads_files(command: Callable[..., None]) -> Callable[..., None]:
         if options["separator"] == r"\t":
             options["separator"] = "\t"
         given = {name: value for name, value in options.items() if value is not None}
-        command(files=Files(files, **given), **arguments)
+        command(files=Files(files or [], **given), **arguments)
 
     own = inspect.signature(command).parameters.values()
     parameters = [one.replace(annotation=_PATHS) if one.name == "files" else one for one in own]

@@ -23,6 +23,7 @@ from fieldwise.estimators.settings import checked_parameters, encoding_settings
 from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.estimators.targets import as_counts, as_vector, class_weights
 from fieldwise.estimators.tasks import Task
+from fieldwise.estimators.top_n import TopN
 from fieldwise.files.reader import Request
 from fieldwise.files.scan import Scan
 from fieldwise.files.sides import loaded_sides
@@ -54,7 +55,7 @@ _JOB_PARAMETERS = [
 ]
 
 
-class FMEstimator(ExplainingMethods, ServingMethods, FittedAttributes, BaseEstimator):
+class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, BaseEstimator):
     """The parameters of `FMClassifier` and `FMRegressor`. None leaves a choice to the solver.
 
     Parameters

@@ -22,6 +22,10 @@ def frame_like(
         return pa.table(columns)
     import pandas as pd
 
+    columns = {
+        name: cells.to_pandas().array if isinstance(cells, pa.Array | pa.ChunkedArray) else cells
+        for name, cells in columns.items()
+    }
     labels = nw.maybe_get_index(frame) if is_frame and keep_index else None
     table = pd.DataFrame(
         columns, index=labels, copy=len(columns) > 99

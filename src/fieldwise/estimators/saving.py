@@ -10,6 +10,7 @@ import numpy as np
 from fieldwise.encoding.roles import ROLES
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.classifier import FMClassifier
+from fieldwise.estimators.recommender import recommender_from
 from fieldwise.estimators.regressor import FMRegressor
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.stored import content_of, model_and_task
@@ -36,12 +37,14 @@ def save(estimator: FMEstimator, path: str | os.PathLike[str], training_state: b
 
 
 def load(path: str | os.PathLike[str], *, memory_map: bool | None = None) -> Any:
-    """Open a file that `save` wrote, as a fitted `FMClassifier` or `FMRegressor`.
+    """Open a file that `save` wrote, as a fitted estimator.
 
     Nothing in the file is run as code. Raises `ModelFileError` if it is damaged. Files from
     64 MiB on are mapped into memory and not copied, unless `memory_map` says otherwise.
     """
     with content_of(path, memory_map) as content:
+        if content["estimator"] == "FMRecommender":
+            return recommender_from(content)
         model, task = model_and_task(content)
         parameters, classes = content["parameters"], task.classes
         if isinstance(parameters.get("class_weight"), list):

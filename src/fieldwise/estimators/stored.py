@@ -14,6 +14,10 @@ from fieldwise.model.storage import model_from, require
 from fieldwise.serving.scorer import Scorer
 
 
+class RecommenderFileError(ModelFileError):
+    """The file of a recommender, where a classifier or a regressor is needed."""
+
+
 @contextmanager
 def content_of(
     path: str | os.PathLike[str], memory_map: bool | None = None
@@ -28,6 +32,11 @@ def content_of(
 
 
 def model_and_task(content: dict[str, Any]) -> tuple[Model, Task]:
+    if content["estimator"] == "FMRecommender":
+        raise RecommenderFileError(
+            "this model is a recommender, which lists items: use `fieldwise recommend`, or "
+            "`fieldwise.load` and its `recommend`"
+        )
     model, labels = model_from(content), content["classes"]
     classes = labels and np.array(labels["labels"], dtype=labels["dtype"])
     n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0

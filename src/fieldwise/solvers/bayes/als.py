@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fieldwise.kernels.blas import one_blas_thread
 from fieldwise.progress import Progress
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design
@@ -14,7 +15,6 @@ from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.memory import Memory, remembered
 from fieldwise.solvers.bayes.setting_up import (
     chosen_factors,
-    one_blas_thread,
     reading_state,
     recalled,
     report,

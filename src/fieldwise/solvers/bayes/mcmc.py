@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.kernels.blas import one_blas_thread
 from fieldwise.solvers.bayes import growth
 from fieldwise.solvers.bayes.blending import finished
 from fieldwise.solvers.bayes.chain import Chain
@@ -19,7 +20,6 @@ from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.memory import remembered
 from fieldwise.solvers.bayes.setting_up import (
     chosen_factors,
-    one_blas_thread,
     reading_state,
     recalled,
     report,

@@ -2,11 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from fieldwise.kernels.memory import require_memory
 from fieldwise.model.archive import ModelFileError
@@ -17,16 +15,6 @@ from fieldwise.solvers.bayes.layout import design_for
 from fieldwise.solvers.bayes.memory import Memory, NotOneHotError
 from fieldwise.solvers.job import Fit, Job
 from fieldwise.solvers.validation import Measure
-
-
-@cache
-def _libraries() -> ThreadpoolController:
-    return ThreadpoolController()
-
-
-def one_blas_thread() -> Any:
-    """BLAS threads would spin beside ours, and could change sums with their number."""
-    return _libraries().limit(limits=1, user_api="blas")
 
 
 @contextmanager
