@@ -19,6 +19,7 @@ from fieldwise.serving.matrix_rows import MatrixRowEncoder
 class ExplainingMethods(FittedAttributes):
     _task: Task
     _prepared: Any
+    _model_with: Any
     summary: Any
     n_jobs: int | None
 
@@ -49,7 +50,7 @@ class ExplainingMethods(FittedAttributes):
         side_tables : dict, optional
             In the place of the model's, for `X` and `background`.
         """
-        model = self._fitted.model.with_side_tables(side_tables)
+        model = self._model_with(side_tables)
         output, data = self._output(label), self._rows(X)
         explainer = reports.explainer_of(model, self._background(background), by)
         values = explainer.values(data, thread_count(self.n_jobs))
