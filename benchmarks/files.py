@@ -7,8 +7,8 @@
 The rows are the generated click log, with ids seen once pooled. Every tool gets two threads, and
 the files are in the page cache. fieldwise is timed as a whole process, from the interpreter's start
 to its exit, with its kernels cached on disk: the best of `--repeats`. The peers are timed once,
-without the start and the import of their Python wrappers, at the step and penalty that
-`benchmarks.gradient` tunes for them.
+without the start and the import of their Python wrappers. Every tool has its default step and
+penalty: those that `benchmarks.gradient` tunes for an early stop overfit by the fifth epoch.
 
 compare  From libffm text to a saved model in 5 epochs, and from that model and the same text to a
          file of probabilities; for fieldwise also from the raw CSV file. pylibffm cannot predict
@@ -34,10 +34,9 @@ from benchmarks.cache import cached
 from benchmarks.cases import MODELS, Case
 from benchmarks.data.click_files import FIELDWISE, ClickFiles
 from benchmarks.data.click_log import TARGET
-from benchmarks.data.encoded import load_dataset
+from benchmarks.data.encoded import Dataset
 from benchmarks.measure import in_fresh_process, log_loss, timed
 from benchmarks.peers import PEERS, libffm, xlearn
-from benchmarks.peers.tuning import best_trial
 from benchmarks.report import print_table
 
 _EPOCHS, _THREADS = 5, 2
@@ -53,7 +52,7 @@ class Benchmark:
         self.failures: list[str] = []
 
     def compare(self, model: str) -> None:
-        case = Case(load_dataset("clicks", None, self.options.work), *MODELS[model], _THREADS)
+        case = Case(Dataset(self.options.work / "clicks"), *MODELS[model], _THREADS)
         names = [name for name in PEERS if case.model in PEERS[name].MODELS]
         peers = {name: self._peer(name, case) for name in names}
         rows = [[f"{case.model.upper()} k={case.n_factors}", "train s", "predict s", "test loss"]]
@@ -83,14 +82,14 @@ class Benchmark:
         train, losses = files.csv("train"), []
         cap = train.stat().st_size / 1e6 / _FILE_OVER_CAP
         rows = [[f"FM k=16, {_FILE_OVER_CAP * cap:.0f} MB of CSV", "peak MB", "test loss"]]
-        for memory in ["1TB", _STREAMED_MEMORY]:
+        for memory in [_STREAMED_MEMORY, "1TB"]:
             options = ["--memory", memory, "--hash-size", _CAPPED_HASH_SIZE]
             _, peak = _run([*self._training("fm16", train), *options])
             losses.append(self._test_loss(files.csv("test")))
             rows.append([f"--memory {memory}", f"{peak:.0f}", f"{losses[-1]:.4f}"])
-        self._check(losses[1], losses[0])
-        if peak > cap:
-            self.failures.append(f"The streamed fit took more than its cap of {cap:.0f} MB.")
+            if memory == _STREAMED_MEMORY and peak > cap:
+                self.failures.append(f"The streamed fit took more than its cap of {cap:.0f} MB.")
+        self._check(*losses)
         print()
         print_table(rows)
 
@@ -119,7 +118,7 @@ class Benchmark:
             self.failures.append(f"A test loss of {loss:.4f} is too far above {other:.4f}.")
 
     def _peer(self, name: str, case: Case) -> dict[str, float]:
-        setting = best_trial(name, case).setting
+        setting = PEERS[name].STARTS[0]
         train, test = self.files.libffm("train"), self.files.libffm("test")
         model, output = self.scratch / "peer.model", self.scratch / "out"
 

@@ -16,7 +16,10 @@ from fieldwise import DataFileError, Files, FMClassifier
 from fieldwise.encoding.census import TableCensus
 from fieldwise.encoding.parts import Vocabulary
 from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.files.batch import Batch
+from fieldwise.files.sample import EvenSample
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.spill import Spill
@@ -146,6 +149,23 @@ def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(most_pi
     for window in windows:
         assert_array_equal(window.rows.features, window.targets)
         assert window.targets.mean() == pytest.approx(5000, abs=150)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_the_sample_is_even_and_stays_in_few_pieces(is_sparse):
+    sample = EvenSample(most_bytes=0)
+    for first in range(0, 30_000, 100):
+        numbers = np.arange(first, first + 100)
+        rows = SparseRows([Rows(np.arange(101), numbers, None, NO_FIELDS)], has_fields=False)
+        sample.add(Batch(rows if is_sparse else pa.table({"n": numbers}), str, 0, 1.0 * numbers))
+    cells = [
+        one.data.span(0, len(one.data)).features if is_sparse else one.data["n"]
+        for one in sample.batches
+    ]
+    labels = np.concatenate([one.labels for one in sample.batches])
+    assert_array_equal(np.concatenate(cells), labels)
+    assert len(cells) < 20 and 400 < len(labels) <= 1000
+    assert labels.mean() == pytest.approx(15_000, rel=0.07)
 
 
 def test_counting_forgets_the_rarest_ids_to_stay_within_its_room():

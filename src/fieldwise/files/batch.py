@@ -29,11 +29,16 @@ class Batch:
         labels, weights = (
             None if all_ is None else all_[kept] for all_ in (self.labels, self.weights)
         )
-        return replace(self, data=self.data.filter(kept), labels=labels, weights=weights)
+        data = self.data.filter(kept)
+        return replace(self, data=data, place=_unknown_place, labels=labels, weights=weights)
 
     def error(self, row: int, problem: str, column: str | None = None) -> DataFileError:
         where = self.place(int(row)) + ("" if column is None else f", column {column!r}")
         return DataFileError(f"{where}: {problem}")
+
+
+def _unknown_place(row: int) -> str:
+    return "a row"
 
 
 def shown(text: str) -> str:

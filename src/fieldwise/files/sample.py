@@ -1,16 +1,22 @@
 """What is kept in memory of rows that go to a temporary file."""
 
 from dataclasses import replace
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fieldwise.encoding.gathering import gathered
+from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.tables import contiguous
 from fieldwise.files.batch import Batch
 
 _MOST_ROWS = 200_000
 _LEAST_ROWS = 1000
+_MOST_PIECES = 16
+"""A piece of a row or two costs far more than its cells, so pieces are merged."""
 _MOST_TARGETS = 10_001
 """One more than a classifier takes."""
 
@@ -21,11 +27,14 @@ class EvenSample:
     def __init__(self, most_bytes: int) -> None:
         self.batches: list[Batch] = []
         self._most_bytes, self._chance = most_bytes, 1.0
-        self._n_rows = self._n_bytes = 0
+        self._n_rows = self._n_bytes = self._n_merged = 0
         self._rng = np.random.default_rng(0)
 
     def add(self, batch: Batch) -> None:
         self._keep(batch, self._chance)
+        if len(self.batches) > self._n_merged + _MOST_PIECES:
+            self.batches = [_merged(list(alike)) for _, alike in groupby(self.batches, _form)]
+            self._n_merged = len(self.batches)
         while self._n_rows > (_LEAST_ROWS if self._n_bytes > self._most_bytes else _MOST_ROWS):
             earlier, self.batches, self._n_rows, self._n_bytes = self.batches, [], 0, 0
             self._chance /= 2
@@ -37,6 +46,28 @@ class EvenSample:
             self.batches.append(batch.filter(kept))
             self._n_rows += len(self.batches[-1].data)
             self._n_bytes += self.batches[-1].data.nbytes
+
+
+def _form(batch: Batch) -> tuple[Any, ...]:
+    return batch.separator, getattr(batch.data, "schema", None)
+
+
+def _merged(batches: list[Batch]) -> Batch:
+    """Of batches that have one `_form`."""
+    first = batches[0]
+    if isinstance(first.data, SparseRows):
+        chunks = [chunk for batch in batches for chunk in batch.data.chunks]
+        whole = gathered(chunks, sum(chunk.n_rows for chunk in chunks))
+        data = replace(first.data, chunks=[whole])
+    else:
+        data = pa.concat_tables(batch.data for batch in batches).combine_chunks()
+    labels, weights = (
+        None
+        if getattr(first, name) is None
+        else np.concatenate([getattr(one, name) for one in batches])
+        for name in ("labels", "weights")
+    )
+    return replace(first, data=data, labels=labels, weights=weights)
 
 
 class DistinctTargets:
