@@ -39,19 +39,18 @@ def learning_curve(
 
 def heat_map(names: list[str], strengths: np.ndarray, n: int, ax: Any) -> Any:
     shown = np.sort(np.argsort(-strengths.sum(axis=1), kind="stable")[: _checked(n)])
-    side = 3 + 0.17 * len(shown) + 0.07 * min(_NAME_WIDTH, max(len(names[at]) for at in shown))
+    side = 3 + 0.16 * len(shown) + 0.07 * min(_NAME_WIDTH, max(len(names[at]) for at in shown))
     ax = ax or _new_axes(side + 1.2, side)
     square = np.ma.masked_array(strengths[np.ix_(shown, shown)], np.eye(len(shown), dtype=bool))
     colours = plt.get_cmap("Blues").with_extremes(bad="#eeeeee")
-    image = ax.imshow(square, cmap=colours, vmin=0, vmax=strengths.max() or 1)
+    image = ax.imshow(square, cmap=colours, vmin=0, vmax=strengths.max() or 1, aspect="auto")
     labels = [_shortened(names[at], _NAME_WIDTH) for at in shown]
     style = _style_for(labels) | {"fontsize": _font_size(ax, len(shown))}
     ax.set_yticks(range(len(shown)), labels, **style)
     ax.set_xticks(range(len(shown)), labels, rotation=90, **style)
     if len(shown) < len(names):
         ax.set_title(f"The {len(shown)} of {len(names):,} fields that interact most")
-    bar = ax.inset_axes([1.03, 0, 0.04, 1])
-    ax.figure.colorbar(image, cax=bar, label="mean size of the pair's part in the raw score")
+    ax.figure.colorbar(image, ax=ax, aspect=35, pad=0.02, label="mean effect on the raw score")
     return ax
 
 

@@ -27,7 +27,6 @@ def frame_like(
         for name, cells in columns.items()
     }
     labels = nw.maybe_get_index(frame) if is_frame and keep_index else None
-    table = pd.DataFrame(
-        columns, index=labels, copy=len(columns) > 99
-    )  # pandas warns of more blocks
+    # pandas warns of a frame in a hundred blocks.
+    table = pd.DataFrame(columns, index=labels, copy=len(columns) > 99)
     return table.set_index(index) if index else table

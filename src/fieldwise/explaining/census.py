@@ -162,7 +162,17 @@ def _terms_of_mean_row(model: Model, means: np.ndarray) -> np.ndarray:
     if weights.term.has_pairs:  # far fewer pairs have a weight than the mean row holds
         slopes = np.column_stack([pairs @ means for pairs in pair_matrices(weights)])
         return means[:, None] * (weights.linear + slopes / 2)
+    if not weights.term.has_factors:
+        return means[:, None] * weights.linear
     slots = np.flatnonzero(means)
-    features = (slots // slot_shape(model)[1]).astype(np.int32)
-    row = Rows(np.array([0, len(slots)]), features, means[slots], slot_fields(model)[slots])
-    return background_of(replace(model, crosses=None), [row], 1).terms
+    slots = slots[np.argsort(slot_fields(model)[slots], kind="stable")]
+    features, fields = (slots // slot_shape(model)[1]).astype(np.int32), slot_fields(model)[slots]
+    selves = np.arange(len(means), dtype=np.int32).reshape(slot_shape(model))
+    terms = np.zeros((len(means), weights.n_outputs))
+    terms[slots] = means[slots, None] * weights.linear[features]
+    # A field's features are mostly alternatives, which no real row pairs: take those pairs out.
+    by_field = np.searchsorted(fields, np.arange(weights.n_fields + 1))
+    for starts, sign in [(by_field[[0, -1]], 1), (by_field, -1)]:
+        rows = Rows(starts, features, means[slots], fields)
+        add_split(weights, rows, selves, Probes.none(weights), terms.reshape(-1, 1), None, sign)
+    return terms

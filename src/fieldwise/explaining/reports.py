@@ -157,6 +157,7 @@ def strongest_pairs(
     pairs = feature_pairs(model, rows, min_rows)
     effects = pairs.effects if output is None else output.sign * pairs.effects[:, [output.position]]
     order = np.argsort(-np.abs(effects).ravel(), kind="stable")[:n]
+    order = order[effects.ravel()[order] != 0]
     chosen, outputs = np.divmod(order, effects.shape[1])
     names = _feature_names(model, np.concatenate([pairs.first[chosen], pairs.second[chosen]]))
     columns: dict[str, Any] = {
