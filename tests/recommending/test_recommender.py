@@ -116,6 +116,7 @@ def test_new_items_follow_their_features(described):
     users, stored = ["u0", "u1", "u2", "u3"], [80, 81, 82, 83]
     assert described.recommend(users, 1, stored)["item"].tolist() == stored
     assert described.recommend(users, 1, new)["item"].tolist() == new["item"].tolist()
+    assert described.recommend("u1", 1, new.set_index("item"))["item"].tolist() == [901]
     assert described.recommend(users, 1, new[["genre"]])["item"].tolist() == [0, 1, 2, 3]
     everything = described.recommend("u2", 999, side_tables={"item": new})["item"].tolist()
     assert everything.index(902) < everything.index(901) and 80 in everything
@@ -154,6 +155,21 @@ def test_the_context_steers_the_list(described):
     assert described.recommend(users, context={"daytime": "noon"}).equals(
         described.recommend(users)
     )
+
+
+def test_a_context_counts_where_everyone_has_taken_everything():
+    rng = np.random.default_rng(0)
+    table = with_daytimes(
+        pd.DataFrame(rng.integers([50, 8], size=(4000, 2)), columns=["user", "item"])
+    )
+    top = recommender().fit(table).recommend(n=4, exclude_seen=False, context={"daytime": "am"})
+    assert is_for_mornings(top["item"]).all()
+
+
+def test_features_help_items_with_few_interactions():
+    train, test = random_split(plays(150, 200, 4), 0.25, user="user", random_state=0)
+    with_features = recommender().fit(train, side_tables=side_tables(150, 200))
+    assert with_features.score(test) > 1.2 * recommender().fit(train).score(test)
 
 
 def test_only_recurring_categories_are_taken_as_context():
@@ -246,6 +262,21 @@ def test_results_carry_the_original_ids_in_the_callers_library():
 def test_the_smallest_tables_fit(table):
     fitted = recommender().fit(table, side_tables={"item": {"item": table["item"][:1], "x": [1.5]}})
     assert len(fitted.recommend(1)) == 0 and fitted.recommend(9)["score"].tolist() == [1]
+
+
+@pytest.mark.parametrize("first", [np.uint64(2**63), np.float32(0.1), 0.5])
+def test_ids_that_are_no_int64_keep_their_type(first, tmp_path):
+    ids = (first + np.arange(3, dtype=np.asarray(first).dtype))[[0, 1, 1, 2]]
+    recommender().fit({"user": ids[::-1], "item": ids}).save(tmp_path / "m.fm")
+    fitted = load(tmp_path / "m.fm")
+    top = fitted.recommend(exclude_seen=False)
+    assert set(top["user"]) == set(top["item"]) == set(ids.tolist()) == set(fitted.items_.tolist())
+    assert (top["score"] > 0.1).sum() == 3
+
+
+def test_a_user_whose_factors_vanish_gets_the_popular_items():
+    top = recommender(l2=1e9).fit(plays()).recommend(["u0", "stranger"], exclude_seen=False)
+    assert top["item"][:10].tolist() == top["item"][10:].tolist()
 
 
 def test_scikit_learn_can_search_its_settings():

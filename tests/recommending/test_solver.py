@@ -74,7 +74,7 @@ def test_sweeps_with_contexts_end_where_the_loss_is_flat():
     problem = Problem(pair_matrix(codes[0][rows], columns, (15, 12), taken[rows, columns]))
     shares = sparse.csr_array(taken / np.maximum(problem.pairs.toarray()[codes[0]], 1e-9))
     in_context = ContextProblem(problem, Situations(codes, [15, 3, 2], shares))
-    factors = in_context.started(started(problem))
+    factors = in_context.started(started(problem), seed=0)
     for _ in range(400):
         in_context.sweep(SETTINGS, factors)
     items, tables = factors.vectors[1], [factors.vectors[0], *factors.contexts]

@@ -260,12 +260,13 @@ class FMRecommender(BaseEstimator):
     @property
     def users_(self) -> np.ndarray:
         """The users that were trained on, the most active first."""
-        return self._fitted.ranker.users.ids.ids.to_numpy(zero_copy_only=False)
+        users = self._fitted.ranker.users
+        return users.as_given(users.ids.ids).to_numpy(zero_copy_only=False)
 
     @property
     def items_(self) -> np.ndarray:
         """The items that were trained on, the most frequent first, then the side table's others."""
-        return self._fitted.ranker.items.all_ids.to_numpy(zero_copy_only=False)
+        return self._fitted.ranker.items.shown_ids.to_numpy(zero_copy_only=False)
 
     @property
     def settings_(self) -> dict[str, float]:

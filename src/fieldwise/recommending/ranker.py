@@ -1,7 +1,8 @@
 """A fitted recommender: the score of a user and an item is the dot product of their vectors.
 
 The vectors have one coordinate after the factors. An item's is the share of users who took it. A
-user's is 1 if nothing is known of them and otherwise 0, so that strangers get the popular items.
+user's is 1 if nothing is known of them, so that strangers get the popular items. Otherwise it is
+just large enough to order the list of a user whose factors have all been shrunk away.
 """
 
 from dataclasses import dataclass, fields
@@ -23,6 +24,7 @@ from fieldwise.solvers.implicit.kernel import Entries, System, solve
 from fieldwise.solvers.implicit.problem import Settings, typical_count
 
 _FOLD_IN_STEPS = 64
+_TIE_BREAK = np.float32(1e-5)
 
 
 class Audience(NamedTuple):
@@ -85,7 +87,7 @@ class Ranker:
             self._fold_in(audience, found, n_threads)
         if self.context and audience.contexts is not None:
             found.vectors[:] += self.context.shifts(found.places, audience.contexts)
-        return np.column_stack([found.vectors, found.is_unknown.astype(np.float32)])
+        return np.column_stack([found.vectors, np.maximum(found.is_unknown, _TIE_BREAK)])
 
     def _fresh_pairs(self, audience: Audience, columns: np.ndarray, n_columns: int) -> Any:
         """The fresh interactions of each user asked for, with each of their items at `columns`."""

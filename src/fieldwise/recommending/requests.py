@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from narwhals.dependencies import is_pandas_like_dataframe
 
 from fieldwise.encoding.ids import id_keys
 from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
@@ -66,6 +67,8 @@ class Request:
         key, side = tower.column, tower.side
         if is_path(data):
             data = loaded(data, [key])
+        elif is_pandas_like_dataframe(data) and data.index.name == key and key not in data:
+            data = data.reset_index()
         table = as_table(data) if has_column_names(data) else pa.table({key: _cells(data, subject)})
         fields = (
             {name.removeprefix(f"{key}."): name for name in side.encoder.field_names}
@@ -87,10 +90,10 @@ class Request:
         """The distinct items to choose from, or None for the model's own, and their ids to show."""
         items = self.ranker.items
         if candidates is None and items.column not in self.sides:
-            return None, items.all_ids
+            return None, items.shown_ids
         if candidates is None:
             ids = with_further_ids(items.all_ids, self.sides[items.column])
-            return self.by_id(items, ids), ids
+            return self.by_id(items, ids), items.as_given(ids)
         asked, table = self.asked(items, candidates, "candidates")
         shown = contiguous(table[items.column])
         if asked.ids.null_count:
@@ -146,7 +149,7 @@ class Request:
 
     def items(self, items: Any) -> tuple[Asked, pa.Table]:
         tower = self.ranker.items
-        return self.asked(tower, tower.all_ids if items is None else items, "items")
+        return self.asked(tower, tower.shown_ids if items is None else items, "items")
 
     def neighbours(self, items: Any, n: int, candidates: Any) -> dict[str, Any]:
         """The columns of `similar_items`' result."""
@@ -174,7 +177,7 @@ class Request:
         tower = self.ranker.users
         fresh = None if interactions is None else self.interactions(interactions, "interactions")
         if users is None:
-            users = tower.ids.ids if fresh is None else fresh.users.ids
+            users = tower.as_given(tower.ids.ids if fresh is None else fresh.users.ids)
         asked, table = self.asked(tower, users, "users")
         columns = {name: table[name] for name in self.context_columns if name in table.column_names}
         given = self._contexts(context, table.num_rows)
@@ -218,7 +221,9 @@ def _cells(data: Any, name: str) -> pa.Array:
     """One value, or any one-dimensional collection of them."""
     if getattr(data, "ndim", 1) > 1:
         raise ValueError(f"{name} must be a list of values, and not an array of shape {data.shape}")
-    if isinstance(data, str | bytes) or not isinstance(data, Iterable):
+    if isinstance(data, np.ndarray):
+        data = np.atleast_1d(data)
+    elif isinstance(data, str | bytes) or not isinstance(data, Iterable):
         data = [data]
     elif isinstance(data, Set) or not hasattr(data, "__len__"):
         data = list(data)

@@ -21,7 +21,7 @@ from fieldwise.model.weights import MAX_FACTORS
 from fieldwise.recommending.context import Context
 from fieldwise.recommending.interactions import Weighting
 from fieldwise.recommending.ranker import Ranker
-from fieldwise.recommending.tower import Tower
+from fieldwise.recommending.tower import NUMBERS_AS_TEXT, Tower
 from fieldwise.solvers.implicit.problem import Settings
 
 ESTIMATOR = "FMRecommender"
@@ -51,6 +51,7 @@ def _tower_content(tower: Tower) -> dict[str, Any]:
         "vectors": tower.vectors,
         "side": tower.side and _side_content(tower.side),
         "feature_vectors": tower.feature_vectors,
+        "id_type": tower.id_type,
     }
 
 
@@ -89,11 +90,12 @@ def _tower_from(content: dict[str, Any], k: int) -> Tower:
     subject = f"column {ids.column!r}"
     require(isinstance(ids.column, str) and _is_sound(ids), subject)
     require(_are_vectors(vectors, (len(ids.ids), k)), subject)
+    require(content["id_type"] in (None, *NUMBERS_AS_TEXT), subject)
     if content["side"] is None:
-        return Tower(ids, vectors)
+        return Tower(ids, vectors, id_type=content["id_type"])
     side = _side_from(content["side"], TableEncoder([ids]))
     require(_are_vectors(content["feature_vectors"], (side.encoder.n_features + 1, k)), subject)
-    return Tower(ids, vectors, side, content["feature_vectors"])
+    return Tower(ids, vectors, side, content["feature_vectors"], content["id_type"])
 
 
 def _matrix_from(content: dict[str, Any], shape: tuple[int, int], subject: str) -> sparse.csr_array:

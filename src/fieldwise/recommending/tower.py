@@ -1,5 +1,6 @@
 """One side of a recommender: the vectors of users, or of items, by id and by features."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,9 +12,13 @@ from scipy import sparse
 from fieldwise.encoding.ids import id_keys
 from fieldwise.encoding.joined_encoder import Side
 from fieldwise.encoding.parts import Vocabulary
+from fieldwise.encoding.tables import is_text
 from fieldwise.kernels.rows import Rows
 from fieldwise.ranking.columns import places_in
 from fieldwise.ranking.pairs import rows_at
+
+NUMBERS_AS_TEXT = ("uint64", "float", "double")
+"""Arrow's names for the numbers that a vocabulary may have to keep as text."""
 
 
 class Asked(NamedTuple):
@@ -62,6 +67,8 @@ class Tower:
     side: Side | None = None
     feature_vectors: np.ndarray | None = None
     """float32 (the side's features and the constant, k)"""
+    id_type: str | None = None
+    """One of `NUMBERS_AS_TEXT`, if the ids came as such numbers."""
 
     @property
     def column(self) -> str:
@@ -71,6 +78,16 @@ class Tower:
     def all_ids(self) -> pa.Array:
         """Those that were trained on, then those that only the side table has."""
         return with_further_ids(self.ids.ids, self.side)
+
+    @cached_property
+    def shown_ids(self) -> pa.Array:
+        return self.as_given(self.all_ids)
+
+    def as_given(self, ids: pa.Array) -> pa.Array:
+        """Ids in the type that they were trained in, unless a side table added others."""
+        with suppress(pa.ArrowInvalid):
+            return ids.cast(self.id_type) if self.id_type and is_text(ids.type) else ids
+        return ids
 
     def found(self, asked: Asked) -> Found:
         places = places_in(self.ids, asked.ids)

@@ -18,7 +18,7 @@ from fieldwise.ranking.pairs import owners, pair_matrix, values_at
 from fieldwise.recommending.context import Context
 from fieldwise.recommending.interactions import Interactions, Weighting
 from fieldwise.recommending.ranker import Ranker
-from fieldwise.recommending.tower import Tower, side_rows
+from fieldwise.recommending.tower import NUMBERS_AS_TEXT, Tower, side_rows
 from fieldwise.solvers.implicit.contexts import Situations
 from fieldwise.solvers.implicit.features import Regression
 from fieldwise.solvers.implicit.fitting import Job, Solution, fit
@@ -52,13 +52,24 @@ def trained(
         job_on(problem, regressions, encoder and _situations(data, taken, unit, encoder))
     )
     users, items = (
-        Tower(ids, solution.vectors[number], sides.get(number), solution.coefficients.get(number))
+        Tower(
+            ids,
+            solution.vectors[number],
+            sides.get(number),
+            solution.coefficients.get(number),
+            _id_type(data.table[ids.column]),
+        )
         for number, ids in enumerate(vocabularies)
     )
     if (power := solution.settings.weight_power) != 1:
         weighting = Weighting.over(taken, unit, power)
     fitted_context = Context(encoder, *solution.contexts) if encoder else None
     return Ranker(users, items, taken, weighting, solution.settings, fitted_context), solution
+
+
+def _id_type(cells: pa.ChunkedArray) -> str | None:
+    name = str(cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type)
+    return name if name in NUMBERS_AS_TEXT else None
 
 
 def _roles_where(settings: EncodingSettings, holds: Callable[[str], bool]) -> EncodingSettings:

@@ -20,6 +20,14 @@ STEPS = 2
 _CHUNK_ROWS = 2048
 
 
+def random_vectors(
+    size: int, n_factors: int, width: int, reach: float, rng: np.random.Generator
+) -> np.ndarray:
+    vectors = aligned_zeros((size, width))
+    vectors[:, :n_factors] = 2 * reach * (rng.random((size, n_factors), np.float32) - 0.5)
+    return vectors
+
+
 @dataclass(eq=False)
 class Factors:
     """A fit in progress. Vectors are float32, padded with zeros to a vector width."""
@@ -37,10 +45,9 @@ class Factors:
 
     @classmethod
     def random(cls, shape: tuple[int, int], n_factors: int, seed: int, n_threads: int) -> "Factors":
-        users, items = (aligned_zeros((size, padded_width(n_factors))) for size in shape)
-        draws = np.random.default_rng(seed).random((len(items), n_factors), np.float32)
-        items[:, :n_factors] = 0.3 * (draws - 0.5)
-        return cls(n_factors, n_threads, [users, items])
+        width, rng = padded_width(n_factors), np.random.default_rng(seed)
+        items = random_vectors(shape[ITEMS], n_factors, width, 0.15, rng)
+        return cls(n_factors, n_threads, [aligned_zeros((shape[USERS], width)), items])
 
     def copy(self) -> "Factors":
         return replace(

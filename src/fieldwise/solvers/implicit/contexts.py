@@ -14,7 +14,7 @@ from scipy import sparse
 
 from fieldwise.kernels.vectors import aligned_zeros
 from fieldwise.ranking.pairs import entries_where, owners, values_at, with_values
-from fieldwise.solvers.implicit.als import ITEMS, STEPS, USERS, Factors
+from fieldwise.solvers.implicit.als import ITEMS, STEPS, USERS, Factors, random_vectors
 from fieldwise.solvers.implicit.kernel import Entries, System, entry_scores, solve
 from fieldwise.solvers.implicit.problem import Problem, Settings
 
@@ -90,9 +90,13 @@ class ContextProblem:
         blocks = [users @ column.masses.T for column in self._columns[1:]]
         return sparse.hstack(blocks, format="csr").sorted_indices()
 
-    def started(self, factors: Factors) -> Factors:
-        factors, width = factors.copy(), factors.vectors[USERS].shape[1]
-        factors.contexts = [aligned_zeros((size, width)) for size in self.situations.sizes[1:]]
+    def started(self, factors: Factors, seed: int) -> Factors:
+        """Random vectors wake the axes that users and items alone have let vanish."""
+        factors, rng = factors.copy(), np.random.default_rng(seed)
+        sizes, width = self.situations.sizes[1:], factors.vectors[USERS].shape[1]
+        factors.contexts = [
+            random_vectors(size, factors.n_factors, width, 0.03, rng) for size in sizes
+        ]
         return factors
 
     def sweep(self, settings: Settings, factors: Factors) -> None:

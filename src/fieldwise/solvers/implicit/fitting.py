@@ -28,6 +28,7 @@ from fieldwise.solvers.implicit.search import (
 
 _FIRST_SWEEPS, _SWEEPS_AFTER_SEARCH, _SWEEPS = 6, 6, 12
 _LEAST_FACTORS, _LEAST_CONFIDENCE = 8, 0.05
+_TRUSTS = (0.5, 1.0)
 _SMALL_WORK = 2e6
 """Below this many pairs times factors, a second thread costs more than it gains."""
 
@@ -79,8 +80,11 @@ def fit(job: Job) -> Solution:
         factors = factors or _started(job, problem, settings)
         in_context = job.situations and ContextProblem(problem, job.situations)
         if in_context and not factors.contexts:
-            factors = in_context.started(factors)
+            factors = in_context.started(factors, job.seed)
         for number in range(n_sweeps):
+            if job.regressions and not searched and number == (n_sweeps + 1) // 2:
+                _regress(job, factors)  # their penalties are judged on vectors fitted without them
+                settings = replace(settings, feature_trust=_TRUSTS[0])
             (in_context.sweep if in_context else partial(sweep, problem))(settings, factors)
             job.progress.advance(1)
             job.progress.report({"sweep": number + 1})
@@ -171,13 +175,13 @@ def _searched(job: Job) -> tuple[Settings, Factors, list[dict[str, float]]] | No
         best = _with_best_weighting(job, search, best, tempered)
     for move in moves[:2]:
         best = search.along(best, move)
-    if job.n_factors is None:
+    if job.n_factors is None and not job.situations:  # contexts may need axes of their own
         best = _with_best_rank(job, search, best)
     for move in moves[2:]:
         best = search.along(best, move)
     if job.regressions:
         _regress(job, best.factors)
-        for trust in (0.5, 1.0):
+        for trust in _TRUSTS:
             trial = search.tried(replace(best.settings, feature_trust=trust), best.factors)
             if trial.gains.mean() < best.gains.mean():
                 break
@@ -239,4 +243,6 @@ def _with_contexts(
     def context_l2(settings: Settings, steps: float) -> Settings:
         return replace(settings, context_l2=settings.context_l2 * 4.0**steps)
 
-    return search.along(search.tried(best.settings, kept.started(best.factors)), context_l2)
+    return search.along(
+        search.tried(best.settings, kept.started(best.factors, job.seed)), context_l2
+    )
