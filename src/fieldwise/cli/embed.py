@@ -1,0 +1,71 @@
+"""`fieldwise embed`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fieldwise.cli import options
+from fieldwise.cli.models import stored_model
+from fieldwise.cli.outputs import check_output
+from fieldwise.files.source import STANDARD_STREAM, Files
+from fieldwise.progress import showing_progress
+
+
+@options.reads_files
+def embed(
+    model: options.ModelPath,
+    files: Files = None,  # type: ignore[assignment]
+    field: Annotated[
+        str | None,
+        typer.Option(help="Write this field's vectors by id, and no rows.", metavar="COLUMN"),
+    ] = None,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; - is standard output."),
+    ] = STANDARD_STREAM,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option("--keep", "-k", help="Copy this column to the output.", metavar="COLUMN"),
+    ] = None,
+    linear: Annotated[bool, typer.Option(help="Put each field's linear term in front.")] = True,
+    side_table: options.SideTables = None,
+    n_jobs: options.Threads = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Write each row's FM embeddings, in order, or with --field the vector of each id.
+
+    For example: fieldwise embed clicks.fm --field city --output cities.csv
+    """
+    if bool(files.paths) == (field is not None):
+        raise ValueError("give either files of rows to embed, or --field")
+    if field is not None and (keep or side_table):
+        raise ValueError("--keep and --side-table are for rows, and do not apply to --field")
+    files, sides = options.with_side_files(files, side_table)
+    inputs = [] if field is not None else options.paths_of(files, *sides.values())
+    check_output(output, [model, *inputs], may_be_stream=True)
+    import pyarrow as pa
+
+    from fieldwise.files.embedding import as_columns, embedded_tables
+    from fieldwise.files.reader import Reader, Request
+    from fieldwise.files.writing import write_tables
+    from fieldwise.kernels.threads import thread_count
+    from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_table
+    from fieldwise.model.network import embedding_model
+
+    stored, task = stored_model(model, sides, may_be_network=True)
+    fitted = embedding_model(stored)
+    if field is not None:
+        labels, vectors = field_table(fitted, field, linear)
+        columns = as_columns(vectors, coordinate_names(fitted, linear, task.classes))
+        write_tables(output, [pa.table({"id": list(map(str, labels))} | columns)])
+        return
+    embedder, names = Embedder.of(fitted, linear), column_names(fitted, linear, task.classes)
+    # A bar would be drawn over the rows on a terminal.
+    is_shown = options.shows_bar(quiet) and not (output == STANDARD_STREAM and sys.stdout.isatty())
+    with showing_progress(is_shown) as progress, files.opened() as found:
+        reader = Reader(found, files, Request(fitted.encoder, kept=list(dict.fromkeys(keep or []))))
+        write_tables(
+            output, embedded_tables(embedder, names, reader, progress, thread_count(n_jobs))
+        )

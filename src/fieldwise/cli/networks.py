@@ -1,0 +1,35 @@
+"""What `fieldwise train` needs for `--model fnn` and `--model deepfm`."""
+
+from importlib import import_module
+from typing import Annotated, Any
+
+from fieldwise.cli.options import in_panel
+
+_network = in_panel("Networks (--model fnn or deepfm)")
+HiddenLayers = Annotated[str | None, _network("Their sizes, such as 128,64.", metavar="SIZES")]
+FreezeEmbeddings = Annotated[bool | None, _network("Whether to keep the FM's embeddings fixed.")]
+Dropout = Annotated[float | None, _network("The share of units left out of each training row.")]
+BatchSize = Annotated[int | None, _network("Rows in one step.")]
+Device = Annotated[str | None, _network("Where PyTorch trains: cpu, or such as cuda.")]
+
+_PREFIXES = {"fnn": "FNN", "deepfm": "DeepFM"}
+_ONLY_FOR_NETWORKS = {"hidden_layers", "freeze_embeddings", "dropout", "batch_size", "device"}
+_NOT_FOR_NETWORKS = {"solver", "l1", "l2", "fit_linear", "checkpoint", "continue_from"}
+
+
+def estimators_for(given: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+    """The classifier's type, the regressor's, and the `given` options as those take them."""
+    prefix = _PREFIXES.get(given.get("model", ""))
+    for name in sorted(given.keys() & (_NOT_FOR_NETWORKS if prefix else _ONLY_FOR_NETWORKS)):
+        verb = "does not apply to" if prefix else "needs"
+        raise ValueError(f"--{name.replace('_', '-')} {verb} --model fnn or deepfm")
+    if prefix:
+        import_module("fieldwise.nn.devices").checked_device(given.get("device", "cpu"))
+    if text := given.get("hidden_layers"):
+        try:
+            given = given | {"hidden_layers": tuple(map(int, text.split(",")))}
+        except ValueError:
+            raise ValueError(f"--hidden-layers must be like 128,64, not {text!r}") from None
+    module = import_module("fieldwise.nn" if prefix else "fieldwise")
+    kinds = [getattr(module, (prefix or "FM") + task) for task in ("Classifier", "Regressor")]
+    return kinds[0], kinds[1], given

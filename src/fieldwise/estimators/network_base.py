@@ -1,0 +1,152 @@
+"""What the network estimators share. PyTorch is imported only to train, or to use a device."""
+
+import os
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import clone
+
+from fieldwise.encoding.roles import ROLES
+from fieldwise.estimators.base import FMEstimator
+from fieldwise.estimators.embedding import EmbeddingMethods
+from fieldwise.estimators.exchange import fm_estimator
+from fieldwise.estimators.settings import checked_parameters
+from fieldwise.estimators.summary import Summary, summarise
+
+_SHAPE_PARAMETERS = ("n_factors", "fields", *ROLES, "min_frequency", "hash_size")
+"""Those that a given `fm` settles."""
+_RUN_PARAMETERS = ("loss", "class_weight", "eval_metric", "n_jobs", "random_state", "verbose")
+
+
+class NetworkEstimator(EmbeddingMethods):
+    """The parameters of the FNN and DeepFM estimators. None leaves a choice to the data.
+
+    Parameters
+    ----------
+    fm : FMClassifier or FMRegressor
+        A fitted model to take the embeddings and the encoding from, or an unfitted one to train
+        for that. By default it is an FM trained by AdaGrad. `clone` keeps a model fitted only in a
+        `sklearn.frozen.FrozenEstimator`.
+    n_factors : int
+        k, the length of a factor vector.
+    hidden_layers : sizes
+        Of the perceptron's layers, each with a ReLU.
+    freeze_embeddings : bool
+        Whether the embeddings stay exactly as the FM gave them.
+    pretrain : bool
+        False starts from random embeddings, and not from an FM's.
+    dropout : float
+        The share of units and of features that each training row goes without; rare ids are left
+        out more often. By default it is up to 0.3, the more the noisier the targets are.
+    learning_rate : float
+        Adam's step at the start of an epoch, by default 0.002. The embeddings' step follows it.
+    batch_size : int
+        By default twice the square root of the number of rows, from 16 to 4,096.
+    max_iter : int
+        The most epochs.
+    early_stopping : bool
+        Whether to keep the epoch that is best on rows that the FM did not train on.
+    device : str
+        Where PyTorch trains and predicts, such as "cuda". On "cpu", predicting needs no PyTorch.
+
+    The others are those of `FMEstimator`.
+    """
+
+    _adds_fm: ClassVar[bool]
+    _fm_type: ClassVar[Any]
+    device: Any
+
+    def _checked_parameters(self) -> dict[str, Any]:
+        return checked_parameters(self.get_params(deep=False), self._fm_type._metrics)
+
+    def fit(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        eval_set: Any = None,
+        *,
+        side_tables: Any = None,
+    ) -> Self:
+        """Train from scratch. The arguments are those of `FMEstimator.fit`.
+
+        Without an `eval_set`, rows are held out from both the FM and the network.
+        """
+        from fieldwise.nn.fitting import fit_network
+
+        parameters = self._checked_parameters()
+        fm = self._fm(parameters)
+        if parameters.get("class_weight", ()) is None:
+            parameters["class_weight"] = fm.get_params()["class_weight"]
+        self._fit, self._task, self._start = fit_network(
+            fm, self._adds_fm, parameters, X, y, sample_weight, eval_set, side_tables
+        )
+        return self
+
+    def _fm(self, parameters: dict[str, Any]) -> FMEstimator:
+        """The fitted FM that was given, or a new one to fit."""
+        run = {name: parameters[name] for name in _RUN_PARAMETERS if name in parameters}
+        if parameters["fm"] is None:
+            shape = {name: parameters[name] for name in _SHAPE_PARAMETERS}
+            if parameters["pretrain"]:
+                return self._fm_type("fm", solver="adagrad", **shape, **run)
+            # It only settles the encoding and the dropout.
+            brief = {"max_iter": 1, "learning_rate": 0.1, "l2": 1, "early_stopping": False}
+            return self._fm_type("linear", solver="adagrad", **brief, **shape, **run)
+        fm = fm_estimator(parameters["fm"])
+        if not isinstance(fm, self._fm_type):
+            raise TypeError(f"fm must be an {self._fm_type.__name__}, not {type(fm).__name__}")
+        for name in _SHAPE_PARAMETERS:
+            if parameters[name] is not None:
+                raise ValueError(f"fm settles {name}: set it there, and not on the network")
+        if not parameters["pretrain"]:
+            raise ValueError("pretrain=False starts from random embeddings, and so takes no fm")
+        own = fm.get_params()
+        if run.get("loss") != own.get("loss"):
+            raise ValueError(f"fm has loss={own['loss']!r}, but the network {run['loss']!r}")
+        if fm.__sklearn_is_fitted__():
+            return fm
+        unset = {name: value for name, value in run.items() if own[name] in (None, False)}
+        return clone(fm).set_params(**unset, model="fm" if own["model"] == "auto" else own["model"])
+
+    def _scores(self, X: Any, side_tables: Any = None) -> np.ndarray:
+        if str(self.device) == "cpu":
+            return super()._scores(X, side_tables)
+        from fieldwise.nn.on_device import encode, network_scores
+
+        rows = encode(self, X, self.device, side_tables=side_tables)
+        return network_scores(self._fitted.model, rows)  # type: ignore[arg-type]
+
+    @property
+    def fm_(self) -> FMEstimator:
+        """The FM that the embeddings started from. A model file does not hold it."""
+        if self._fitted and not (hasattr(self, "_start") and self._start.factors_.size):
+            raise AttributeError("this network was loaded from a file, or started from no FM")
+        return self._start
+
+    @property
+    def model_(self) -> str:
+        """Either "fnn" or "deepfm"."""
+        return "deepfm" if self._fitted and self._adds_fm else "fnn"
+
+    def _public(self, name: str, exists: bool = True) -> Any:
+        by_output = getattr(self._embedding_model.public, name)
+        return by_output[0] if len(by_output) == 1 else by_output
+
+    def summary(self) -> Summary:
+        """What was fitted, how each column was read, and the validation figures."""
+        network: Any = self._fitted.model
+        sizes = [len(network.layers[0].weights), *(len(layer.biases) for layer in network.layers)]
+        facts = {"network": f"{self.model_}, layers of {', '.join(map(str, sizes))}"}
+        if network.fm_share:
+            facts["network"] += f", plus {network.fm_share:.3g} times the FM's score"
+        return summarise(
+            type(self).__name__, replace(self._fit, model=network.fm), self._task, **facts
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the network, vocabulary and settings included, to one file for `fieldwise.load`."""
+        from fieldwise.estimators.saving import save  # it imports the estimators
+
+        save(self, path, training_state=False)

@@ -1,0 +1,130 @@
+"""The training loop on a device: epochs of batches, and early stopping."""
+
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fieldwise.model.losses import Link
+from fieldwise.model.weights import Weights
+from fieldwise.nn.data import Batch, DeviceRows
+from fieldwise.nn.losses import summed_loss
+from fieldwise.nn.modules import as_array
+from fieldwise.progress import Progress
+from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.run import DivergenceError
+from fieldwise.solvers.validation import Measure
+
+_FINAL_RATE = 0.2
+"""Steps fall to this share within each epoch, so that an epoch ends on quiet weights."""
+_PATIENT_STEPS = 150
+_LEAST_GAIN = 2e-4
+"""Of the metric; smaller gains are kept, but do not earn further epochs."""
+
+
+class DeviceExamples:
+    def __init__(self, examples: Examples, n_fields: int, device: torch.device) -> None:
+        self.examples, self.rows = examples, DeviceRows(examples.rows, n_fields, device)
+        self.targets, self.importances = (
+            torch.tensor(array, dtype=torch.float32, device=device)
+            for array in (examples.targets, examples.importances)
+        )
+
+    def loss(self, link: Link, scores: Tensor, chosen: Tensor) -> Tensor:
+        return summed_loss(link.loss, scores, self.targets[chosen], self.importances[chosen])
+
+
+def feature_counts(examples: Examples, weights: Weights) -> np.ndarray:
+    """The rows that hold each feature."""
+    return np.bincount(examples.rows.features, minlength=weights.n_features)
+
+
+def randomise(
+    weights: Weights, train: Examples, spread: float, seed: int, with_linear: bool
+) -> None:
+    """Draw the factors of the features that `train` holds."""
+    rng, used = np.random.default_rng(seed), np.flatnonzero(feature_counts(train, weights))
+    for array in [weights.factors, *[weights.linear] * with_linear]:
+        array[used] = spread * rng.standard_normal((len(used), *array.shape[1:]), np.float32)
+
+
+class Learner(Protocol):
+    def step(self, chosen: Tensor, batch: Batch, fall: float) -> Tensor:
+        """Train on a batch at `fall` times the full steps; return its scores before that."""
+
+    def held_scores(self) -> Tensor:
+        """The scores of the held-out rows."""
+
+    def keep(self) -> None:
+        """Take the present weights as the best."""
+
+
+def default_batch_size(n_rows: int) -> int:
+    return int(np.clip(2 * n_rows**0.5, 16, 4096))
+
+
+def snapshot(module: nn.Module) -> dict[str, Tensor]:
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+@dataclass(frozen=True)
+class Epochs:
+    link: Link
+    max_iter: int | None
+    batch_size: int
+    stop_early: bool
+    eval_metric: str
+    progress: Progress
+    patience: int = 2
+
+    def run(
+        self,
+        learner: Learner,
+        train: DeviceExamples,
+        held: DeviceExamples | None,
+        rng: np.random.Generator,
+    ) -> tuple[list[dict[str, float]], int]:
+        """The history, and the epoch that the learner kept."""
+        n_steps = -(-len(train.rows) // self.batch_size)
+        n_epochs = self.max_iter or (100 if self.stop_early else max(3, -(-600 // n_steps)))
+        patience = max(self.patience, min(10, round(_PATIENT_STEPS / n_steps)))
+        self.progress.start("Training in PyTorch", n_epochs * len(train.rows))
+        history: list[dict[str, float]] = []
+        least, best, last_gain = np.inf, 0, 0
+        for epoch in range(1, n_epochs + 1):
+            began = time.perf_counter()
+            loss = self._measure(self._epoch(learner, train, rng), train, "loss").badness
+            figures, badness = {"epoch": epoch, "train_loss": self.link.reported(loss)}, loss
+            if held and np.isfinite(loss):
+                measure = self._measure(learner.held_scores(), held, self.eval_metric)
+                figures, badness = figures | measure.figures, measure.badness
+            if not np.isfinite(badness):
+                raise DivergenceError(f"training diverged in epoch {epoch}: lower learning_rate")
+            history.append(figures | {"seconds": time.perf_counter() - began})
+            self.progress.report(history[-1])
+            if not self.stop_early or least - badness > _LEAST_GAIN * abs(badness):
+                last_gain = epoch
+            if badness < least if self.stop_early else epoch == n_epochs:
+                least, best = badness, epoch
+                learner.keep()
+            if epoch - last_gain >= patience:
+                break
+        return history, best
+
+    def _epoch(self, learner: Learner, train: DeviceExamples, rng: np.random.Generator) -> Tensor:
+        """Each row's score on the way."""
+        n_rows = len(train.rows)
+        scores = train.targets.new_empty(n_rows, self.link.n_outputs)
+        batches = train.rows.batches(self.batch_size, rng.permutation(n_rows))
+        for number, (chosen, batch) in enumerate(batches):
+            fall = 1 - (1 - _FINAL_RATE) * number * self.batch_size / n_rows
+            with torch.enable_grad():
+                scores.index_copy_(0, chosen, learner.step(chosen, batch, fall).detach())
+            self.progress.advance(len(chosen))
+        return scores
+
+    def _measure(self, scores: Tensor, rows: DeviceExamples, metric: str) -> Measure:
+        return Measure.of(as_array(scores), rows.examples, self.link, metric)

@@ -1,0 +1,178 @@
+"""A network's plan: get an FM, keep rows from it to stop on, and train on its embeddings."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils import check_random_state
+
+from fieldwise.estimators import network_rows
+from fieldwise.estimators.base import FMEstimator
+from fieldwise.estimators.exchange import factor_model
+from fieldwise.estimators.tasks import Task
+from fieldwise.kernels.memory import require_memory
+from fieldwise.kernels.threads import thread_count
+from fieldwise.model.model import Model
+from fieldwise.model.network import NETWORK_SOLVER
+from fieldwise.model.terms import TERMS
+from fieldwise.model.weights import Weights
+from fieldwise.nn.devices import checked_device, using_threads
+from fieldwise.nn.epochs import Epochs, default_batch_size, feature_counts, randomise
+from fieldwise.nn.network_training import LEARNING_RATE, Plan, train_network
+from fieldwise.progress import Progress, showing_progress
+from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient import solver as gradient
+from fieldwise.solvers.gradient.start import fill_untrained
+from fieldwise.solvers.job import Fit
+
+_FACTOR_KINDS = ("fm", "ffm", "fwfm")
+_RANDOM_SPREAD = 0.01
+_MOST_DROPOUT = 0.3
+
+
+class Fitted(NamedTuple):
+    fit: Fit
+    task: Task
+    fm: FMEstimator
+
+
+def fit_network(
+    fm: FMEstimator,
+    adds_fm: bool,
+    parameters: dict[str, Any],
+    X: Any,
+    y: Any,
+    sample_weight: Any,
+    eval_set: Any,
+    side_tables: Any,
+) -> Fitted:
+    """`fm` is fitted here unless it is already; `parameters` are the network estimator's."""
+    device, n_threads = checked_device(parameters["device"]), thread_count(parameters["n_jobs"])
+    seed = int(check_random_state(parameters["random_state"]).randint(2**30))
+    is_given, early_stopping = fm.__sklearn_is_fitted__(), parameters["early_stopping"]
+    with showing_progress(parameters["verbose"]) as progress:
+        rows, eval_set = network_rows.loaded(
+            fm, X, y, sample_weight, eval_set, side_tables, progress
+        )
+    is_held, target = None, y if isinstance(y, str) else None
+    if eval_set is None and early_stopping is not False:
+        fraction = parameters["validation_fraction"]
+        is_held = network_rows.held_out(fm, rows, bool(early_stopping), fraction, seed)
+    if is_held is not None:
+        rest, eval_set = (network_rows.part_of(rows, kept) for kept in (~is_held, is_held))
+    else:
+        rest = rows
+    if not is_given:
+        fm.fit(rest.data, rest.y, rest.weights, eval_set, side_tables=side_tables)
+        fm._task = replace(fm._task, target=target)
+    start = _start(fm, adds_fm, parameters, side_tables if is_given else None)
+    task = replace(fm._task, link=start.link, target=target or fm._task.target)
+    encoding = network_rows.Encoding(fm, start, task, n_threads)
+    encoding = encoding.weighting_classes(parameters.get("class_weight"), rows)
+    train = encoding.examples(rest)
+    held = None if eval_set is None else encoding.of_eval_set(eval_set)
+
+    with showing_progress(parameters["verbose"]) as progress, using_threads(n_threads):
+        # A given FM may have trained on the held-out rows, so a twin that has not stands in for it.
+        has_twin = is_given and held is not None and is_held is not None
+        first = (
+            _twin(fm, start, task, train, held, parameters, seed, progress) if has_twin else start
+        )
+        dropout = parameters["dropout"]
+        plan = Plan(
+            tuple(parameters["hidden_layers"]),
+            adds_fm,
+            parameters["freeze_embeddings"],
+            not parameters["pretrain"],
+            _default_dropout(first, held or train) if dropout is None else dropout,
+            parameters["learning_rate"] or LEARNING_RATE,
+            device,
+            seed,
+        )
+        epochs = Epochs(
+            start.link,
+            parameters["max_iter"],
+            parameters["batch_size"] or default_batch_size(len(train)),
+            held is not None and early_stopping is not False,
+            parameters["eval_metric"],
+            progress,
+        )
+        if plan.is_random:
+            first = _random_start(start, train, parameters["n_factors"], seed)
+        _require_memory(first.weights, plan, min(epochs.batch_size, len(train)))
+        trained = train_network(first, train, held, plan, epochs)
+        network = trained.network
+        if has_twin:
+            plan = replace(plan, calibration=trained.calibration)
+            epochs = replace(epochs, max_iter=trained.best_iteration, stop_early=False)
+            network = train_network(start, encoding.examples(rows), None, plan, epochs).network
+    if plan.is_random:
+        fill_untrained(network.fm.weights, start.encoder, feature_counts(train, start.weights))
+    chosen = {"dropout": float(plan.dropout), "learning_rate": float(plan.learning_rate)}
+    fit = Fit(network, NETWORK_SOLVER, trained.history, trained.best_iteration, chosen)  # type: ignore[arg-type]
+    return Fitted(fit, task, fm)
+
+
+def _start(fm: FMEstimator, adds_fm: bool, parameters: dict[str, Any], side_tables: Any) -> Model:
+    model = fm._model_with(side_tables)
+    if parameters["pretrain"] and adds_fm:
+        factor_model(fm, _FACTOR_KINDS)
+    elif parameters["pretrain"] and model.weights.kind not in _FACTOR_KINDS:
+        raise ValueError(f"fm is {fm.model_!r}, which has no factors: fit it with model='fm'")
+    return Model(model.encoder, model.weights, model.link.trainable())
+
+
+def _twin(
+    fm: FMEstimator,
+    model: Model,
+    task: Task,
+    train: Examples,
+    held: Examples | None,
+    parameters: dict[str, Any],
+    seed: int,
+    progress: Progress,
+) -> Model:
+    """A model of the same shape, trained on `train` alone."""
+    blank = type(fm)(
+        model.weights.kind,
+        solver="adagrad",
+        n_factors=model.weights.n_factors,
+        n_jobs=parameters["n_jobs"],
+        random_state=seed,
+    )
+    settings = blank._checked_parameters() | {"checkpoint": None}
+    job = blank._job_on(train, None, model.encoder, task, None, settings, progress)
+    return gradient.fit(replace(job, validation=held)).model
+
+
+def _random_start(like: Model, train: Examples, n_factors: int | None, seed: int) -> Model:
+    old = like.weights
+    n_factors = n_factors or TERMS["fm"].default_factors(old.n_fields)
+    weights = Weights.zeros("fm", n_factors, old.n_fields, old.n_features, old.n_outputs)
+    randomise(weights, train, _RANDOM_SPREAD, seed, with_linear=True)
+    weights.intercept[:] = like.link.best_constant(train.targets, train.importances)
+    return Model(like.encoder, weights, like.link)
+
+
+def _default_dropout(fm: Model, examples: Examples) -> float:
+    """The more of the loss an FM leaves, the noisier the targets, and the more dropout helps."""
+    sample = examples.take(np.arange(0, len(examples), 1 + len(examples) // 20_000))
+    scores = fm.score_rows(sample.rows)
+    constant = np.broadcast_to(
+        fm.link.best_constant(sample.targets, sample.importances), scores.shape
+    )
+    left, whole = (
+        fm.link.row_losses(own, sample.targets) @ sample.importances for own in (scores, constant)
+    )
+    rate = _MOST_DROPOUT * (left / whole if left < whole else 1) ** 2
+    return round(float(rate), 2) if rate > 0.03 else 0.0
+
+
+def _require_memory(weights: Weights, plan: Plan, batch_size: int) -> None:
+    width = weights.n_outputs + weights.factors[0].size
+    sizes = np.array([weights.n_fields * width, *plan.hidden_layers, weights.n_outputs], float)
+    floats = (
+        6 * (sizes[:-1] @ sizes[1:] + batch_size * sizes.sum()) + 4 * weights.n_features * width
+    )
+    purpose = f"A network with {int(sizes[0]):,} inputs and hidden layers of {plan.hidden_layers}"
+    require_memory(4 * int(floats), purpose, "Lower n_factors, hidden_layers or batch_size.")

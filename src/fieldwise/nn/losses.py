@@ -1,0 +1,49 @@
+"""The losses of `model/losses.py` in PyTorch, and the calibration of a network's terms."""
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+from torch.nn import functional
+
+_PULL = 5.0
+"""Holds a calibration to where it starts, as a few dozen rows would."""
+
+
+def summed_loss(name: str, scores: Tensor, targets: Tensor, importances: Tensor) -> Tensor:
+    """Of kernel scores (rows, outputs), up to a constant."""
+    if name == "softmax":
+        losses = functional.cross_entropy(scores, targets.long(), reduction="none")
+    elif name == "logistic":
+        losses = functional.binary_cross_entropy_with_logits(
+            scores[:, 0], targets, reduction="none"
+        )
+    elif name == "poisson":
+        losses = functional.poisson_nll_loss(scores[:, 0], targets, reduction="none")
+    else:
+        losses = functional.mse_loss(scores[:, 0], targets, reduction="none") / 2
+    return losses @ importances
+
+
+def calibration(
+    name: str, terms: Tensor, shares: Tensor, targets: Tensor, importances: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The shares of `terms` (rows, outputs, terms), and the shift, that best fit held-out rows.
+
+    A perceptron learns from rows that its embeddings were fitted to, so it comes out too sure.
+    """
+    terms, targets, importances = (one.cpu().double() for one in (terms, targets, importances))
+    start = torch.cat([shares.cpu().double(), terms.new_zeros(terms.shape[1])])
+
+    @torch.enable_grad()
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        numbers = torch.tensor(point, requires_grad=True)
+        scores = terms @ numbers[: len(shares)] + numbers[len(shares) :]
+        loss = summed_loss(name, scores, targets, importances)
+        loss = (loss + _PULL * (numbers - start).square().sum() / 2) / len(terms)
+        return loss.item(), torch.autograd.grad(loss, numbers)[0].numpy()
+
+    bounds = [(1e-3, None)] * len(shares) + [(None, None)] * terms.shape[1]
+    best = minimize(objective, start.numpy(), jac=True, bounds=bounds, options={"ftol": 1e-7}).x
+    fitted = torch.from_numpy(best).to(shares)
+    return fitted[: len(shares)], fitted[len(shares) :]

@@ -1,0 +1,127 @@
+"""Train a perceptron on an FM's embeddings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fieldwise.model.model import Model
+from fieldwise.model.network import Network
+from fieldwise.nn.data import Batch
+from fieldwise.nn.dropout import Dropout
+from fieldwise.nn.epochs import DeviceExamples, Epochs, feature_counts, snapshot
+from fieldwise.nn.losses import calibration
+from fieldwise.nn.modules import FactorizationMachine
+from fieldwise.nn.networks import NetworkModule
+from fieldwise.nn.optimisers import Adam, RowAdaGrad, Touched
+from fieldwise.solvers.examples import Examples
+
+LEARNING_RATE = 0.002
+_FM_SHARE = 0.5
+"""Of DeepFM's FM in training. At 1, its fit to those rows leaves the perceptron little to learn."""
+_EMBEDDING_STEP = 0.2
+"""In spreads of the embeddings, at the default learning rate."""
+_RANDOM_STEP = 1.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    hidden_layers: tuple[int, ...]
+    adds_fm: bool
+    freeze_embeddings: bool
+    is_random: bool
+    dropout: float
+    learning_rate: float
+    device: torch.device
+    seed: int
+    calibration: list[float] | None = None
+    """Shares and then shifts to end with, where no rows are held out to fit them."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    network: Network
+    history: list[dict[str, float]]
+    best_iteration: int
+    calibration: list[float]
+
+
+def train_network(
+    start: Model, train: Examples, held: Examples | None, plan: Plan, epochs: Epochs
+) -> Trained:
+    rng = np.random.default_rng(plan.seed)
+    learner = _Learner(start, train, held, plan, epochs, rng)
+    history, best = epochs.run(learner, learner.train, learner.held, rng)
+    module = learner.module
+    module.load_state_dict(learner.best)
+    if plan.calibration:
+        numbers = module.shift.new_tensor(plan.calibration)
+        module.shares, module.shift = numbers.split([len(module.shares), len(module.shift)])
+    numbers = torch.cat([module.shares, module.shift])
+    return Trained(module.to_network(start), history, best, numbers.tolist())
+
+
+class _Learner:
+    def __init__(
+        self,
+        start: Model,
+        train: Examples,
+        held: Examples | None,
+        plan: Plan,
+        epochs: Epochs,
+        rng: np.random.Generator,
+    ) -> None:
+        self.plan, self.link, self.calibrates = plan, start.link, epochs.stop_early
+        n_fields = start.weights.n_fields
+        self.train = DeviceExamples(train, n_fields, plan.device)
+        self.held = DeviceExamples(held, n_fields, plan.device) if held else None
+        fm = FactorizationMachine.from_weights(start.weights).requires_grad_(False)
+        self.module = NetworkModule(fm, plan.hidden_layers, _FM_SHARE * plan.adds_fm)
+        sample = self.train.rows[rng.permutation(len(train))[: self.train.rows.batch_size_for(fm)]]
+        constant = self.link.best_constant(train.targets, train.importances)
+        spread = self.module.to(plan.device).start(sample, constant, rng)
+
+        self.dropout = None
+        if plan.dropout:
+            counts = self.train.targets.new_tensor(feature_counts(train, start.weights))
+            self.dropout = Dropout(plan.dropout, counts, plan.seed)
+        fm.interaction.requires_grad_(plan.adds_fm)
+        self.adam = Adam(one for one in self.module.parameters() if one.requires_grad)
+        self.tables = [] if plan.freeze_embeddings else [fm.linear, fm.factors]
+        self.adagrads = [RowAdaGrad(table) for table in self.tables]
+        step = _RANDOM_STEP if plan.is_random else _EMBEDDING_STEP
+        self.step_size = spread * step * plan.learning_rate / LEARNING_RATE
+        self.fitted = {"shares": self.module.shares, "shift": self.module.shift}
+        self.best: dict[str, Tensor] = {}
+
+    def step(self, chosen: Tensor, batch: Batch, fall: float) -> Tensor:
+        entries = self.module.fm.entries(batch.ids, batch.values)
+        moving = [one.requires_grad_() for one in entries[: len(self.tables)]]
+        scores = self.module.score_terms(self.module.terms(*entries, batch, self.dropout))
+        loss = self.train.loss(self.link, scores, chosen)
+        gradients = torch.autograd.grad(loss, [*moving, *self.adam.parameters])
+        self.adam.step(gradients[len(moving) :], fall * self.plan.learning_rate)
+        if moving:
+            touched = Touched.of(batch)
+            for adagrad, gradient in zip(self.adagrads, gradients, strict=False):
+                rate = fall * self.step_size * adagrad.table.shape[1] ** 0.5
+                adagrad.step(touched, gradient, rate)
+        return scores
+
+    @torch.no_grad()
+    def held_scores(self) -> Tensor:
+        assert self.held
+        module, held = self.module, self.held
+        batches = held.rows.batches(held.rows.batch_size_for(module.fm))
+        terms = torch.cat([module.terms(*module.fm.entries(*one[:2]), one) for _, one in batches])
+        if not (self.calibrates and terms.isfinite().all()):
+            return module.score_terms(terms)
+        shares, shift = calibration(
+            self.link.loss, terms, module.shares, held.targets, held.importances
+        )
+        self.fitted = {"shares": shares, "shift": shift}
+        return terms @ shares + shift
+
+    def keep(self) -> None:
+        self.best = snapshot(self.module) | self.fitted

@@ -1,0 +1,95 @@
+"""Encode rows for the modules, and train or score ordinary models through them on any device."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+
+from fieldwise.encoding.tables import listed
+from fieldwise.estimators.exchange import fm_estimator, rows_for
+from fieldwise.estimators.network_rows import require_in_memory
+from fieldwise.estimators.settings import checked_parameters
+from fieldwise.model.embedding import with_fields
+from fieldwise.model.model import Model, ScoreError
+from fieldwise.model.network import Network
+from fieldwise.nn.data import DeviceRows
+from fieldwise.nn.devices import checked_device, using_threads
+from fieldwise.nn.epochs import Epochs, default_batch_size
+from fieldwise.nn.fm_training import train_fm
+from fieldwise.nn.modules import KINDS, as_array
+from fieldwise.nn.networks import NetworkModule
+from fieldwise.progress import showing_progress
+from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.feeds import split
+from fieldwise.solvers.gradient.solver import can_spare_rows
+from fieldwise.solvers.gradient.start import blank_weights
+
+
+def encode(model: Any, X: Any, device: Any = "cpu", *, side_tables: Any = None) -> DeviceRows:
+    """The rows of `X` as the fitted `model` reads them, copied to `device` once.
+
+    Ids are positions in `model.encoded_names_`. A matrix's values are standardised as in training.
+    """
+    device = checked_device(device)
+    return DeviceRows(rows_for(model, X, side_tables), len(model.field_names_), device)
+
+
+def network_scores(network: Network, rows: DeviceRows) -> np.ndarray:
+    """Kernel scores (rows, outputs)."""
+    scores = as_array(rows.scores(NetworkModule.of(network).to(rows.device)))
+    if not np.isfinite(scores).all():
+        raise ScoreError(int(np.argmin(np.isfinite(scores).all(axis=1))))
+    return scores
+
+
+def fit_on_device(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    eval_set: Any = None,
+    *,
+    device: Any,
+    batch_size: int | None = None,
+    side_tables: Any = None,
+) -> Any:
+    """Fit an `FMClassifier` or `FMRegressor` by AdaGrad in batches, with the rows on `device`.
+
+    The arguments are those of its `fit`. Returns the estimator, which is then like any other.
+    """
+    device, estimator = checked_device(device), fm_estimator(estimator)
+    parameters = estimator._checked_parameters() | checked_parameters(
+        {"batch_size": batch_size}, ()
+    )
+    if parameters["model"] not in ("auto", *KINDS):
+        raise ValueError(f"PyTorch trains {listed(KINDS)}, not model={parameters['model']!r}")
+    if parameters["solver"] not in ("auto", "adagrad") or parameters["l1"]:
+        raise ValueError("PyTorch trains by AdaGrad: leave solver and l1 unset")
+    adagrad = clone(estimator).set_params(solver="adagrad")
+    with showing_progress(estimator.verbose) as progress:
+        job, task, _ = adagrad._job(X, y, sample_weight, eval_set, side_tables, progress)
+        require_in_memory(len(job.spill or ()), job.spill is None)
+        shape = Model(job.encoder, blank_weights(job), job.link)
+
+        def by_field(examples: Examples) -> Examples:
+            return replace(examples, rows=with_fields(shape, examples.rows))
+
+        stop_early = job.early_stopping
+        if stop_early is None:
+            stop_early = job.validation is not None or can_spare_rows(job)
+        train = everything = by_field(job.train)
+        held = job.validation and by_field(job.validation)
+        if stop_early and not held:
+            train, held = (by_field(feed.loaded()) for feed in split(job))
+            if not (train and held):
+                raise ValueError(f"{len(everything):,} rows are too few to hold some out")
+        size = parameters["batch_size"] or default_batch_size(len(train))
+        epochs = Epochs(job.link, job.max_iter, size, stop_early, job.eval_metric, progress, 3)
+        with using_threads(job.n_threads):
+            fit = train_fm(job, train, held, epochs, device)
+            if train is not everything:
+                epochs = replace(epochs, max_iter=fit.best_iteration, stop_early=False)
+                fit = replace(fit, model=train_fm(job, everything, None, epochs, device).model)
+    estimator._fit, estimator._task = fit, task
+    return estimator
