@@ -10,30 +10,49 @@ from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.holdout import Held
 from fieldwise.solvers.bayes.memory import Memory
 from fieldwise.solvers.bayes.rates import N_INPUTS, RateModel, Tally, logistic_ridge
+from fieldwise.solvers.bayes.runners_up import runners_up, with_idle_crosses
+from fieldwise.solvers.bayes.screening import Cross
 
 _NO_BLEND = np.array([0.0, 1.0, 0.0])
+_PULL_TO_EVEN = 100
 _LEAST_EVENTS_FOR_RATES = 100
 """Held-out rows of the rarer class."""
 
 
 def finished(
-    model: Model, chain: Chain, held: Held | None, memory: Memory | None, with_rates: bool
+    model: Model,
+    state: dict[str, np.ndarray],
+    chain: Chain,
+    held: Held | None,
+    memory: Memory | None,
+    gains: dict[Cross, float] | None,
 ) -> tuple[Model, dict[str, np.ndarray]]:
-    """The classifier, and the state behind it. Without `held` rows, earlier choices stand."""
+    """The classifier, and the state behind it. Without `held` rows, earlier choices stand.
+
+    `gains` has what candidate crosses promised, or is None for a model without target rates.
+    """
     train, earlier = chain.job.train, memory.state if memory else {}
     calibration = earlier.get("calibration", np.append(1.0, np.zeros(len(chain.outputs))))
+    blend, n_events = earlier.get("blend", _NO_BLEND), 0
     if held:
         labels, weights = train.targets[held.rows], train.importances[held.rows]
         calibration = np.append(*fitted_scale(held.scores, held.chances, labels, weights))
-    state, blend = {"calibration": calibration}, _NO_BLEND
-    rates = _rate_model(chain, memory) if with_rates and len(chain.outputs) == 1 else None
-    if rates:
-        blend = earlier.get("blend", _NO_BLEND)
-        if held and min(labels.sum(), len(labels) - labels.sum()) >= _LEAST_EVENTS_FOR_RATES:
-            theirs = rates.fit(train, held.rows, chain.rng, chain.job.n_threads)
-            blend = _best_blend(
-                calibration[0] * held.scores[:, 0] + calibration[1], theirs, labels, weights
+        n_events = min(labels.sum(), len(labels) - labels.sum())
+    rates = _rate_model(chain, memory) if gains is not None and len(chain.outputs) == 1 else None
+    if rates and held and n_events >= _LEAST_EVENTS_FOR_RATES:
+        added = runners_up(chain, gains) if gains and not memory else {}
+        tallies = [Tally.of(keys, train, np.zeros((0, 2))) for keys in added.values()]
+        wider = replace(rates, tallies=rates.tallies + tallies)
+        theirs = wider.fit(train, held.rows, chain.rng, chain.job.n_threads)
+        ours = calibration[0] * held.scores[:, 0] + calibration[1]
+        blend = _best_blend(ours, theirs, labels, weights)
+        if blend[-1]:
+            rates = wider
+            model, state = (
+                with_idle_crosses(model, state, chain, added) if added else (model, state)
             )
+    state = state | {"calibration": calibration}
+    if rates:
         state |= {
             "blend": blend,
             "rate_coefficients": rates.coefficients,
@@ -85,7 +104,9 @@ def _best_blend(
     )
     if before - after < 1.5 or share <= 0 or 1 + stretch <= 0:
         return _NO_BLEND
-    share = min(share, 0.9 * (1 + stretch))
+    even = (ours + theirs) / 2  # once both count, few rows cannot tell much better than that
+    shift, stretch, share = logistic_ridge(inputs, labels, weights, _PULL_TO_EVEN, offsets=even)
+    share = np.clip(share + 0.5, 0, 0.9 * (1 + stretch))
     return np.array([shift - stretch * middle, 1 + stretch - share, share])
 
 

@@ -100,7 +100,8 @@ class Chain:
             loss += self.likelihood.refresh(number, self.workings, self.weights, rng)
             output.dense.draw(output.working, rng, keep)
             output.sparse.draw(output.working, seed(), keep)
-            for effects in (output.columns, list(output.crosses.values())):
+            awake = [cross for cross in output.crosses.values() if not cross.is_asleep]
+            for effects in (output.columns, awake):
                 n_used = sum(effect.variance[0] > 0 for effect in effects)
                 share_used = (1 + n_used) / (2 + len(effects))
                 for effect in effects:
@@ -142,10 +143,7 @@ class Chain:
             output.factors = None
 
     def add_cross(self, cross: Cross, earlier: Keys | None = None) -> None:
-        columns = {column.part: column for column in self.design.one_hot}
-        keys = self.cross_keys[cross] = Keys.of(
-            [columns[part].keys.features() for part in cross], earlier
-        )
+        keys = self.cross_keys[cross] = self.design.cross_keys(cross, earlier)
         parents = Parents([parent_groups.constant(keys, 0.1), parent_groups.count_trend(keys)])
         for output in self.outputs:
             output.crosses[cross] = KeyedWeights(keys, parents, Prior())

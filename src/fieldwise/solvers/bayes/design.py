@@ -81,6 +81,10 @@ class Design:
     def one_hot(self) -> list[Column]:
         return self.columns + self.absorbed
 
+    def cross_keys(self, parts: tuple[int, ...], earlier: Keys | None = None) -> Keys:
+        by_part = {column.part: column.keys for column in self.one_hot}
+        return Keys.of([by_part[part].features() for part in parts], earlier)
+
     @cached_property
     def _by_part(self) -> tuple[np.ndarray, np.ndarray]:
         order = np.argsort(self.part_of, kind="stable")

@@ -9,6 +9,7 @@ from fieldwise.model.model import Model
 from fieldwise.model.weights import Weights
 from fieldwise.solvers.bayes.chain import Chain, Output
 from fieldwise.solvers.bayes.design import Column, Design
+from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.sketch import Sketch
 
 
@@ -98,7 +99,7 @@ def exported(chain: Chain, vectors: list[np.ndarray]) -> Model:
     ]
     unseen, by_combination = relative_to_unseen(means)
     weights.intercept += unseen
-    crosses = _crosses(chain, by_combination) if chain.cross_keys else None
+    crosses = as_crosses(chain.cross_keys, by_combination) if chain.cross_keys else None
     if not (job.train.targets.any() or job.link.is_classifier or chain.n_earlier_rows):
         weights = weights.rescaled(0)  # a constant target: all else is the draws' noise
     return Model(encoder, weights, job.link, crosses)
@@ -114,7 +115,7 @@ def relative_to_unseen(numbers: list[list[np.ndarray]]) -> tuple[np.ndarray, np.
     return np.array(unseen, np.float32), np.column_stack(rest).astype(np.float32)
 
 
-def _crosses(chain: Chain, weights: np.ndarray) -> Crosses:
+def as_crosses(by_cross: dict[tuple[int, ...], Keys], weights: np.ndarray) -> Crosses:
     def padded(blocks: list[np.ndarray]) -> np.ndarray:
         wide = [
             np.pad(block, ((0, 0), (0, MAX_ARITY - block.shape[1])), constant_values=-1)
@@ -122,5 +123,5 @@ def _crosses(chain: Chain, weights: np.ndarray) -> Crosses:
         ]
         return np.concatenate(wide, dtype=np.int32, casting="unsafe")
 
-    parts = padded([np.array([cross]) for cross in chain.cross_keys])
-    return Crosses(parts, padded([keys.members for keys in chain.cross_keys.values()]), weights)
+    parts = padded([np.array([cross]) for cross in by_cross])
+    return Crosses(parts, padded([keys.members for keys in by_cross.values()]), weights)

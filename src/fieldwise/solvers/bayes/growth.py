@@ -6,7 +6,7 @@ from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.holdout import NO_ROWS, Held
 from fieldwise.solvers.bayes.keyed import Prior
-from fieldwise.solvers.bayes.screening import Screen
+from fieldwise.solvers.bayes.screening import Cross, Screen
 
 SWEEPS_PER_ROUND = 5
 _CROSSES_PER_ROUND = 9
@@ -16,8 +16,11 @@ _MOST_CODES = 300_000_000
 """Rows times crosses, for each output."""
 
 
-def grow_crosses(chain: Chain, n_rounds: int) -> None:
-    """In each round add the most promising crosses, and drop those that stay idle."""
+def grow_crosses(chain: Chain, n_rounds: int) -> dict[Cross, float]:
+    """In each round add the most promising crosses, and drop those that stay idle.
+
+    Returns the gain that each candidate last promised.
+    """
     design = chain.design
     screen = Screen(design.one_hot, chain.job.train.targets, chain.job.n_threads)
     lasting = set(chain.cross_keys) if chain.n_earlier_rows else set()
@@ -29,10 +32,11 @@ def grow_crosses(chain: Chain, n_rounds: int) -> None:
             if _has_room(chain):
                 chain.add_cross(cross)
         if len(chain.cross_keys) == n_before and round_ + 1 >= len(chain.outputs):
-            return
+            break
         chain.sweep()
         Held.watch(chain, NO_ROWS, SWEEPS_PER_ROUND - 1)
         drop_idle_crosses(chain, lasting)
+    return screen.gains
 
 
 def _has_room(chain: Chain) -> bool:
@@ -44,7 +48,7 @@ def _has_room(chain: Chain) -> bool:
     )
 
 
-def drop_idle_crosses(chain: Chain, lasting: set[tuple[int, ...]]) -> None:
+def drop_idle_crosses(chain: Chain, lasting: set[Cross]) -> None:
     for cross in [cross for cross in chain.cross_keys if cross not in lasting]:
         if all(output.crosses[cross].is_idle(chain.n_kept) for output in chain.outputs):
             chain.drop_cross(cross)

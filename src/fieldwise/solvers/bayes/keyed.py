@@ -63,7 +63,8 @@ class KeyedWeights:
         self.coefficients = parents.blank_coefficients()
         self.variance = np.array([_USUAL_SCALE**2, 0.0])
         """τ², and its sum over kept sweeps."""
-        self.is_learned, self.keeps_scale = prior.l2 is None, False
+        self.is_learned = prior.l2 is None
+        self.keeps_scale = self.is_asleep = False
         if prior.l2 is not None:
             self.variance[0] = 1 / max(prior.l2, 1e-6)
             self.parents.fix_priors(self.coefficients, self.variance[0])

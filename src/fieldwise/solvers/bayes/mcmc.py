@@ -18,6 +18,7 @@ from fieldwise.solvers.bayes.export import exported, new_sketch
 from fieldwise.solvers.bayes.holdout import LEAST_ROWS_TO_HOLD_OUT, NO_ROWS, Held
 from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.memory import remembered
+from fieldwise.solvers.bayes.screening import Cross
 from fieldwise.solvers.bayes.setting_up import (
     chosen_factors,
     reading_state,
@@ -54,7 +55,7 @@ def _sample(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
                 memory.restore_factors(chain, Prior(job.l2))
     first, second = _held_rows(chain)
     chain.hold_out(first)
-    _settle(chain, first, is_auto, n_sweeps)
+    gains = _settle(chain, first, is_auto, n_sweeps)
 
     # Without rows to spare, the variance of the training rows' scores has to do.
     watched = first if len(first) else np.arange(min(design.n_rows, 5000))
@@ -77,10 +78,9 @@ def _sample(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
         held = held.joined(Held.watch(chain, second, n_watched))
     chosen = {}
     if job.link.is_classifier:
-        model, more = finished(model, chain, held, memory, with_rates=is_auto)
-        state |= more
-        chosen = {"score scale": float(more["calibration"][0])}
-        if share := float(more.get("blend", [0])[-1]):
+        model, state = finished(model, state, chain, held, memory, gains if is_auto else None)
+        chosen = {"score scale": float(state["calibration"][0])}
+        if share := float(state.get("blend", [0])[-1]):
             chosen["share of target rates"] = share
     return report(
         chain, model, held.measure(chain) if held else UNMEASURED, previous, chosen, state
@@ -113,12 +113,13 @@ def _run(chain: Chain, n_sweeps: int) -> None:
         chain.sweep()
 
 
-def _settle(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int) -> None:
-    """Spend the first sweeps on finding the model's form and its priors."""
-    job = chain.job
+def _settle(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int) -> dict[Cross, float]:
+    """Spend the first sweeps on the model's form and priors; return what crosses promised."""
+    job, gains = chain.job, {}
     _run(chain, min(8 if is_auto else 2, n_sweeps // 12))
     if is_auto and chain.may_change_form and isinstance(job.encoder, TableEncoder):
-        growth.grow_crosses(chain, min(_MOST_ROUNDS, n_sweeps // 7 // growth.SWEEPS_PER_ROUND))
+        n_rounds = min(_MOST_ROUNDS, n_sweeps // 7 // growth.SWEEPS_PER_ROUND)
+        gains = growth.grow_crosses(chain, n_rounds)
     has_pairs = len(chain.design.columns) + chain.design.loose.shape[1] > 1
     may_add = job.model == "fm" or (job.model == "auto" and chain.may_change_form and has_pairs)
     if may_add and not chain.factors:
@@ -129,6 +130,7 @@ def _settle(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int) -> Non
         else:
             chain.add_factors(n_factors, Prior(job.l2))
     _run(chain, max(0, n_sweeps // 6 - len(chain.history)))
+    return gains
 
 
 def _average(chain: Chain, n_sweeps: int) -> tuple[list[np.ndarray], list[np.ndarray]]:

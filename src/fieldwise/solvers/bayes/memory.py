@@ -179,6 +179,7 @@ class Memory:
             for effect, place in zip(output.crosses.values(), places, strict=True):
                 known = (self.state["cross_evidence"][place] * units)[..., number]
                 effect.arrays.earlier[: len(known)] = known
+                effect.is_asleep = not known.any()  # only the rate model uses it
             for effect, variance in zip(
                 output.keyed_effects(), self.state["variances"][:, number], strict=True
             ):

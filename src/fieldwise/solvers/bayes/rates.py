@@ -17,9 +17,9 @@ from fieldwise.solvers.examples import Examples
 
 _N_FOLDS = 10
 _PRIOR_ROWS = (1, 12)
-_RIDGE = 100.0
+_RIDGE_PER_TALLY = 0.5
 _MOST_ROWS = 60_000
-N_INPUTS = len(_PRIOR_ROWS) + 1
+N_INPUTS = len(_PRIOR_ROWS) + 2
 
 
 @dataclass
@@ -58,7 +58,7 @@ def _inputs(sums: np.ndarray, counts: np.ndarray, base_rate: float) -> np.ndarra
     """Rates go on the arcsine scale, where their noise is even. All are 0 for an unseen key."""
     rates = [(sums[:, 1] + prior * base_rate) / (sums[:, 0] + prior) for prior in _PRIOR_ROWS]
     angles = np.arcsin(np.sqrt(np.clip(rates, 0, 1))) - np.arcsin(np.sqrt(base_rate))
-    return np.vstack([angles * 4, np.log1p(counts) * 0.5]).T.astype(np.float32)
+    return np.vstack([angles * 4, np.log1p(counts) * 0.7, counts > 0]).T.astype(np.float32)
 
 
 @dataclass
@@ -80,8 +80,9 @@ class RateModel:
             n_threads,
         )
         inputs = np.hstack([np.ones((len(rows), 1), np.float32), *blocks])
+        ridge = max(20, _RIDGE_PER_TALLY * len(self.tallies))
         self.coefficients = logistic_ridge(
-            inputs[len(held) :], examples.targets[chosen], examples.importances[chosen], _RIDGE
+            inputs[len(held) :], examples.targets[chosen], examples.importances[chosen], ridge
         )
         return inputs[: len(held)] @ self.coefficients
 
