@@ -10,6 +10,7 @@ from typing import Any
 import typer
 
 from fieldwise.cli.convert import convert
+from fieldwise.cli.embed import embed
 from fieldwise.cli.evaluate import evaluate
 from fieldwise.cli.explain import explain
 from fieldwise.cli.export import export
@@ -32,6 +33,7 @@ for command in (
     predict,
     evaluate,
     explain,
+    embed,
     inspect,
     export,
     convert,
@@ -59,7 +61,7 @@ def main(arguments: list[str] | None = None) -> int:
     except typer.TyperException as error:
         _say("error", f"{error.format_message()} See --help.")
         return error.exit_code
-    except (ValueError, TypeError, OSError, MemoryError, NotImplementedError) as error:
+    except (ValueError, TypeError, OSError, MemoryError, NotImplementedError, ImportError) as error:
         _say("error", str(error) or type(error).__name__)
         return 1
     finally:

@@ -38,7 +38,7 @@ def evaluate(
     from fieldwise.kernels.threads import thread_count
 
     try:
-        fitted, task = stored_model(model, sides)
+        fitted, task = stored_model(model, sides, may_be_network=True)
     except RecommenderFileError:
         if target or weight:
             raise ValueError("--target and --weight do not go with a recommender") from None

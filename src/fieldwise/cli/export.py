@@ -36,8 +36,6 @@ def export(
     if not is_onnx:
         write_archive(output, content)
         return
-    try:
-        from fieldwise.exporting.export import write_onnx
-    except ModuleNotFoundError as error:
-        raise ValueError(error.msg) from None
+    from fieldwise.exporting.export import write_onnx
+
     write_onnx(fitted, task.classes, output, sparse)

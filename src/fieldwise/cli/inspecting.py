@@ -29,14 +29,16 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
 def description(estimator: Any, path: Path) -> dict[str, Any]:
     """What `--json` says of a model. Its settings are those that are not the defaults."""
     fit, task = estimator._fitted, estimator._task
-    weights, defaults = fit.model.weights, type(estimator)().get_params()
+    layers = getattr(fit.model, "layers", [])  # a network's
+    weights, defaults = estimator._embedding_model.weights, type(estimator)().get_params()
     sizes = [weights.intercept, weights.linear, weights.factors, weights.pair_weights]
+    sizes += [array for layer in layers for array in layer]
     return {
         "task": "regression" if task.classes is None else "classification",
         "target": task.target,
         "classes": task.classes,
         "loss": task.link.loss,
-        "model": weights.kind,
+        "model": estimator.model_ if layers else weights.kind,
         "solver": fit.solver,
         "n_factors": weights.n_factors,
         "n_features": weights.n_features,

@@ -53,7 +53,7 @@ def predict(
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import thread_count
 
-    fitted, task = stored_model(model, sides)
+    fitted, task = stored_model(model, sides, may_be_network=True)
     if interval and fitted.spread is None:
         raise ValueError(f"{model} does not know how unsure it is: train it with --solver mcmc")
     kept = list(dict.fromkeys(keep or []))

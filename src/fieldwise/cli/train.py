@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from fieldwise.cli import options
+from fieldwise.cli import networks, options
 from fieldwise.cli.inspecting import description
 from fieldwise.cli.outputs import check_output, print_json
 from fieldwise.files.source import Files
@@ -50,7 +50,9 @@ def train(
             metavar="NAME",
         ),
     ] = None,
-    model: Annotated[str | None, _model("auto, linear, poly2, fm, ffm or fwfm.")] = None,
+    model: Annotated[
+        str | None, _model("auto, linear, poly2, fm, ffm, fwfm, fnn or deepfm.")
+    ] = None,
     n_factors: Annotated[int | None, _model("The length of a factor vector.")] = None,
     fit_linear: Annotated[bool | None, _model("Whether features have linear weights.")] = None,
     loss: Annotated[str | None, _model("For regression: squared, or poisson for counts.")] = None,
@@ -64,6 +66,11 @@ def train(
     validation_fraction: Annotated[float | None, _training("The share of rows held out.")] = None,
     eval_metric: Annotated[str | None, _training("What picks the epoch: loss or auc.")] = None,
     random_state: Annotated[int | None, _training("A seed, so that a run repeats.")] = None,
+    hidden_layers: networks.HiddenLayers = None,
+    freeze_embeddings: networks.FreezeEmbeddings = None,
+    dropout: networks.Dropout = None,
+    batch_size: networks.BatchSize = None,
+    device: networks.Device = None,
     categorical: options.Categorical = None,
     numeric: options.Numeric = None,
     continuous: options.Continuous = None,
@@ -79,7 +86,8 @@ def train(
     files, sides = options.with_side_files(files, side_table)
     held_out = replace(files, paths=validation) if validation else None
     check_output(output, [*options.paths_of(files, held_out, *sides.values()), continue_from])
-    from fieldwise import FMClassifier, FMRegressor, load
+    classifier, regressor, given = networks.estimators_for(given)
+    from fieldwise import load
     from fieldwise.estimators.from_files import scanned
     from fieldwise.estimators.settings import encoding_settings
     from fieldwise.files.sides import loaded_sides
@@ -94,12 +102,14 @@ def train(
         for name in sorted(given.keys() & {"task", "max_iter", "checkpoint", "early_stopping"}):
             raise ValueError(f"{_flag(name)} does not apply to --continue-from, which is one pass")
         estimator = _with_options(load(continue_from), given)
+        if not hasattr(estimator, "partial_fit"):
+            raise ValueError(f"{continue_from} is a network, which cannot be trained further")
         side_tables = loaded_sides(sides, estimator._fitted.model.encoder) or None
         estimator.set_params(verbose=is_shown)
         estimator.partial_fit(files, target, weight, eval_set, side_tables=side_tables)
     else:
         # Until the target is read, a classifier stands in: it takes labels of any kind.
-        kind = FMRegressor if task == "regression" else FMClassifier
+        kind = regressor if task == "regression" else classifier
         estimator = _with_options(kind(), given | {"class_weight": None})
         side_tables = loaded_sides(sides, encoding_settings(estimator.get_params())) or None
         with ExitStack() as stack:
@@ -108,14 +118,13 @@ def train(
                     scanned(estimator, files, target, weight, progress, None, side_tables)
                 )
             if task is None and _guessed_task(scan, quiet) == "regression":
-                estimator = _with_options(FMRegressor(), given)
+                estimator = _with_options(regressor(), given)
             if class_weight:
                 given["class_weight"] = _class_weights(class_weight, scan.targets)
                 estimator = _with_options(estimator, given)
             estimator.set_params(verbose=is_shown)
-            estimator.fit(
-                scan, target, weight, eval_set, side_tables=side_tables, checkpoint=checkpoint
-            )
+            resuming = {"checkpoint": checkpoint} if checkpoint else {}
+            estimator.fit(scan, target, weight, eval_set, side_tables=side_tables, **resuming)
     estimator.set_params(verbose=False).save(output)
     if checkpoint:
         clear_checkpoints(checkpoint)

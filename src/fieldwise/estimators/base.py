@@ -6,16 +6,13 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-from scipy import sparse
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.encoding.sparse_encoder import SparseEncoder
-from fieldwise.encoding.sparse_rows import SparseRows
-from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.estimators import from_files, inputs, streaming, uncertainty
 from fieldwise.estimators.baseline import with_background
+from fieldwise.estimators.embedding import EmbeddingMethods
 from fieldwise.estimators.explaining import ExplainingMethods
 from fieldwise.estimators.fitted import FittedAttributes
 from fieldwise.estimators.serving import ServingMethods, require_training_state
@@ -24,12 +21,11 @@ from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.estimators.targets import as_counts, as_vector, class_weights
 from fieldwise.estimators.tasks import Task
 from fieldwise.estimators.top_n import TopN
-from fieldwise.files.reader import Request
 from fieldwise.files.scan import Scan
 from fieldwise.files.sides import loaded_sides
 from fieldwise.files.source import is_files
 from fieldwise.kernels.threads import thread_count
-from fieldwise.model.model import Encoder, Model
+from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress, showing_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.checkpoint import prepare_checkpoints
@@ -55,7 +51,9 @@ _JOB_PARAMETERS = [
 ]
 
 
-class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, BaseEstimator):
+class FMEstimator(
+    EmbeddingMethods, ExplainingMethods, ServingMethods, TopN, FittedAttributes, BaseEstimator
+):
     """The parameters of `FMClassifier` and `FMRegressor`. None leaves a choice to the solver.
 
     Parameters
@@ -90,6 +88,8 @@ class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, Bas
         Ids in fewer rows share their column's "(rare)" feature.
     hash_size : int
         Hash each column's ids into this many features instead of keeping a vocabulary.
+    embed_linear : bool
+        Whether `transform` and `embeddings` put the linear term in front of the factors.
     n_jobs : int
         Threads. A number lets gradient solvers race, so that a fit no longer repeats exactly.
     random_state : int
@@ -98,13 +98,7 @@ class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, Bas
     """
 
     _metrics: tuple[str, ...] = ("loss",)
-    _task: Task
-    n_jobs: int | None
     verbose: bool
-
-    def _keep_parameters(self, arguments: dict[str, Any]) -> None:
-        for name in self._get_param_names():
-            setattr(self, name, arguments[name])
 
     def _checked_parameters(self) -> dict[str, Any]:
         return checked_parameters(self.get_params(), self._metrics)
@@ -232,7 +226,7 @@ class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, Bas
         task = replace(task, target=target or task.target)
         targets = task.targets(y)
         by_class = class_weights(parameters.get("class_weight"), task.classes, targets, weights)
-        weights = _weighted(weights, by_class, targets)
+        weights = weighted(weights, by_class, targets)
         if not (kept := weights > 0).all():
             data, targets, weights = inputs.rows_of(data, kept), targets[kept], weights[kept]
         size = (len(targets), inputs.n_entries(data), task.link.n_outputs)
@@ -267,12 +261,12 @@ class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, Bas
         validation, n_threads = None, thread_count(parameters["n_jobs"])
         if eval_set is not None:
             eval_set = from_files.loaded_eval_set(eval_set, encoder, task, n_threads)
-            X_val, y_val, weights_val = _unpacked(eval_set)
+            X_val, y_val, weights_val = unpacked(eval_set)
             try:
                 data_val = self._prepared(X_val, encoder)
                 y_val, weights_val = self._checked_targets(data_val, y_val, weights_val)
                 targets_val = task.targets(y_val)
-                weights_val = _weighted(weights_val, by_class, targets_val)
+                weights_val = weighted(weights_val, by_class, targets_val)
                 # MCMC and ALS find out only later whether their model asks for fields.
                 with_fields = inputs.needs_fields(parameters) or parameters["solver"] not in RULES
                 validation = _examples(
@@ -313,27 +307,6 @@ class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, Bas
             raise ValueError("every sample_weight is zero")
         return y, weights
 
-    def _prepared(self, X: Any, encoder: Encoder) -> inputs.Data:
-        if is_files(X):
-            X = from_files.whole(X, Request(encoder), thread_count(self.n_jobs)).data
-        data = encoder.prepare(X)
-        if data.shape[1] not in (encoder.n_columns, None):
-            raise ValueError(
-                f"X has {data.shape[1]} features, but {type(self).__name__} is expecting "
-                f"{encoder.n_columns} features as input"
-            )
-        return data
-
-    def _model_with(self, side_tables: Any) -> Model:
-        model = self._fitted.model
-        return model.with_side_tables(loaded_sides(side_tables, model.encoder))
-
-    def _scores(self, X: Any, side_tables: Any = None) -> np.ndarray:
-        model = self._model_with(side_tables)
-        if is_files(X):
-            return from_files.file_scores(model, X, thread_count(self.n_jobs))
-        return model.scores(self._prepared(X, model.encoder), thread_count(self.n_jobs))
-
     def _scores_and_variances(self, X: Any, side_tables: Any) -> tuple[np.ndarray, np.ndarray]:
         model, n_threads = self._model_with(side_tables), thread_count(self.n_jobs)
         if model.spread is None:
@@ -357,21 +330,6 @@ class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, Bas
             self._fitted.model.link, *self._scores_and_variances(X, side_tables), level
         )
 
-    def raw_score(self, X: Any, *, side_tables: Any = None) -> np.ndarray:
-        """The model's formula before the link: (rows,), or (rows, classes) past two classes."""
-        raw = self._fitted.model.link.raw_scores(self._scores(X, side_tables))
-        return raw[:, 0] if raw.shape[1] == 1 else raw
-
-    def encode(self, X: Any) -> sparse.csr_array:
-        """The rows as the features that the public weights belong to: see `encoded_names_`."""
-        encoder = self._fitted.model.encoder
-        data = self._prepared(X, encoder)
-        if isinstance(encoder, TableEncoder):
-            return encoder.encode(data, with_fields=False).to_matrix(encoder.n_features)
-        if isinstance(encoder, SparseEncoder) and isinstance(data, SparseRows):
-            return encoder.matrix(data)
-        return sparse.csr_array(data)
-
     def summary(self) -> Summary:
         """What was fitted, how each column was read, and the validation figures."""
         return summarise(type(self).__name__, self._fitted, self._task)
@@ -384,11 +342,6 @@ class FMEstimator(ExplainingMethods, ServingMethods, TopN, FittedAttributes, Bas
         from fieldwise.estimators.saving import save  # it imports the estimators
 
         save(self, path, training_state)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
 
 
 def _examples(
@@ -404,13 +357,13 @@ def _examples(
     return Examples(rows, targets, weights / weights.mean())
 
 
-def _weighted(weights: np.ndarray, by_class: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
+def weighted(weights: np.ndarray, by_class: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
     if by_class is not None and not (weights := weights * by_class[targets.astype(np.intp)]).any():
         raise ValueError("class_weight gives every row a weight of zero")
     return weights
 
 
-def _unpacked(eval_set: Any) -> tuple[Any, Any, Any]:
+def unpacked(eval_set: Any) -> tuple[Any, Any, Any]:
     if isinstance(eval_set, list) and len(eval_set) == 1:  # as boosting libraries take it
         eval_set = eval_set[0]
     if not isinstance(eval_set, tuple | list) or len(eval_set) not in (2, 3):

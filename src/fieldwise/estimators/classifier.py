@@ -47,6 +47,7 @@ class FMClassifier(ClassifierMixin, FMEstimator, ClassifierServingMethods):
         lists: Columns = None,
         min_frequency: int | None = None,
         hash_size: int | None = None,
+        embed_linear: bool = True,
         n_jobs: int | None = None,
         random_state: Any = None,
         verbose: bool = False,
@@ -76,10 +77,10 @@ class FMClassifier(ClassifierMixin, FMEstimator, ClassifierServingMethods):
         the model's for this call.
         """
         if not return_std:
-            return self.classes_[_most_probable(self._scores(X, side_tables))]
+            return self.classes_[most_probable(self._scores(X, side_tables))]
         scores, variances = self._scores_and_variances(X, side_tables)
         numbers, spreads = (
-            _most_probable(scores),
+            most_probable(scores),
             uncertainty.spread(self._fitted.model.link, scores, variances),
         )
         return self.classes_[numbers], spreads if spreads.ndim == 1 else spreads[
@@ -87,5 +88,5 @@ class FMClassifier(ClassifierMixin, FMEstimator, ClassifierServingMethods):
         ]
 
 
-def _most_probable(scores: np.ndarray) -> np.ndarray:
+def most_probable(scores: np.ndarray) -> np.ndarray:
     return (scores[:, 0] > 0).astype(np.intp) if scores.shape[1] == 1 else scores.argmax(axis=1)

@@ -6,31 +6,35 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from sklearn.base import is_classifier
 
 from fieldwise.encoding.roles import ROLES
-from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.classifier import FMClassifier
+from fieldwise.estimators.networks import NETWORKS
 from fieldwise.estimators.recommender import recommender_from
 from fieldwise.estimators.regressor import FMRegressor
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.stored import content_of, model_and_task
 from fieldwise.model.archive import write_archive
-from fieldwise.model.storage import model_content, require
+from fieldwise.model.network import NETWORK_SOLVER, Network, stored_content
+from fieldwise.model.storage import require
 from fieldwise.solvers.job import IMPORTED, Fit
 from fieldwise.solvers.table import SOLVERS
 
-_ESTIMATORS: dict[str, Any] = {"FMClassifier": FMClassifier, "FMRegressor": FMRegressor}
+_ESTIMATORS: dict[str, Any] = {"FMClassifier": FMClassifier, "FMRegressor": FMRegressor, **NETWORKS}
 
 
-def save(estimator: FMEstimator, path: str | os.PathLike[str], training_state: bool) -> None:
+def save(estimator: Any, path: str | os.PathLike[str], training_state: bool) -> None:
     fit, classes = estimator._fitted, estimator._task.classes
     fit = fit if training_state else replace(fit, state={})
     content = {
-        "estimator": "FMRegressor" if classes is None else "FMClassifier",
+        "estimator": next(
+            name for name, kind in _ESTIMATORS.items() if isinstance(estimator, kind)
+        ),
         "parameters": _plain_parameters(estimator._checked_parameters(), classes),
         "classes": None if classes is None else _plain_labels(classes),
         "target": estimator._task.target,
-        **model_content(fit.model),
+        **stored_content(fit.model),
         "fit": {name: value for name, value in vars(fit).items() if name != "model"},
     }
     write_archive(path, content)
@@ -45,18 +49,22 @@ def load(path: str | os.PathLike[str], *, memory_map: bool | None = None) -> Any
     with content_of(path, memory_map) as content:
         if content["estimator"] == "FMRecommender":
             return recommender_from(content)
-        model, task = model_and_task(content)
+        model, task = model_and_task(content, may_be_network=True)
         parameters, classes = content["parameters"], task.classes
         if isinstance(parameters.get("class_weight"), list):
             parameters["class_weight"] = dict(
                 zip(np.asarray(classes).tolist(), parameters["class_weight"], strict=True)
             )
+        if "hidden_layers" in parameters:
+            parameters["hidden_layers"] = tuple(parameters["hidden_layers"])
         estimator = _ESTIMATORS[content["estimator"]](**parameters)
         estimator._fit, estimator._task = Fit(model, **content["fit"]), task
-        require((content["estimator"] == "FMClassifier") == (classes is not None), "the estimator")
+        require(is_classifier(estimator) == (classes is not None), "the estimator")
+        require((content["estimator"] in NETWORKS) == isinstance(model, Network), "the estimator")
         _check_fit(estimator._fit)
         estimator._checked_parameters()
-    estimator._scorer()  # so that scoring a row opens no file
+    if not isinstance(model, Network):
+        estimator._scorer()  # so that scoring a row opens no file
     return estimator
 
 
@@ -64,7 +72,7 @@ def _check_fit(fit: Fit) -> None:
     """The shapes of the solver's state are for the solver to check, when it resumes."""
     if (fit.solver, fit.history, fit.chosen, fit.state) == (IMPORTED, [], {}, {}):
         return
-    require(fit.solver in SOLVERS, "the solver")
+    require(fit.solver in (*SOLVERS, IMPORTED, NETWORK_SOLVER), "the solver")
     figures = [figure for entry in fit.history for figure in entry.values()]
     require(all(isinstance(figure, int | float) for figure in figures), "the history")
     require(fit.best_iteration in range(1, len(fit.history) + 1), "best_iteration")
@@ -82,6 +90,8 @@ def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any
         plain["fields"] = fields if fields.dtype.kind in "iuf" else fields.astype(str).tolist()
     if isinstance(weights := plain.get("class_weight"), dict):
         plain["class_weight"] = [weights.get(label, 1) for label in classes.tolist()]
+    if "device" in plain:  # a network's file opens anywhere, and holds no second model
+        plain |= {"device": "cpu", "fm": None}
     if not isinstance(plain["random_state"], Integral):
         plain["random_state"] = None
     return plain

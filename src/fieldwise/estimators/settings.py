@@ -69,6 +69,13 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(ROLES, _COLUMNS),
     "min_frequency": _optional(_whole()),
     "hash_size": _optional(_whole(2**30)),
+    **dict.fromkeys(("embed_linear", "freeze_embeddings", "pretrain"), _FLAG),
+    "hidden_layers": (
+        "a tuple of sizes, such as (128, 64)",
+        lambda value: isinstance(value, tuple | list) and all(map(_whole()[1], value)),
+    ),
+    "dropout": _optional(_real("from 0 to below 1", lambda value: 0 <= value < 1)),
+    "batch_size": _optional(_whole()),
     "n_jobs": _optional(
         ("a whole number other than 0", lambda value: isinstance(value, Integral) and value != 0)
     ),

@@ -10,6 +10,7 @@ import numpy as np
 from fieldwise.estimators.tasks import Task
 from fieldwise.model.archive import ModelFileError, read_archive
 from fieldwise.model.model import Model
+from fieldwise.model.network import network_from
 from fieldwise.model.storage import model_from, require
 from fieldwise.serving.scorer import Scorer
 
@@ -31,13 +32,20 @@ def content_of(
         raise ModelFileError(f"{path} is damaged: {error!r}") from None
 
 
-def model_and_task(content: dict[str, Any]) -> tuple[Model, Task]:
+def model_and_task(content: dict[str, Any], may_be_network: bool = False) -> tuple[Model, Task]:
+    """A network stands in for a model only where rows are scored or embedded in batches."""
     if content["estimator"] == "FMRecommender":
         raise RecommenderFileError(
             "this model is a recommender, which lists items: use `fieldwise recommend`, or "
             "`fieldwise.load` and its `recommend`"
         )
-    model, labels = model_from(content), content["classes"]
+    if "network" in content and not may_be_network:
+        raise ModelFileError(
+            f"this model is a neural network ({content['estimator']}), which only predicts and "
+            "embeds batches of rows: for anything else, train an FM"
+        )
+    model: Any = network_from(content["network"]) if "network" in content else model_from(content)
+    labels = content["classes"]
     classes = labels and np.array(labels["labels"], dtype=labels["dtype"])
     n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
     require(n_classes == (0 if classes is None else len(classes)), "the list of classes")

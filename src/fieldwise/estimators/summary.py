@@ -21,7 +21,7 @@ class Summary(str):
         return self.html
 
 
-def summarise(estimator: str, fit: Fit, task: Task) -> Summary:
+def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summary:
     weights, link = fit.model.weights, fit.model.link
     sizes = [f"{weights.n_features:,} features in {weights.n_fields:,} fields"]
     if weights.n_factors:
@@ -36,7 +36,7 @@ def summarise(estimator: str, fit: Fit, task: Task) -> Summary:
     if fit.history:  # an imported model has none
         stage = f"epoch {fit.best_iteration} of {len(fit.history)}"
         settings.insert(0, f"{len(fit.history)} sweeps" if fit.model.spread else stage)
-    facts = {
+    facts = first_facts | {
         "model": ", ".join([weights.kind, *sizes]),
         "solver": ", ".join([fit.solver, *settings]),
     }

@@ -32,7 +32,7 @@ def fit(job: Job) -> Fit:
     weights = blank_weights(job)
     stop_early = job.early_stopping
     if stop_early is None:
-        stop_early = job.validation is not None or _can_spare_rows(job)
+        stop_early = job.validation is not None or can_spare_rows(job)
     _require_memory(job, weights, n_snapshots=stop_early)
     start = Start.of(job, weights, {}, is_blank=True)
     # A constant target is fitted already: random factors could only spoil that.
@@ -102,7 +102,7 @@ def _imported_state(job: Job, weights: Weights, is_old: np.ndarray) -> dict[str,
     return assumed_state(still.state, len(sample), len(all_rows(job)), start.counts - 1, is_old)
 
 
-def _can_spare_rows(job: Job) -> bool:
+def can_spare_rows(job: Job) -> bool:
     """Held-out rows that all had one target would reward any model that is sure of it."""
     sample = job.train.targets[:: max(1, len(job.train) // 1000)]
     n_unusual = np.count_nonzero(job.train.targets != np.median(sample))
