@@ -12,9 +12,8 @@ Shapley values and pairwise parts are both sums of these terms, under different 
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,14 +29,15 @@ from fieldwise.model.crosses import features_by_part
 from fieldwise.model.model import Model
 from fieldwise.model.terms.poly2 import split_keys
 
+Parts = tuple[int, ...]
 Recipe = list[tuple[int, float]]
 """The targets that a term adds to, each with its factor."""
-Rule = Callable[[list[int], tuple[int, ...]], Recipe]
+Rule = Callable[[list[int], Collection[int]], Recipe]
 """From a cross's owners, ascending, and those in S."""
 _BLOCK, _AHEAD = 256, 24
 
 
-def shapley_rule(owners: list[int], kept: tuple[int, ...]) -> Recipe:
+def shapley_rule(owners: list[int], kept: Collection[int]) -> Recipe:
     n_owners, n_kept = len(owners), len(kept)
 
     def factor(n_others: int) -> float:
@@ -49,7 +49,7 @@ def shapley_rule(owners: list[int], kept: tuple[int, ...]) -> Recipe:
 def pair_rule(n_players: int) -> Rule:
     """Second differences, with any third owner at the row's value; targets are a flat square."""
 
-    def rule(owners: list[int], kept: tuple[int, ...]) -> Recipe:
+    def rule(owners: list[int], kept: Collection[int]) -> Recipe:
         left_out = set(owners) - set(kept)
         pairs = [pair for pair in itertools.combinations(owners, 2) if left_out <= set(pair)]
         return [(first * n_players + second, (-1.0) ** len(left_out)) for first, second in pairs]
@@ -74,7 +74,7 @@ class CrossTerms:
     """(outputs,): what the crosses add to the background's mean score."""
     constants: dict[int, np.ndarray]
     """By target: (outputs,)"""
-    lookups: dict[tuple[int, ...], _Lookup]
+    lookups: dict[Parts, _Lookup]
     """By parts."""
     pairs: CrossIndex
 
@@ -86,28 +86,21 @@ class CrossTerms:
         assert model.crosses and isinstance(model.encoder, TableEncoder)
         offsets, n_outputs = model.encoder.offsets, model.weights.n_outputs
         mean, constants = np.zeros(n_outputs), defaultdict[int, Any](float)
-        pair_keys = defaultdict[tuple[int, ...], KeyIndex](KeyIndex)
-        terms, triples = defaultdict[tuple[int, ...], list[Any]](list), []
+        pair_keys = defaultdict[Parts, KeyIndex](KeyIndex)
+        terms, triples = defaultdict[Parts, list[Any]](list), []
         for parts, members, weights, shares in _each_cross(model, background):
-            mean += shares @ weights
+            mean += np.einsum("n,nc->c", shares, weights)  # BLAS would wake its threads
             cross = _Cross(parts, members, weights, shares, offsets, pair_keys)
             owner_of = {part: int(owners[offsets[part], 0]) for part in parts}
-            distinct = sorted(set(owner_of.values()))
-            for size in range(len(distinct) + 1):
-                for kept in itertools.combinations(distinct, size):
-                    if not (recipe := rule(distinct, kept)):
-                        continue
-                    inside = tuple(part for part in parts if owner_of[part] in kept)
-                    others = [owner for owner in distinct if owner not in kept]
-                    draws = [[owner] for owner in others] if apart else [others]
-                    outside = [tuple(p for p in parts if owner_of[p] in draw) for draw in draws]
-                    if len(inside) == 3:
-                        triples.append((parts, recipe))
-                    elif inside:
-                        terms[inside].append((cross.term(inside, outside), recipe))
-                    else:
-                        for target, factor in recipe:
-                            constants[target] += factor * cross.term(inside, outside)[0]
+            for inside, outside, recipe in _coalitions(owner_of, rule, apart):
+                if len(inside) == 3:
+                    triples.append((parts, recipe))
+                elif inside:
+                    terms[inside].append((cross.term(inside, outside), recipe))
+                else:
+                    [constant] = cross.term(inside, outside)
+                    for target, factor in recipe:
+                        constants[target] += factor * constant
         lookups, n_pairs, found = {}, 0, [NO_COMBINATIONS]
         for parts, own in terms.items():
             if len(parts) == 1:
@@ -137,15 +130,34 @@ class CrossTerms:
                 _add_lookup(keys, *lookup, block, scale, out, first)
 
 
+def _coalitions(
+    owner_of: dict[int, int], rule: Rule, apart: bool
+) -> Iterator[tuple[Parts, list[Parts], Recipe]]:
+    """For each S that the rule uses: its parts, and the other parts by the row they come from."""
+    owners = sorted(set(owner_of.values()))
+
+    def parts_of(some: Collection[int]) -> Parts:
+        return tuple(part for part, owner in owner_of.items() if owner in some)
+
+    for size in range(len(owners) + 1):
+        for kept in itertools.combinations(owners, size):
+            others = [owner for owner in owners if owner not in kept]
+            draws = [[owner] for owner in others] if apart or not others else [others]
+            if recipe := rule(owners, kept):
+                yield parts_of(kept), list(map(parts_of, draws)), recipe
+
+
 def _each_cross(model: Model, background: Background) -> Iterator[tuple[Any, ...]]:
     """Its parts, and the members, weights and shares of its combinations, strays included."""
     crosses = model.crosses
     assert crosses and isinstance(model.encoder, TableEncoder)
-    members = np.concatenate([crosses.members, background.strays])
-    weights = np.pad(crosses.weights, ((0, len(background.strays)), (0, 0)))
+    members, weights = crosses.members, crosses.weights
+    if len(background.strays):
+        members = np.concatenate([members, background.strays])
+        weights = np.pad(weights, ((0, len(background.strays)), (0, 0)))
     numbers = crosses.crosses_of(members, model.encoder.offsets)
     order = np.argsort(numbers, kind="stable")
-    ends = np.searchsorted(numbers[order], np.arange(len(crosses.parts) + 1))
+    ends = np.searchsorted(numbers[order], np.arange(len(crosses.parts) + 1, dtype=np.int32))
     for parts, start, stop in zip(crosses.parts.tolist(), ends, ends[1:], strict=False):
         if start < stop:
             own = order[start:stop]
@@ -156,37 +168,41 @@ def _each_cross(model: Model, background: Background) -> Iterator[tuple[Any, ...
             yield used, members.take(own, axis=0), weights.take(own, axis=0), shares
 
 
+@dataclass(frozen=True)
 class _Cross:
     """The combinations of one cross, summed by some of their members."""
 
-    def __init__(
-        self,
-        parts: tuple[int, ...],
-        members: np.ndarray,
-        weights: np.ndarray,
-        shares: np.ndarray,
-        offsets: np.ndarray,
-        pair_keys: dict[tuple[int, ...], KeyIndex],
-    ) -> None:
-        @cache
-        def keys_in(some: tuple[int, ...]) -> np.ndarray:
-            columns = [members[:, parts.index(part)].astype(np.int64) for part in some]
-            if len(some) == 2:
-                return pair_keys[some].insert(columns[0] << 32 | columns[1]).astype(np.int64)
-            return columns[0] - offsets[some[0]]
+    parts: Parts
+    members: np.ndarray
+    weights: np.ndarray
+    shares: np.ndarray
+    offsets: np.ndarray
+    pair_keys: dict[Parts, KeyIndex]
+    """All crosses number the pairs of two parts alike."""
+    _keys: dict[Parts, np.ndarray] = field(default_factory=dict)
 
-        self.parts, self.weights, self.shares, self.keys_in = parts, weights, shares, keys_in
+    def keys_in(self, some: Parts) -> np.ndarray:
+        """For each combination, the number of its members in one or two parts."""
+        if some not in self._keys:
+            first, *second = (self.members[:, self.parts.index(part)] for part in some)
+            if second:
+                pairs = first.astype(np.int64) << 32 | second[0]
+                self._keys[some] = self.pair_keys[some].insert(pairs).astype(np.int64)
+            else:
+                self._keys[some] = first - self.offsets[some[0]]
+        return self._keys[some]
 
-    def _shares_of(self, some: tuple[int, ...]) -> np.ndarray:
+    def _shares_of(self, some: Parts) -> np.ndarray:
         """For each combination, the share of rows that hold its members in these parts."""
         if some == self.parts:
             return self.shares
         return np.bincount(self.keys_in(some), self.shares)[self.keys_in(some)]
 
-    def term(self, inside: tuple[int, ...], outside: list[tuple[int, ...]]) -> np.ndarray:
+    def term(self, inside: Parts, outside: list[Parts]) -> np.ndarray:
         """(keys, outputs)"""
-        chances = math.prod(self._shares_of(some) for some in outside if some)
-        means = self.weights.T * np.asarray(chances, np.float64)
+        means = self.weights.T
+        for some in outside:
+            means = means * self._shares_of(some)
         if not inside:
             return means.sum(axis=1)[None]
         return np.column_stack([np.bincount(self.keys_in(inside), own) for own in means])

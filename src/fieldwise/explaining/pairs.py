@@ -5,6 +5,7 @@ takes its value from a background row of its own, and f is averaged over those r
 two features it is s(i, j)(xᵢ − mᵢ)(xⱼ − mⱼ).
 """
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,7 +19,7 @@ from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import spans
 from fieldwise.model.background import Background
-from fieldwise.model.model import Model
+from fieldwise.model.model import Model, ScoreError
 from fieldwise.model.terms.base import Factors
 
 _CHUNK_NUMBERS = 1 << 21
@@ -29,35 +30,48 @@ def pair_grouping(model: Model) -> str:
     return "column" if isinstance(model.encoder, TableEncoder) else "field"
 
 
-def pair_parts(
-    model: Model, background: Background, players: Players, rows: Rows
-) -> Iterator[np.ndarray]:
-    """Chunks of (rows, outputs, players, players) raw scores: symmetric, with a zero diagonal.
+class PairParts:
+    """All that does not depend on the rows. `players` are by `pair_grouping`."""
 
-    `players` are by `pair_grouping`.
-    """
-    weights, n_players = model.weights, len(players.names)
-    size = weights.n_outputs * n_players**2
-    require_memory(64 * size, f"The pairs of {n_players:,} fields", "Fit with fewer fields.")
-    rule = pair_rule(n_players)
-    crosses = model.crosses and CrossTerms.of(model, background, players.owners, rule, apart=True)
-    add_terms = None
-    if weights.term.has_factors or weights.term.has_pairs:
-        add_terms = (_Factors if weights.n_factors else _Poly2)(model, background.means, players)
-    for start, stop in spans(rows.n_rows, _CHUNK_NUMBERS // size):
-        chunk = rows.take(np.arange(start, stop))
-        parts = np.zeros((chunk.n_rows, weights.n_outputs, n_players, n_players))
-        if crosses:
-            upper = np.zeros((n_players**2, weights.n_outputs, chunk.n_rows))
-            crosses.add_to(upper.reshape(size, -1), 0, chunk, 1.0)
-            for target, constant in crosses.constants.items():
-                upper[target] += constant[:, None]
-            parts += upper.T.reshape(parts.shape)
-            parts += parts.swapaxes(2, 3)
-        if add_terms:
-            add_terms(chunk, parts)
-        parts[..., np.arange(n_players), np.arange(n_players)] = 0
-        yield model.link.scale * parts
+    def __init__(self, model: Model, background: Background, players: Players) -> None:
+        weights, n_players = model.weights, len(players.names)
+        self.model, self.names = model, players.names
+        self.shape = (weights.n_outputs, n_players, n_players)
+        purpose = f"The pairs of {n_players:,} fields"
+        require_memory(64 * math.prod(self.shape), purpose, "Fit with fewer fields.")
+        self.crosses, self.add_terms = None, None
+        if model.crosses:
+            rule = pair_rule(n_players)
+            self.crosses = CrossTerms.of(model, background, players.owners, rule, apart=True)
+        if weights.term.has_factors or weights.term.has_pairs:
+            kind = _Factors if weights.n_factors else _Poly2
+            self.add_terms = kind(model, background.means, players)
+
+    def chunks(self, rows: Rows) -> Iterator[np.ndarray]:
+        """Of (rows, outputs, players, players) raw scores: symmetric, with a zero diagonal."""
+        weights, longest = self.model.weights, int(np.diff(rows.starts).max())
+        size = math.prod(self.shape) + weights.vectors[0].size * weights.n_fields
+        size += longest**2 * weights.term.has_pairs
+        for start, stop in spans(rows.n_rows, _CHUNK_NUMBERS // size):
+            chunk = rows.take(np.arange(start, stop))
+            parts = self._of_crosses(chunk)
+            if self.add_terms:
+                self.add_terms(chunk, parts)
+            np.einsum("...ii->...i", parts)[:] = 0
+            if not np.isfinite(parts).all():
+                raise ValueError(f"a row {ScoreError.problem}")
+            yield self.model.link.scale * parts
+
+    def _of_crosses(self, rows: Rows) -> np.ndarray:
+        n_outputs, n_players, _ = self.shape
+        if not self.crosses:
+            return np.zeros((rows.n_rows, *self.shape))
+        upper = np.zeros((n_players**2, n_outputs, rows.n_rows))
+        self.crosses.add_to(upper.reshape(-1, rows.n_rows), 0, rows, 1.0)
+        for target, constant in self.crosses.constants.items():
+            upper[target] += constant[:, None]
+        parts = upper.T.reshape(rows.n_rows, *self.shape)
+        return parts + parts.swapaxes(2, 3)
 
 
 def _by_group(rows: Rows, groups: np.ndarray, n_groups: int, n_features: int) -> sparse.csr_array:

@@ -9,7 +9,7 @@ from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import listed
 from fieldwise.explaining.census import even_sample
 from fieldwise.explaining.feature_pairs import feature_pairs
-from fieldwise.explaining.pairs import pair_grouping, pair_parts
+from fieldwise.explaining.pairs import PairParts, pair_grouping
 from fieldwise.explaining.players import default_grouping, players_of
 from fieldwise.explaining.shapley import Explainer, chosen_background, encoded_chunks
 from fieldwise.kernels.rows import Rows
@@ -50,6 +50,14 @@ def explainer_of(model: Model, background: Any | None, by: str | None) -> Explai
         return Explainer.of(model, chosen_background(model, background), players)
 
     return model.derived(("explainer", grouping), make) if background is None else make(model)
+
+
+def _pair_parts_of(model: Model, background: Any | None) -> PairParts:
+    def make(model: Model) -> PairParts:
+        players = players_of(model, pair_grouping(model))
+        return PairParts(model, chosen_background(model, background), players)
+
+    return model.derived("pair parts", make) if background is None else make(model)
 
 
 def columns_of(explainer: Explainer, values: np.ndarray, output: Output) -> dict[str, np.ndarray]:
@@ -106,14 +114,13 @@ def interaction_strengths(
     model: Model, prepared: Any, background: Any | None, output: Output | None
 ) -> tuple[list[str], np.ndarray]:
     """The mean size of each pair of players' part."""
-    players = players_of(model, pair_grouping(model))
-    n_wanted = int(np.clip(_MOST_PAIRS // len(players.names) ** 2, 100, _MOST_SQUARED_ROWS))
+    pairs = _pair_parts_of(model, background)
+    n_wanted = int(np.clip(_MOST_PAIRS // len(pairs.names) ** 2, 100, _MOST_SQUARED_ROWS))
     rows = _sampled(model, prepared, n_wanted)
-    chunks = pair_parts(model, chosen_background(model, background), players, rows)
-    sums = np.zeros((len(players.names),) * 2)
-    for parts in chunks:
+    sums = np.zeros(pairs.shape[1:])
+    for parts in pairs.chunks(rows):
         sums += _chosen(np.abs(parts), output).sum(axis=0)
-    return players.names, sums / rows.n_rows
+    return pairs.names, sums / rows.n_rows
 
 
 def square(names: list[str], strengths: np.ndarray) -> dict[str, Any]:
@@ -126,7 +133,7 @@ def row_pairs(model: Model, row: Rows, background: Any | None, output: Output) -
     """The parts of one row's score, largest first: of pairs, and what is left to each player."""
     explainer = explainer_of(model, background, pair_grouping(model))
     names = explainer.players.names
-    [parts] = pair_parts(model, explainer.background, explainer.players, row)
+    [parts] = _pair_parts_of(model, background).chunks(row)
     own = parts[0, output.position]
     np.fill_diagonal(own, explainer.of_rows(row)[:, output.position, 0] - own.sum(axis=1) / 2)
     first, second = np.nonzero(np.triu(own != 0) | np.eye(len(names), dtype=bool))

@@ -46,7 +46,6 @@ class Explainer:
     """All that does not depend on the rows to explain. Safe to share among threads."""
 
     model: Model
-    background: Background
     players: Players
     baseline: np.ndarray
     """(outputs,): the background's mean raw score."""
@@ -76,7 +75,7 @@ class Explainer:
             for player, constant in crosses.constants.items():
                 constants[player] += constant
         baseline, raw = model.link.raw_scores(mean), model.link.scale * constants.ravel()
-        return cls(model, background, players, baseline, raw, probes, against_means, crosses)
+        return cls(model, players, baseline, raw, probes, against_means, crosses)
 
     @property
     def chunk_rows(self) -> int:

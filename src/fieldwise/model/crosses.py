@@ -45,10 +45,10 @@ class Crosses:
 
     def crosses_of(self, members: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """For each of the combinations `members`, its position in `parts`, or -1."""
-        parts = np.array([*range(len(offsets) - 1), -1], np.int32)
-        part_of = np.repeat(parts, [*np.diff(offsets), 1])
-        by_parts = CrossIndex.of(self.parts, np.zeros(len(self.parts), np.float32))
-        return by_parts.numbers_of(part_of[members])
+        lows = np.where(self.parts < 0, -1, offsets[self.parts])
+        numbers = np.empty(len(members), np.int32)
+        _find_crosses(lows, offsets[self.parts + 1], frozen(members), numbers)
+        return numbers
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Crosses, (self.parts.copy(), self.members.copy(), self.weights.copy())
@@ -84,3 +84,19 @@ def _add_rows(numbers: Any, table: Any, sums: Any) -> None:
         for row in range(len(sums)):
             for output in range(sums.shape[1]):
                 sums[row, output] += table[max(found[row], 0), output] * (found[row] >= 0)
+
+
+@kernel
+def _find_crosses(lows: Any, ends: Any, members: Any, numbers: Any) -> None:
+    """The search starts at the cross last found, since a cross's combinations come together."""
+    cross = 0
+    for at in range(len(members)):
+        numbers[at] = -1
+        for _ in range(len(lows)):
+            n_inside = 0
+            for place in range(MAX_ARITY):
+                n_inside += lows[cross, place] <= members[at, place] < ends[cross, place]
+            if n_inside == MAX_ARITY:
+                numbers[at] = cross
+                break
+            cross = (cross + 1) % len(lows)
