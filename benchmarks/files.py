@@ -13,6 +13,7 @@ penalty: those that `benchmarks.gradient` tunes for an early stop overfit by the
 compare  From libffm text to a saved model in 5 epochs, and from that model and the same text to a
          file of probabilities; for fieldwise also from the raw CSV file. pylibffm cannot predict
          from text, so libffm's figure for that is its parser alone: less than it would take.
+         "best epoch" is fieldwise's default: it holds rows out, and may stop before the fifth.
 parse    From libffm text to rows, on one thread; libffm's go to its binary cache.
 capped   Peak resident memory and test loss of a streamed fit, beside those of the fit in memory.
          Both hash the ids. The cap, for the whole process, is a tenth of the file's size.
@@ -59,8 +60,12 @@ class Benchmark:
         for name, figures in peers.items():
             loss = f"{figures['loss']:.4f}"
             rows.append([name, f"{figures['train']:.2f}", f"{figures['predict']:.2f}", loss])
-        for name, path_of in [("libffm text", self.files.libffm), ("raw CSV", self.files.csv)]:
-            command = self._training(model, path_of("train"))
+        for name, path_of, keeps_best in [
+            ("libffm text, last epoch", self.files.libffm, False),
+            ("libffm text, best epoch", self.files.libffm, True),
+            ("raw CSV, best epoch", self.files.csv, True),
+        ]:
+            command = self._training(model, path_of("train"), keeps_best)
             cells = [self._beside(peers, "train", command)]
             command = ["predict", self._model, path_of("train"), "--output", self.scratch / "out"]
             cells.append(self._beside(peers, "predict", [*command, "--n-jobs", _THREADS]))
@@ -97,11 +102,11 @@ class Benchmark:
     def _model(self) -> Path:
         return self.scratch / "model.fm"
 
-    def _training(self, model: str, path: Path) -> list:
+    def _training(self, model: str, path: Path, keeps_best: bool = False) -> list:
         kind, n_factors = MODELS[model]
         target = ["--target", TARGET] if path.suffix == ".csv" else []
         settings = f"--model {kind} --n-factors {n_factors} --solver adagrad --n-jobs {_THREADS}"
-        epochs = f"--max-iter {_EPOCHS} --no-early-stopping"
+        epochs = f"--max-iter {_EPOCHS}" + ("" if keeps_best else " --no-early-stopping")
         return ["train", path, *target, "--output", self._model, *f"{settings} {epochs}".split()]
 
     def _beside(self, peers: dict[str, dict], part: str, command: list) -> str:
