@@ -1,13 +1,5 @@
-"""Score every query with every candidate under a classifier's or a regressor's model, unjoined.
+"""Half of a model's columns: those of the queries, or those of the candidates."""
 
-A row of the model is a query's columns and a candidate's. Its score is what each half scores alone,
-plus a dot product of their factors, plus the weights of the pairs and triples that span them. The
-last are sparse: a *term* is the one or two features that such a combination has in a half, and
-
-    weights of the combinations = query's terms · (terms, terms) matrix · candidate's terms
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -15,20 +7,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from scipy import sparse
-from scipy.special import log_softmax
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex
-from fieldwise.kernels.memory import require_memory
-from fieldwise.kernels.rows import Rows, unsigned
+from fieldwise.kernels.rows import Rows
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.model import Model
 from fieldwise.model.terms.poly2 import split_keys
-from fieldwise.model.weights import Weights
 from fieldwise.ranking.pairs import entries_where
-from fieldwise.ranking.top import Candidates, Queries, Top, top_n
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,150 +95,3 @@ class Half:
         """Of each row, in a part that is one-hot."""
         features, offsets = self.matrix.indices, self.encoder.offsets
         return features[(features >= offsets[part]) & (features < offsets[part + 1])].astype("i8")
-
-
-Facing = Callable[[Half, slice, Weights, int, bool], list[np.ndarray]]
-"""(half, rows, weights, output, whether it is the queries) -> blocks of the rows' vectors."""
-
-
-def _no_factors(half: Half, span: slice, weights: Weights, output: int, _: bool) -> list[Any]:
-    return []
-
-
-def _fm(half: Half, span: slice, weights: Weights, output: int, _: bool) -> list[Any]:
-    return [half.summed(span, weights.factors[:, output])]
-
-
-def _fwfm(half: Half, span: slice, weights: Weights, output: int, is_query: bool) -> list[Any]:
-    """A candidate has a vector for each of its fields, and a query one to face each of those."""
-    own = np.flatnonzero(half.is_own)
-    sums = [half.summed(span, weights.factors[:, output], field) for field in own]
-    if not is_query:
-        return sums
-    strengths: Any = weights.term.field_weights_in(weights.shared[output])
-    return [sum(map(np.multiply, row[own], sums)) for row in strengths[~half.is_own]]
-
-
-def _ffm(half: Half, span: slice, weights: Weights, output: int, is_query: bool) -> list[Any]:
-    """A vector for each of the queries' fields with each of the candidates'."""
-    own, others = np.flatnonzero(half.is_own), np.flatnonzero(~half.is_own)
-    sums = [half.summed(span, weights.factors[:, output], field) for field in own]
-    if is_query:
-        return [one[:, other] for one in sums for other in others]
-    return [one[:, other] for other in others for one in sums]
-
-
-FACINGS: dict[str, Facing] = {
-    "linear": _no_factors,
-    "poly2": _no_factors,
-    "fm": _fm,
-    "fwfm": _fwfm,
-    "ffm": _ffm,
-}
-
-
-class _Spanning:
-    """The weights of the combinations that have features in both halves."""
-
-    def __init__(self, queries: Half, candidates: Half) -> None:
-        model = queries.model
-        first, second = split_keys(model.weights.pairs.keys())
-        members = np.column_stack([first, second, np.full(len(first), -1)])
-        weights = model.weights.pair_weights
-        if model.crosses:
-            members = np.vstack([members, model.crosses.members])
-            weights = np.vstack([weights, model.crosses.weights])
-        in_queries = queries.is_own[queries.fields[members]]
-        spans = (in_queries & (members >= 0)).any(axis=1) & (~in_queries & (members >= 0)).any(
-            axis=1
-        )
-        self.is_empty = not spans.any()
-        if self.is_empty:
-            return
-        rows, self._queries = queries.terms(members[spans])
-        columns, theirs = candidates.terms(members[spans])
-        self._holders, shape = theirs.T.tocsr(), (self._queries.shape[1], theirs.shape[1])
-        self._weights = [
-            sparse.csr_array((own, (rows, columns)), shape) for own in weights[spans].T
-        ]
-
-    def scores(self, span: slice, output: int) -> np.ndarray:
-        """(some queries, candidates)"""
-        left, right = self._queries[span] @ self._weights[output], self._holders
-        scores = np.zeros((left.shape[0], right.shape[1]), np.float32)
-        _add_product(*((one.indptr, one.indices, one.data) for one in (left, right)), scores)
-        return scores
-
-
-@kernel
-def _add_product(left: Any, right: Any, sums: Any) -> None:
-    """Of two CSR matrices, into a dense one."""
-    (starts, terms, weights), (their_starts, holders, values) = left, right
-    for row in range(len(sums)):
-        for entry in range(starts[row], starts[row + 1]):
-            term, weight = terms[entry], weights[entry]
-            for held in range(their_starts[term], their_starts[term + 1]):
-                sums[row, unsigned(holders[unsigned(held)])] += weight * values[unsigned(held)]
-
-
-def best_candidates(
-    queries: Half,
-    candidates: Half,
-    n: int,
-    excluded: sparse.csr_array | None,
-    output: int,
-    n_threads: int,
-) -> Top:
-    """By the kernels' score, or under a softmax by the log probability of `output`.
-
-    With one output, -1 asks for the lowest scores, and gives them negated.
-    """
-    weights, (n_queries, n_candidates) = (
-        queries.model.weights,
-        (one.matrix.shape[0] for one in (queries, candidates)),
-    )
-    facing, spanning = FACINGS[weights.kind], _Spanning(queries, candidates)
-    depth = sum(block.shape[1] for block in facing(candidates, slice(0), weights, 0, False))
-    purpose = f"Ranking {n_candidates:,} candidates by {depth:,} numbers each"
-    require_memory(12 * weights.n_outputs * n_candidates * depth, purpose, "Pass fewer candidates.")
-    # Each half's own score faces a 1 in the other's vector.
-    own, theirs = queries.alone(), candidates.alone() - weights.intercept
-
-    def query_vectors(span: slice, output: int) -> np.ndarray:
-        blocks, alone = facing(queries, span, weights, output, True), own[span, output]
-        return _checked(np.column_stack([*blocks, np.ones_like(alone), alone]))
-
-    def candidate_vectors(output: int) -> np.ndarray:
-        blocks, alone = facing(candidates, slice(None), weights, output, False), theirs[:, output]
-        return _checked(np.column_stack([*blocks, alone, np.ones_like(alone)]))
-
-    by_output = list(map(candidate_vectors, range(weights.n_outputs)))
-
-    def by_score(span: slice) -> Queries:
-        sign = np.float32(-1 if output < 0 else 1)
-        vectors = sign * query_vectors(span, 0)
-        return (
-            Queries(vectors)
-            if spanning.is_empty
-            else Queries(vectors, sign * spanning.scores(span, 0))
-        )
-
-    def by_probability(span: slice) -> Queries:
-        scores = np.stack(
-            [query_vectors(span, one) @ vectors.T for one, vectors in enumerate(by_output)]
-        )
-        for one in range(0 if spanning.is_empty else len(scores)):
-            scores[one] += spanning.scores(span, one)
-        return Queries(np.zeros((scores.shape[1], 0)), log_softmax(scores, axis=0)[output])
-
-    if weights.n_outputs == 1:
-        packed, n_offsets = Candidates.of(by_output[0]), int(not spanning.is_empty)
-        return top_n(by_score, n_queries, packed, n, excluded, n_threads, n_offsets)
-    packed = Candidates.of(np.zeros((n_candidates, 0)))
-    return top_n(by_probability, n_queries, packed, n, excluded, n_threads, weights.n_outputs)
-
-
-def _checked(vectors: np.ndarray) -> np.ndarray:
-    if not (np.abs(vectors) < 1e15).all():
-        raise ValueError("a row's values are far larger than those that the model was trained on")
-    return vectors

@@ -19,8 +19,9 @@ from fieldwise.ranking.columns import (
     require_columns,
     table_of,
 )
-from fieldwise.ranking.halves import Half, best_candidates
+from fieldwise.ranking.halves import Half
 from fieldwise.ranking.pairs import pair_matrix
+from fieldwise.ranking.unjoined import best_candidates
 
 
 def top_columns(

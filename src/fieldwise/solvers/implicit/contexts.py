@@ -7,7 +7,7 @@ settings carry over, and a strong penalty makes a useless context harmless.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -15,7 +15,7 @@ from scipy import sparse
 from fieldwise.kernels.vectors import aligned_zeros
 from fieldwise.ranking.pairs import entries_where, owners, values_at, with_values
 from fieldwise.solvers.implicit.als import ITEMS, STEPS, USERS, Factors, random_vectors
-from fieldwise.solvers.implicit.kernel import Entries, System, entry_scores, solve
+from fieldwise.solvers.implicit.kernel import NOTHING, Entries, System, entry_scores, solve
 from fieldwise.solvers.implicit.problem import Problem, Settings
 
 
@@ -106,30 +106,28 @@ class ContextProblem:
         factors.improve(ITEMS, self._entries[ITEMS], summed, spectrum, ridges, settings)
         spectrum, summed = factors.turn(items), self.situations.vectors(factors)
         scores = entry_scores(self._entries[USERS], summed, items, factors.n_threads)
-        for number in reversed(range(len(self._columns))):
-            column, vectors = (
-                self._columns[number],
-                [factors.vectors[USERS], *factors.contexts][number],
-            )
-            if number:
-                # A value holds many users' worth of pairs, and as much noise.
-                worth = 1 + np.diff(column.entries.starts) / problem.typical[USERS]
-                ridges = (settings.context_l2 * settings.l2 * worth).astype(np.float32)
-            else:
-                ridges = problem.ridges(settings, USERS)
-            # The kernel finds the change, with the present vectors as part of the offsets.
+        alpha, n_threads = np.float32(settings.confidence), factors.n_threads
+
+        def step(
+            column: _Column, vectors: np.ndarray, ridges: np.ndarray, prior: Any
+        ) -> np.ndarray:
+            """The kernel finds the change, with the present vectors as part of the offsets."""
             pulls = (-spectrum * (column.masses @ summed) - ridges[:, None] * vectors).ravel()
-            if not number and len(
-                prior := factors.prior_pulls(USERS, ridges, settings.feature_trust)
-            ):
-                pulls += prior
-            alpha, masses = np.float32(settings.confidence), column.masses.sum(axis=1)
+            pulls += prior if len(prior) else 0
+            masses, changes = column.masses.sum(axis=1), aligned_zeros(vectors.shape)
             system = System(items, spectrum, alpha, ridges, pulls, masses, scores[column.order])
-            changes = aligned_zeros(vectors.shape)
-            solve(column.entries, system, changes, STEPS, factors.n_threads)
+            solve(column.entries, system, changes, STEPS, n_threads)
             vectors += changes
-            if number:
-                summed += changes[self.situations.codes[number]]
-                scores[column.order] += entry_scores(
-                    column.entries, changes, items, factors.n_threads
-                )
+            return changes
+
+        (users, *columns), codes = self._columns, self.situations.codes[1:]
+        for column, vectors, values in zip(columns, factors.contexts, codes, strict=True):
+            # A value holds many users' worth of pairs, and as much noise.
+            worth = 1 + np.diff(column.entries.starts) / problem.typical[USERS]
+            ridges = (settings.context_l2 * settings.l2 * worth).astype(np.float32)
+            changes = step(column, vectors, ridges, NOTHING)
+            summed += changes[values]
+            scores[column.order] += entry_scores(column.entries, changes, items, n_threads)
+        ridges = problem.ridges(settings, USERS)
+        prior = factors.prior_pulls(USERS, ridges, settings.feature_trust)
+        step(users, factors.vectors[USERS], ridges, prior)

@@ -187,13 +187,8 @@ def _searched(job: Job) -> tuple[Settings, Factors, list[dict[str, float]]] | No
                 break
             best = trial
     if job.situations:
-        best = _with_contexts(
-            job,
-            ContextProblem(tempered(best.settings.weight_power), job.situations),
-            held,
-            search,
-            best,
-        )
+        in_context = ContextProblem(tempered(best.settings.weight_power), job.situations)
+        best = _with_contexts(job, in_context, held, search, best)
     settings = replace(best.settings, l2=job.l2 or best.settings.l2 * relief)
     return settings, best.factors, search.history
 
