@@ -36,6 +36,7 @@ from fieldwise import FMRecommender
 _PARTS = ("accuracy", "cold", "context", "speed")
 _SETS = ("lastfm", "ml100k", "ml1m", *feedback.GENERATED)
 _THREADS, _SEEDS = 2, range(3)
+_TIMED_ALS = {"alpha": 4.0, "regularization": 60.0}
 
 
 def _seconds(function: Callable[[], Any]) -> float:
@@ -152,9 +153,7 @@ class Benchmark:
             rows.append([label, f"{theirs:.3f}", f"{seconds:.3f}", f"{theirs / seconds:.1f}x"])
 
         for k in (32, 128):
-            fit_theirs = partial(
-                peers.fitted_als, pairs, _THREADS, **self._als("ml1m", split, k).settings
-            )
+            fit_theirs = partial(peers.fitted_als, pairs, _THREADS, factors=k, **_TIMED_ALS)
             theirs, als = _seconds(fit_theirs), fit_theirs()
             for label, search in [("", False), (", and our search", True)]:
                 model = new(n_factors=k, max_iter=peers.SWEEPS, search=search)

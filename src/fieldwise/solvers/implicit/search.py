@@ -22,7 +22,7 @@ from fieldwise.solvers.implicit.problem import Problem, Settings
 DEPTH = 20
 """Longer lists would measure with less noise, but favour more confidence than short ones want."""
 LEAST_HELD_OUT = 200
-TRIAL_SWEEPS = 3
+TRIAL_SWEEPS = 2
 _MOST_STEPS = 3
 _PRODUCTS = 4e9
 """What measuring one trial may cost."""
