@@ -13,9 +13,9 @@ from fieldwise.kernels.threads import spans
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import Fit, Job
 
-_FREE_COST = 1.5e6
+_FREE_COST = 8e5
 """A few milliseconds of `Weights.row_cost`."""
-_SHARE_OF_EPOCH, _SHARE_OF_SWEEP = 0.005, 0.04
+_SHARE_OF_EPOCH, _SHARE_OF_SWEEP = 0.003, 0.04
 """The share of the rows that each pass of training pays for. A sweep costs many epochs."""
 _LEAST_ROWS = 1000
 _CHUNK_ENTRIES = 1 << 18
