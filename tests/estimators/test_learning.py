@@ -1,6 +1,7 @@
 """What training finds: planted weights, sample weights, zeros and the best epoch."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import log_loss, roc_auc_score
@@ -147,3 +148,20 @@ def test_a_stream_may_outgrow_the_spread_of_its_first_targets():
     for _ in range(5):
         estimator.partial_fit(table, y)
     assert estimator.score(table, y) > 0.5
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_default_step_that_overshoots_on_counts_is_lowered(seed):
+    matrix = np.random.default_rng(seed).normal(size=(200, 10))
+    y = 5 + matrix[:, 0] + np.random.default_rng([seed, 1]).uniform(-0.7, 0.7, 200)
+    assert samples.poisson_regressor(random_state=seed).fit(matrix, y).score(matrix, y) > 0.5
+
+
+def test_ffm_does_not_learn_noisy_rows_by_heart_in_a_fixed_number_of_epochs():
+    rng = np.random.default_rng(0)
+    table = {f"c{n}": (3000 ** rng.random(12_000)).astype(int).astype(str) for n in range(24)}
+    table, y = pd.DataFrame(table), rng.random(12_000) < 0.3
+    estimator = samples.classifier(model="ffm", early_stopping=False, max_iter=12)
+    estimator.fit(table[:8000], y[:8000], eval_set=(table[8000:], y[8000:]))
+    losses = [epoch["validation_loss"] for epoch in estimator.history_]
+    assert losses[-1] < 1.03 * min(losses)

@@ -1,6 +1,7 @@
 """What a solver is asked to do, and what it gives back."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,17 @@ class Job:
     checkpoint: Path | None = None
     """A folder to save each epoch in."""
     left_out: tuple[str, ...] = ()
-    """The keys of side tables that `train` lacks, for a solver that reads them by id."""
+    """The names of side tables that `train` lacks, for a solver that reads them by id."""
+
+    @cached_property
+    def constant_loss(self) -> float:
+        """The loss of the best constant prediction, as `history_` reports losses."""
+        targets, weights = self.train.targets, self.train.importances
+        if self.link.is_classifier:
+            shares = np.bincount(targets.astype(np.intp), weights) / weights.sum()
+            return max(1e-9, float(-shares @ np.log(shares + 1e-300)))
+        losses = self.link.row_losses(np.zeros((len(targets), 1)), targets)
+        return self.link.reported(max(1e-9, np.average(losses, weights=weights)))
 
 
 @dataclass(frozen=True)

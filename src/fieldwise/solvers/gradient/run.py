@@ -50,7 +50,9 @@ def run_epochs(
     stop_early: bool,
     progress: Progress,
     checkpoint: Checkpoint | None,
+    may_restart: bool,
 ) -> Run:
+    """`may_restart` says that a smaller step will be tried if the first epoch goes badly."""
     rng = np.random.default_rng(job.seed)
     run = Run(workspace.weights, {}, schedule)
     if checkpoint and (saved := checkpoint.read()):
@@ -59,6 +61,9 @@ def run_epochs(
     for epoch in range(len(run.history) + 1, n_epochs + 1):
         if len(run.history) - run.last_gain >= _PATIENCE:
             break
+        if run.history:
+            unexplained = run.history[0]["train_loss"] / job.constant_loss
+            schedule.start_epoch(epoch, unexplained, workspace.weights.vectors.size)
         began = time.perf_counter()
         loss = _epoch(job, workspace, schedule, feed, rng, progress)
         if not np.isfinite(loss):
@@ -66,6 +71,8 @@ def run_epochs(
                 break
             raise _diverged(schedule, epoch)
         figures = {"epoch": epoch, "train_loss": job.link.reported(loss)}
+        if epoch == 1 and may_restart and figures["train_loss"] > 2 * job.constant_loss:
+            raise _diverged(schedule, epoch)
         measure = UNMEASURED
         if validation is not None:
             scores = score(workspace.current(), validation.rows, workspace.n_threads)

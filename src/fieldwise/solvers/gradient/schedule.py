@@ -41,6 +41,8 @@ class _Defaults(NamedTuple):
     """A feature in n rows pays `l2 * n ** (1 - count_power)`: 1 is a plain ridge penalty."""
     growth: float
     """The step is multiplied by √(1 + growth * a vector's squared length)."""
+    stiffening: float = 0
+    """On noisy rows, each epoch past the third adds up to this many times the penalty."""
 
 
 _FM = _Defaults(
@@ -67,6 +69,7 @@ _DEFAULTS = {
         spread=_Law(0.05, -0.9, 0),
         count_power=0.5,
         growth=4,
+        stiffening=1.5,
     ),
 }
 
@@ -96,6 +99,7 @@ class Schedule:
     """σ², a running mean."""
     factor_square: float = 0.0
     """The mean squared length of the vectors in a row."""
+    _stiffness: float = 1.0
 
     def __post_init__(self) -> None:
         self.slope_square = max(self.slope_square, 1e-4)
@@ -112,6 +116,16 @@ class Schedule:
         """The share of `l2` that items in `counts` rows pay at each visit."""
         power = self._defaults.count_power if self.tuning.l2 is None else 1
         return 1 / np.maximum(counts, 1).astype(np.float32) ** power
+
+    def start_epoch(self, epoch: int, unexplained: float, n_weights: int) -> None:
+        """`unexplained` is the first epoch's loss over a constant's.
+
+        Where it is high and weights far outnumber rows, later epochs mostly learn rows by heart.
+        σ then falls, and would loosen the penalty just when it is needed.
+        """
+        noisiness = min(1, max(0, (unexplained - 0.6) / 0.25))
+        room = min(1, max(0, (n_weights / self.n_rows - 10) / 30))
+        self._stiffness = 1 + self._defaults.stiffening * noisiness * room * max(0, epoch - 3)
 
     def observe(self, summed_squares: float, n_rows: int) -> None:
         """Take in the summed squared slopes of the rows just trained on."""
@@ -140,7 +154,7 @@ class Schedule:
         if self.tuning.l2 is not None:
             return self.tuning.l2, self.tuning.l2
         linear, l2 = map(self._default, (self._defaults.linear_l2, self._defaults.l2))
-        return linear * self.tuning.l2_multiplier, l2 * self.tuning.l2_multiplier
+        return linear * self.tuning.l2_multiplier, l2 * self.tuning.l2_multiplier * self._stiffness
 
     def steps(self, share_of_epoch: float) -> Steps:
         fall = 1 - (1 - _FINAL_RATE) * share_of_epoch

@@ -132,6 +132,8 @@ def _run(
     job = start.job
     progress = Progress() if is_trial else job.progress
     is_threaded = job.lock_free and not is_trial and _epoch_cost(start) > _THREAD_COST
+    # A class's loss cannot run away as a value's can.
+    is_open = start.is_blank and tuning.learning_rate is None and not job.link.is_classifier
     while True:
         schedule = start.schedule(tuning)
         spread = schedule.initial_spread
@@ -151,6 +153,7 @@ def _run(
                 stop_early,
                 progress,
                 checkpoint,
+                may_restart=is_open and tuning.rate_multiplier > 0.01,
             )
         except DivergenceError:
             if tuning.learning_rate is not None or tuning.rate_multiplier < 1e-6:
