@@ -7,15 +7,19 @@ loss       Test loss as the mean of three seeds; calibration error, or the share
            the 90% interval by how often the rarer of their ids occurs in training.
 catboost   One default fit of ours and of CatBoost, which is told the id columns, on all cores.
 sweep      A Gibbs sweep on ml1m at k=32 beside myFM's, which has one thread.
+history    RMSE and fit time with and without `user_history`.
+halves     One half of the rows, then `partial_fit` on the other, beside one fit on both.
 linear     Generated tables that a linear model fits best, beside one tuned by cross-validation.
 scaling    Time and peak memory from 1 to 10 million generated ratings.
 """
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.base import clone
 
 from benchmarks.data import generated
 from benchmarks.measure import PeakMemory, in_fresh_process, log_loss, timed
@@ -136,6 +140,37 @@ def sweep(options: argparse.Namespace) -> list[list[str]]:
     return rows
 
 
+def history(options: argparse.Namespace) -> list[list[str]]:
+    rows = [["", "RMSE without", "with", "gain", "time with / without"]]
+    for name, columns in [("ml100k", ["user", "movie", "time"]), ("ml1m", ["user", "movie"])]:
+        (train, y), test = (split(options, name, part) for part in ("train", "test"))
+        for model in ("fm", "auto"):
+            losses, seconds = [], []
+            for option in (None, columns):
+                estimator = FMRegressor(model, user_history=option, random_state=0)
+                clone(estimator).set_params(max_iter=12).fit(train[:20_000], y[:20_000])
+                seconds.append(timed(partial(estimator.fit, train, y))[0])
+                losses.append(loss_of(estimator, *test, y))
+            changes = [f"{1 - losses[1] / losses[0]:.2%}", f"{seconds[1] / seconds[0]:.1f}x"]
+            rows.append([f"{name}, {model}", *(f"{loss:.4f}" for loss in losses), *changes])
+    return rows
+
+
+def halves(options: argparse.Namespace) -> list[list[str]]:
+    rows = [["", "one half", "in turn", "both at once", "excess"]]
+    for name in options.datasets:
+        (train, y), test = (split(options, name, part) for part in ("train", "test"))
+        first, second = np.array_split(np.random.default_rng(0).permutation(len(y)), 2)
+        estimator = default_estimator(TARGETS[name] == "rating")
+        steps = [(estimator.fit, first), (estimator.partial_fit, second)]
+        steps.append((estimator.fit, np.arange(len(y))))
+        losses = [loss_of(step(train.iloc[part], y[part]), *test, y) for step, part in steps]
+        rows.append(
+            [name, *(f"{loss:.4f}" for loss in losses), f"{losses[1] / losses[2] - 1:+.1%}"]
+        )
+    return rows
+
+
 def _tuned_linear(table: pd.DataFrame, is_regression: bool):
     from sklearn.compose import make_column_transformer
     from sklearn.linear_model import LogisticRegressionCV, RidgeCV
@@ -182,7 +217,7 @@ def scaling(options: argparse.Namespace) -> list[list[str]]:
     return [["rows", "s", "sweeps", "peak MB", "RMSE"], *fits]
 
 
-PARTS = {part.__name__: part for part in (loss, catboost, sweep, linear, scaling)}
+PARTS = {part.__name__: part for part in (loss, catboost, sweep, history, halves, linear, scaling)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(

@@ -77,12 +77,18 @@ def train(
     lists: options.Lists = None,
     min_frequency: options.MinFrequency = None,
     hash_size: options.HashSize = None,
+    user_history: Annotated[
+        str | None, _model("Add each user's items as features.", metavar="USER,ITEM[,TIME]")
+    ] = None,
+    past_only: Annotated[bool | None, _model("Give each row only its earlier history.")] = None,
 ) -> None:
     """Train a model on files of any size, and save it.
 
     For example: fieldwise train clicks.csv --target click --output clicks.fm
     """
     given = {name: value for name, value in locals().items() if value is not None}
+    if user_history or past_only:
+        given["user_history"] = _history(user_history or "", bool(past_only))
     files, sides = options.with_side_files(files, side_table)
     held_out = replace(files, paths=validation) if validation else None
     check_output(output, [*options.paths_of(files, held_out, *sides.values()), continue_from])
@@ -145,6 +151,12 @@ def _guessed_task(scan: Any, quiet: bool) -> str:
         subject = repr(name) if name else "the labels"
         print(f"Treating {subject} as {task}; --task overrides that.", file=sys.stderr)
     return task
+
+
+def _history(columns: str, past_only: bool) -> dict[str, Any]:
+    if len(names := columns.split(",")) not in (2, 3):
+        raise ValueError("--user-history must name the columns USER,ITEM or USER,ITEM,TIME")
+    return dict(zip(("user", "item", "time"), names, strict=False), past_only=past_only)
 
 
 def _flag(name: str) -> str:

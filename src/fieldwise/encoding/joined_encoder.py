@@ -21,6 +21,9 @@ from fieldwise.encoding.tables import as_table, contiguous, is_list, listed
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import NO_FIELDS, Rows, stacked
 
+HISTORY, LAST = "(history)", "(last)"
+"""The columns of the sides that `history.py` makes."""
+
 
 @dataclass(frozen=True, eq=False)
 class Side:
@@ -40,6 +43,15 @@ class Side:
     @property
     def key(self) -> str:
         return self.ids.column
+
+    @property
+    def is_history(self) -> bool:
+        return self.encoder.field_names[0] in (f"{self.key}.{HISTORY}", f"{self.key}.{LAST}")
+
+    @property
+    def name(self) -> str:
+        """Unique among a model's sides."""
+        return self.encoder.field_names[0] if self.is_history else self.key
 
     def row_numbers(self, cells: pa.Array) -> np.ndarray:
         return np.maximum(self.ids.encode(cells).codes - (FIRST_ID - 1), 0).astype(np.int64)
@@ -97,7 +109,7 @@ class JoinedEncoder(TableEncoder):
 
     sides: list[Side]
     left_out: tuple[str, ...] = ()
-    """The keys of sides that `encode` does not join, for a solver that reads them by id."""
+    """The names of sides that `encode` does not join, for a solver that reads them by id."""
 
     @classmethod
     def joining(cls, own: TableEncoder, sides: list[Side]) -> "JoinedEncoder":
@@ -159,6 +171,11 @@ class JoinedEncoder(TableEncoder):
         return TableEncoder(self.parts[: len(self.parts) - n_joined])
 
     @property
+    def tables(self) -> list[Side]:
+        """The sides that the user gave."""
+        return [side for side in self.sides if not side.is_history]
+
+    @property
     def n_columns(self) -> int:
         return self.inputs.n_columns
 
@@ -167,10 +184,10 @@ class JoinedEncoder(TableEncoder):
 
     def with_tables(self, side_tables: Any) -> "JoinedEncoder":
         """The same features, with other side tables in the place of some."""
-        given = dict(_checked_keys(side_tables, [side.key for side in self.sides]))
+        given = dict(_checked_keys(side_tables, [side.key for side in self.tables]))
         sides = [
             Side.of(side.key, _side_table(side.key, given[side.key], side.encoder), side.encoder)
-            if side.key in given
+            if side.name in given
             else side
             for side in self.sides
         ]
@@ -201,7 +218,7 @@ class JoinedEncoder(TableEncoder):
         own = self.inputs.encode_span(table, span, with_fields=False)
         blocks, has_values = [own.to_matrix(self.inputs.n_features)], own.values is not None
         for side in self.sides:
-            if side.key in self.left_out:
+            if side.name in self.left_out:
                 blocks.append(sparse.csr_array((own.n_rows, side.encoder.n_features), dtype="f4"))
                 continue
             rows = side.rows.take(side.row_numbers(contiguous(table[side.key][slice(*span)])))

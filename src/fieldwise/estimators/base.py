@@ -10,7 +10,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.estimators import from_files, inputs, streaming, uncertainty
+from fieldwise.estimators import from_files, inputs, streaming, training_rows, uncertainty
 from fieldwise.estimators.baseline import with_background
 from fieldwise.estimators.embedding import EmbeddingMethods
 from fieldwise.estimators.explaining import ExplainingMethods
@@ -24,6 +24,7 @@ from fieldwise.estimators.top_n import TopN
 from fieldwise.files.scan import Scan
 from fieldwise.files.sides import loaded_sides
 from fieldwise.files.source import is_files
+from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress, showing_progress
@@ -88,6 +89,9 @@ class FMEstimator(
         Ids in fewer rows share their column's "(rare)" feature.
     hash_size : int
         Hash each column's ids into this many features instead of keeping a vocabulary.
+    user_history : (user, item) or (user, item, time)
+        Columns from which to add the items that a user has rated, the last of them, and the time
+        as a real value. A dict with those keys also takes `"past_only": True`.
     embed_linear : bool
         Whether `transform` and `embeddings` put the linear term in front of the factors.
     n_jobs : int
@@ -188,7 +192,7 @@ class FMEstimator(
     ) -> tuple[Job, Task, np.ndarray]:
         """The solver's job, the task, and the previous model's feature for each of the job's."""
         parameters = self._checked_parameters()
-        settings, n_threads = encoding_settings(parameters), thread_count(parameters["n_jobs"])
+        settings = encoding_settings(parameters)
         parameters["checkpoint"] = checkpoint and prepare_checkpoints(checkpoint)
         if checkpoint:
             parameters["solver"] = streaming.gradient_solver(parameters, "to keep checkpoints")
@@ -204,12 +208,11 @@ class FMEstimator(
             ) as scan:
                 eval_set = from_files.like_training_files(eval_set, scan.reader)
                 if not scan.fit_in_memory:
-                    if side_tables is not None or (
-                        previous and isinstance(previous.model.encoder, JoinedEncoder)
-                    ):
+                    has_sides = previous and isinstance(previous.model.encoder, JoinedEncoder)
+                    if has_sides or side_tables is not None or parameters["user_history"]:
                         raise ValueError(
-                            "side tables need rows that fit in memory: raise the files' memory, "
-                            "or join them first"
+                            "side tables and user_history need rows that fit in memory: raise the "
+                            "files' memory, or join the tables first"
                         )
                     return streaming.job(
                         self, scan, eval_set, classes, previous, parameters, progress
@@ -230,23 +233,11 @@ class FMEstimator(
         if not (kept := weights > 0).all():
             data, targets, weights = inputs.rows_of(data, kept), targets[kept], weights[kept]
         size = (len(targets), inputs.n_entries(data), task.link.n_outputs)
-        parameters["solver"] = solver = chosen_solver(parameters, *size, is_batch)
-        settings = inputs.settings_for_solver(settings, data, parameters)
-        if previous:
-            encoder, origins = previous.model.encoder.extended(data, settings)
-            left_out = tuple(previous.chosen.get("left_out", ()) if solver not in RULES else ())
-        else:
-            hints, origins = task.hints(targets), np.zeros(0, np.int64)
-            encoder = inputs.new_encoder(data, hints, settings, parameters, n_threads, side_tables)
-            left_out = inputs.sides_read_by_id(encoder, len(targets), settings, solver)
-        for_training = (
-            replace(encoder, left_out=left_out) if isinstance(encoder, JoinedEncoder) else encoder
-        )
-        train = _examples(
-            for_training, inputs.needs_fields(parameters), n_threads, data, targets, weights
-        )
-        job = self._job_on(train, eval_set, encoder, task, by_class, parameters, progress)
-        return resolved(replace(job, left_out=left_out)), task, origins
+        parameters["solver"] = chosen_solver(parameters, *size, is_batch)
+        found = training_rows.encoded(data, task.hints(targets), parameters, side_tables, previous)
+        train = _examples(found.rows, targets, weights)
+        job = self._job_on(train, eval_set, found.encoder, task, by_class, parameters, progress)
+        return resolved(replace(job, left_out=found.left_out)), task, found.origins
 
     def _job_on(
         self,
@@ -269,9 +260,8 @@ class FMEstimator(
                 weights_val = weighted(weights_val, by_class, targets_val)
                 # MCMC and ALS find out only later whether their model asks for fields.
                 with_fields = inputs.needs_fields(parameters) or parameters["solver"] not in RULES
-                validation = _examples(
-                    encoder, with_fields, n_threads, data_val, targets_val, weights_val
-                )
+                rows_val = encoder.encode(data_val, with_fields, n_threads)
+                validation = _examples(rows_val, targets_val, weights_val)
             except (TypeError, ValueError) as error:
                 raise ValueError(f"eval_set: {error}") from None
         seed = parameters["random_state"]
@@ -344,15 +334,7 @@ class FMEstimator(
         save(self, path, training_state)
 
 
-def _examples(
-    encoder: Encoder,
-    with_fields: bool,
-    n_threads: int,
-    data: inputs.Data,
-    targets: np.ndarray,
-    weights: np.ndarray,
-) -> Examples:
-    rows = encoder.encode(data, with_fields, n_threads)
+def _examples(rows: Rows, targets: np.ndarray, weights: np.ndarray) -> Examples:
     weights = weights / weights.max()  # so that the mean cannot overflow
     return Examples(rows, targets, weights / weights.mean())
 

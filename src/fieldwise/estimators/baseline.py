@@ -36,7 +36,7 @@ def _sample(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
     rows, weights, encoder = job.train.rows, fit.model.weights, job.encoder
     by_id = None
     if isinstance(encoder, JoinedEncoder) and job.left_out:
-        by_id = sum(_by_key(encoder, side) for side in encoder.sides if side.key in job.left_out)
+        by_id = sum(_by_key(encoder, side) for side in encoder.sides if side.name in job.left_out)
     whole = rows if by_id is None else _joined(rows.take(even_sample(rows.n_rows, 200)), by_id)
     cost, length = weights.row_cost(whole), 1 + len(whole.features) / whole.n_rows
     share = n_passes * (_SHARE_OF_EPOCH if fit.solver in RULES else _SHARE_OF_SWEEP)

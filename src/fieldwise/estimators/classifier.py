@@ -47,6 +47,7 @@ class FMClassifier(ClassifierMixin, FMEstimator, ClassifierServingMethods):
         lists: Columns = None,
         min_frequency: int | None = None,
         hash_size: int | None = None,
+        user_history: Any = None,
         embed_linear: bool = True,
         n_jobs: int | None = None,
         random_state: Any = None,

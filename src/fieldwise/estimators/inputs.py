@@ -1,6 +1,5 @@
 """From what users pass to `fit` to an encoder and its data."""
 
-from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,7 +9,6 @@ from scipy import sparse
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.matrix_encoder import Matrix, MatrixEncoder, as_matrix
-from fieldwise.encoding.parts import Vocabulary
 from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
@@ -18,8 +16,6 @@ from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_table, has_column_names, is_list, is_table, listed
 from fieldwise.model.model import Encoder
 from fieldwise.model.terms import TERMS
-from fieldwise.solvers.bayes.dependents import LEAST_ROWS_PER_KEY
-from fieldwise.solvers.gradient.rules import RULES
 
 Data: TypeAlias = pa.Table | Matrix | SparseRows
 
@@ -95,36 +91,6 @@ def n_entries(data: Data) -> int:
         ]
         return data.num_rows * data.num_columns + sum(lengths)
     return data.size
-
-
-def settings_for_solver(
-    settings: EncodingSettings, data: Data, parameters: dict[str, Any]
-) -> EncodingSettings:
-    """Solvers that converge under a prior hold rare ids and needless features back by it."""
-    if parameters["solver"] in RULES or not isinstance(data, pa.Table):
-        return settings
-    return replace(
-        settings,
-        min_frequency=settings.min_frequency or 1,
-        with_slopes=parameters["model"] == "auto" and parameters["solver"] == "mcmc",
-    )
-
-
-def sides_read_by_id(
-    encoder: Encoder, n_rows: int, settings: EncodingSettings, solver: str
-) -> tuple[str, ...]:
-    """The side tables that the solver need not join to every row."""
-    if solver in RULES or not isinstance(encoder, JoinedEncoder) or settings.hash_size:
-        return ()
-    # Ids that share the "(rare)" feature would have no side row of their own.
-    keys = [
-        part for side in encoder.sides if isinstance(part := encoder.key_part(side)[1], Vocabulary)
-    ]
-    return tuple(
-        key.column
-        for key in keys
-        if settings.min_frequency == 1 and n_rows >= LEAST_ROWS_PER_KEY * len(key.ids)
-    )
 
 
 def needs_fields(parameters: dict[str, Any]) -> bool:

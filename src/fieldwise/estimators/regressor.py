@@ -46,6 +46,7 @@ class FMRegressor(RegressorMixin, FMEstimator):
         lists: Columns = None,
         min_frequency: int | None = None,
         hash_size: int | None = None,
+        user_history: Any = None,
         embed_linear: bool = True,
         n_jobs: int | None = None,
         random_state: Any = None,

@@ -1,13 +1,14 @@
 """Save and load estimators."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 from sklearn.base import is_classifier
 
+from fieldwise.encoding.history import History
 from fieldwise.encoding.roles import ROLES
 from fieldwise.estimators.classifier import FMClassifier
 from fieldwise.estimators.networks import NETWORKS
@@ -85,6 +86,8 @@ def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any
     plain |= {
         role: getattr(settings, role) for role in ROLES if not isinstance(plain[role], str | None)
     }
+    if history := plain.get("user_history"):
+        plain["user_history"] = asdict(History.of(history))
     if plain["fields"] is not None:
         fields = np.asarray(plain["fields"])
         plain["fields"] = fields if fields.dtype.kind in "iuf" else fields.astype(str).tolist()

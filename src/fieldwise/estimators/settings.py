@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.encoding.history import History
 from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.tables import listed
 from fieldwise.model.terms import TERMS
@@ -91,6 +92,8 @@ def checked_parameters(parameters: dict[str, Any], metrics: tuple[str, ...]) -> 
     for name, (description, holds) in (_RULES | {"eval_metric": _one_of(*metrics)}).items():
         if name in parameters and not holds(parameters[name]):
             raise ValueError(f"{name} must be {description}, not {parameters[name]!r}")
+    if parameters.get("user_history") is not None:
+        History.of(parameters["user_history"])
     return parameters
 
 

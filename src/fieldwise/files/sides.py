@@ -43,7 +43,7 @@ def _request(key: str, reading: EncodingSettings | Encoder) -> Request:
     if isinstance(reading, EncodingSettings):
         roles: Any = {role: columns_of(key, getattr(reading, role)) for role in ROLES}
         return Request(settings=own_settings(EncodingSettings(**roles), [key]))
-    for side in reading.sides if isinstance(reading, JoinedEncoder) else []:
+    for side in reading.tables if isinstance(reading, JoinedEncoder) else []:
         if side.key == key:
             parts = [
                 replace(part, column=part.column.removeprefix(f"{key}."))

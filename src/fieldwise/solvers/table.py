@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fieldwise.encoding.history import History
 from fieldwise.encoding.tables import listed
 from fieldwise.model.terms import TERMS
 from fieldwise.solvers.bayes import als, mcmc
@@ -45,6 +46,8 @@ def _objection(solver: str, parameters: dict[str, Any]) -> str | None:
         return f"solver={solver!r} fits {listed(_BLOCKWISE_MODELS)}, not {model!r}: {remedy}"
     if parameters.get("loss") == "poisson":
         return f"solver={solver!r} cannot fit loss='poisson': {remedy}"
+    if parameters["user_history"] and History.of(parameters["user_history"]).past_only:
+        return f"solver={solver!r} takes one history for each user, not past_only: {remedy}"
     for name in ("learning_rate", "early_stopping"):
         if parameters[name]:
             return f"{name} does not apply to solver={solver!r}: leave it unset, or {remedy}"

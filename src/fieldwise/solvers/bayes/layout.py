@@ -52,9 +52,9 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
     return design
 
 
-def _attach_side_tables(design: Design, encoder: JoinedEncoder, keys: tuple[str, ...]) -> None:
+def _attach_side_tables(design: Design, encoder: JoinedEncoder, names: tuple[str, ...]) -> None:
     by_part = {column.part: column for column in design.columns}
-    for side in (side for side in encoder.sides if side.key in keys):
+    for side in (side for side in encoder.sides if side.name in names):
         column = by_part[encoder.key_part(side)[0]]
         add_side(
             column, encoder.by_id(side)[column.keys.members[:, 0] - encoder.offsets[column.part]]

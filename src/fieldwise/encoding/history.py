@@ -1,0 +1,175 @@
+"""A user's history as features (Rendle 2010): the items rated, the last of them, and the time.
+
+The first two are side tables by user, made from the training rows' ids and times and never from
+their targets. New rows get them whole. A training row gets the item before its own as the last,
+and with `past_only` only earlier items.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from scipy import sparse
+
+from fieldwise.encoding.joined_encoder import HISTORY, LAST, JoinedEncoder, Side
+from fieldwise.encoding.numbers import as_numbers
+from fieldwise.encoding.parts import FIRST_ID, MISSING, Scaled, Vocabulary
+from fieldwise.encoding.roles import ROLES, EncodingSettings, plan_column
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.tables import contiguous, is_list, listed
+from fieldwise.kernels.rows import NO_FIELDS, Rows
+
+MOST_JOINED_ITEMS = 50
+"""Where each row carries its history, only this many of the latest items count."""
+
+
+@dataclass(frozen=True)
+class History:
+    user: str
+    item: str
+    time: str | None = None
+    past_only: bool = False
+
+    @classmethod
+    def of(cls, option: Any) -> "History":
+        """From the estimators' `user_history`."""
+        given = dict(option) if isinstance(option, Mapping) else {}
+        if isinstance(option, Sequence) and not isinstance(option, str) and len(option) <= 3:
+            given = dict(zip(("user", "item", "time"), option, strict=False))
+        past_only = given.pop("past_only", False)
+        names = {role: str(name) for role, name in given.items() if name is not None}
+        is_whole = {"user", "item"} <= names.keys() <= {"user", "item", "time"}
+        if not is_whole or len(set(names.values())) < len(names) or type(past_only) is not bool:
+            raise ValueError(
+                "user_history must name different columns as (user, item), (user, item, time), or "
+                f"a dict with those keys and 'past_only', not {option!r}"
+            )
+        return cls(**names, past_only=past_only)
+
+    def settings_for(self, table: Any, settings: EncodingSettings) -> EncodingSettings:
+        """Check the table, and have its user and item read as ids and its time as a quantity."""
+        if not isinstance(table, pa.Table) or settings.hash_size:
+            raise ValueError("user_history needs a table, with exact ids: no matrix or hash_size")
+        for name in filter(None, (self.user, self.item, self.time)):
+            if name not in table.column_names:
+                columns = listed(table.column_names)
+                raise ValueError(f"user_history names {name!r}; the columns are {columns}")
+            if is_list(table[name].type):
+                raise ValueError(f"user_history cannot use {name!r}, a column of lists")
+        settings = replace(settings, categorical=(*settings.categorical, self.user, self.item))
+        is_open = self.time and not any(self.time in getattr(settings, role) for role in ROLES)
+        if self.time and is_open and not pa.types.is_temporal(table[self.time].type):
+            return replace(settings, numeric=(*settings.numeric, self.time))
+        return settings
+
+
+class _Events(NamedTuple):
+    items: np.ndarray
+    """Of the ratings, in the order of their users, then of their times."""
+    user_starts: np.ndarray
+    """Where the events of each of the user column's features start, and the last end."""
+    past_ends: np.ndarray
+    """For each row of the table, where the events before its time end."""
+    row_users: np.ndarray
+
+
+def with_history(
+    encoder: TableEncoder, table: pa.Table, history: History, is_joined: bool
+) -> tuple[JoinedEncoder, sparse.csr_array]:
+    """The encoder with the table's ratings added to its histories, and the features that the
+    table's rows have in the place of the stored ones. `is_joined` caps a history's length."""
+    sides = encoder.sides if isinstance(encoder, JoinedEncoder) else []
+    earlier, tables = ([side for side in sides if side.is_history is it] for it in (True, False))
+    own = encoder.inputs if earlier else _with_time(encoder.inputs, table, history)
+    users = _vocabulary(own, history.user)
+    items = _vocabulary(earlier[0].encoder) if earlier else _vocabulary(own, history.item)
+    items = replace(items, column=history.item, is_list=False)
+    events = _events(table, history, users, items, earlier)
+    lengths = {HISTORY: MOST_JOINED_ITEMS if is_joined else len(events.items)}
+    lengths |= {LAST: 1} if history.time else {}
+    histories, blocks = [], []
+    for label, length in lengths.items():
+        part = replace(items, column=f"{history.user}.{label}", is_list=label == HISTORY)
+        starts, ends = events.user_starts[FIRST_ID - 1 : -1], events.user_starts[FIRST_ID:]
+        matrix = _windows(events.items, starts, ends, length, part.n_features)
+        rows = _rows_of(matrix, NO_FIELDS)
+        histories.append(Side(users, TableEncoder([part]), rows))
+        block = sparse.csr_array((table.num_rows, part.n_features), dtype=np.float32)
+        if label == LAST or history.past_only:
+            starts = events.user_starts[events.row_users]
+            block = _windows(events.items, starts, events.past_ends, length, part.n_features)
+        blocks.append(block)
+    joined = JoinedEncoder.joining(own, tables + histories)
+    n_before = joined.n_features - sum(block.shape[1] for block in blocks)
+    nothing = sparse.csr_array((table.num_rows, n_before), dtype=np.float32)
+    return joined, sparse.hstack([nothing, *blocks], format="csr")
+
+
+def with_entries(rows: Rows, entries: sparse.csr_array, fields: np.ndarray | None) -> Rows:
+    """`fields` has each feature's, if the rows must tell them."""
+    matrix = rows.to_matrix(entries.shape[1]) + entries
+    return _rows_of(matrix, NO_FIELDS if fields is None else fields[matrix.indices])
+
+
+def _rows_of(matrix: sparse.csr_array, fields: np.ndarray) -> Rows:
+    values = None if (matrix.data == 1).all() else matrix.data.astype(np.float32)
+    return Rows(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values, fields)
+
+
+def _vocabulary(encoder: TableEncoder, column: str | None = None) -> Vocabulary:
+    for part in encoder.parts:
+        if isinstance(part, Vocabulary) and column in (None, part.column):
+            return part
+    raise ValueError(f"the model has no column of ids {column!r} for user_history: use fit")
+
+
+def _with_time(encoder: TableEncoder, table: pa.Table, history: History) -> TableEncoder:
+    """Give the time column a real value too."""
+    places = [at for at, part in enumerate(encoder.parts) if part.column == history.time]
+    if not history.time or any(isinstance(encoder.parts[at], Scaled) for at in places):
+        return encoder
+    cells, after = contiguous(table[history.time]), places[-1] + 1
+    value = plan_column(history.time, cells, "continuous", np.zeros(0), EncodingSettings())
+    return TableEncoder([*encoder.parts[:after], *value, *encoder.parts[after:]])
+
+
+def _events(
+    table: pa.Table, history: History, users: Vocabulary, items: Vocabulary, earlier: list[Side]
+) -> _Events:
+    """Without times, rows are in order. Stored items come before all, the last one last."""
+    row_users, row_items = (
+        part.encode(contiguous(table[part.column])).codes for part in (users, items)
+    )
+    times: np.ndarray = np.arange(table.num_rows)
+    if history.time:
+        numbers = as_numbers(contiguous(table[history.time]), history.time)
+        times = np.unique(numbers, return_inverse=True)[1]  # a missing time ranks last
+    columns = [(row_users, row_items, times + len(earlier))]
+    for rank, side in enumerate(earlier):
+        owners = np.repeat(np.arange(side.rows.n_rows) + FIRST_ID - 1, np.diff(side.rows.starts))
+        columns.append((owners, side.rows.features, np.full(len(owners), rank)))
+    all_users, all_items, ranks = (np.concatenate(part) for part in zip(*columns, strict=True))
+    keys = all_users.astype(np.int64) << 32 | ranks
+    order = np.flatnonzero((all_users >= FIRST_ID) & (all_items != MISSING))
+    order = order[np.argsort(keys[order], kind="stable")]
+    user_starts = np.searchsorted(all_users[order], np.arange(users.n_features + 1))
+    past_ends = np.searchsorted(keys[order], keys[: table.num_rows])
+    return _Events(all_items[order], user_starts, past_ends, row_users)
+
+
+def _windows(
+    items: np.ndarray, starts: np.ndarray, ends: np.ndarray, most: int, n_features: int
+) -> sparse.csr_array:
+    """A row for each stretch of `items`, with the `most` last; n distinct ones are 1/√n each."""
+    lengths = np.minimum(ends - starts, most)
+    sizes = np.maximum(lengths, 1)
+    offsets = np.append(0, np.cumsum(sizes))
+    places = np.repeat(ends - lengths - offsets[:-1], sizes) + np.arange(offsets[-1])
+    codes = np.append(items, MISSING)[np.where(np.repeat(lengths, sizes) > 0, places, -1)]
+    matrix = sparse.csr_array((np.ones(len(codes), "f4"), codes, offsets), (len(ends), n_features))
+    matrix.sum_duplicates()
+    sizes = np.diff(matrix.indptr)
+    matrix.data[:] = np.repeat(sizes**-0.5, sizes)
+    return matrix

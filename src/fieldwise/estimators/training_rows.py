@@ -1,0 +1,99 @@
+"""Fit or extend an encoder, and encode the training rows as the chosen solver takes them."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from fieldwise.encoding.history import History, with_entries, with_history
+from fieldwise.encoding.joined_encoder import LAST, JoinedEncoder
+from fieldwise.encoding.parts import Vocabulary
+from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.estimators import inputs
+from fieldwise.estimators.settings import encoding_settings
+from fieldwise.kernels.rows import Rows
+from fieldwise.kernels.threads import thread_count
+from fieldwise.model.model import Encoder
+from fieldwise.solvers.bayes.dependents import LEAST_ROWS_PER_KEY
+from fieldwise.solvers.gradient.rules import RULES
+from fieldwise.solvers.job import Fit
+
+
+class Encoded(NamedTuple):
+    encoder: Encoder
+    rows: Rows
+    origins: np.ndarray
+    """The previous model's feature for each of the encoder's."""
+    left_out: tuple[str, ...]
+    """The names of the sides that the rows lack, since the solver reads them by id."""
+
+
+def encoded(
+    data: inputs.Data,
+    hints: np.ndarray,
+    parameters: dict[str, Any],
+    side_tables: Any,
+    previous: Fit | None,
+) -> Encoded:
+    settings, n_threads = _settings(data, parameters), thread_count(parameters["n_jobs"])
+    history = parameters["user_history"] and History.of(parameters["user_history"])
+    if history:
+        settings = history.settings_for(data, settings)
+    if previous:
+        encoder, origins = previous.model.encoder.extended(data, settings)
+        _require_same_history(encoder, history)
+    else:
+        origins = np.zeros(0, np.int64)
+        encoder = inputs.new_encoder(data, hints, settings, parameters, n_threads, side_tables)
+    # Poly2 needs each side feature beside each other feature.
+    reads_by_id = parameters["solver"] not in RULES and parameters["model"] != "poly2"
+    with_fields, own_entries = inputs.needs_fields(parameters), None
+    if history:
+        assert isinstance(encoder, TableEncoder)
+        encoder, own_entries = with_history(encoder, data, history, is_joined=not reads_by_id)
+    if not isinstance(encoder, JoinedEncoder):
+        return Encoded(encoder, encoder.encode(data, with_fields, n_threads), origins, ())
+    by_id = _sides_read_by_id(encoder, len(hints), settings) if reads_by_id else ()
+    if previous and reads_by_id:
+        by_id = tuple(previous.chosen["left_out"])
+    by_row = tuple(
+        side.name
+        for side in (encoder.sides if history else [])
+        if side.is_history and (history.past_only or side.name.endswith(LAST))
+    )
+    rows = replace(encoder, left_out=by_id + by_row).encode(data, with_fields, n_threads)
+    if by_row:
+        rows = with_entries(rows, own_entries, encoder.fields if with_fields else None)
+    return Encoded(encoder, rows, origins, by_id)
+
+
+def _settings(data: inputs.Data, parameters: dict[str, Any]) -> EncodingSettings:
+    """Solvers that converge under a prior hold rare ids and needless features back by it."""
+    settings = encoding_settings(parameters)
+    if parameters["solver"] in RULES or not isinstance(data, pa.Table):
+        return settings
+    with_slopes = (parameters["model"], parameters["solver"]) == ("auto", "mcmc")
+    return replace(settings, min_frequency=settings.min_frequency or 1, with_slopes=with_slopes)
+
+
+def _require_same_history(encoder: Encoder, history: History | None) -> None:
+    sides = encoder.sides if isinstance(encoder, JoinedEncoder) else []
+    asked = [history.user] * (1 + bool(history.time)) if history else []
+    if [side.key for side in sides if side.is_history] != asked:
+        raise ValueError("partial_fit cannot change user_history: use fit")
+
+
+def _sides_read_by_id(
+    encoder: JoinedEncoder, n_rows: int, settings: EncodingSettings
+) -> tuple[str, ...]:
+    names = []
+    for side in encoder.sides:
+        key = encoder.key_part(side)[1]
+        # Ids that share the "(rare)" feature would have no side row of their own.
+        is_exact = isinstance(key, Vocabulary) and settings.min_frequency == 1
+        pays = is_exact and n_rows >= LEAST_ROWS_PER_KEY * key.n_features
+        if not side.name.endswith(LAST) if side.is_history else pays:
+            names.append(side.name)
+    return tuple(names)
