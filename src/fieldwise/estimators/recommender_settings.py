@@ -3,19 +3,19 @@
 from numbers import Integral
 from typing import Any
 
-from fieldwise.estimators.settings import _COLUMNS, _FLAG, _optional, _real, checked_parameters
+from fieldwise.estimators.settings import COLUMNS, FLAG, checked_parameters, optional, real
 
 _NAME = ("a column's name", lambda value: isinstance(value, str | Integral))
 _RULES = {
     "user": _NAME,
     "item": _NAME,
-    "weight": _optional(_NAME),
-    "context": _COLUMNS,
-    "confidence": _optional(_real("a number from 0 to 10,000", lambda value: 0 <= value <= 1e4)),
-    "l2": _optional(_real("a number from 1e-6 to 1e12", lambda value: 1e-6 <= value <= 1e12)),
-    "l2_power": _optional(_real("a number from 0 to 1", lambda value: 0 <= value <= 1)),
-    "search": _FLAG,
-    "validation_fraction": _real("between 0 and 1", lambda value: 0 < value < 1),
+    "weight": optional(_NAME),
+    "context": COLUMNS,
+    "confidence": optional(real("a number from 0 to 10,000", lambda value: 0 <= value <= 1e4)),
+    "l2": optional(real("a number from 1e-6 to 1e12", lambda value: 1e-6 <= value <= 1e12)),
+    "l2_power": optional(real("a number from 0 to 1", lambda value: 0 <= value <= 1)),
+    "search": FLAG,
+    "validation_fraction": real("between 0 and 1", lambda value: 0 < value < 1),
 }
 _RESULTS = ("score", "similar")
 

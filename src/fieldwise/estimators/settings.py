@@ -29,35 +29,35 @@ def _whole(most: float = math.inf) -> Rule:
     )
 
 
-def _real(description: str, test: Callable[[Any], Any]) -> Rule:
+def real(description: str, test: Callable[[Any], Any]) -> Rule:
     return (
         description,
         lambda value: isinstance(value, Real) and math.isfinite(value) and test(value),
     )
 
 
-def _optional(rule: Rule) -> Rule:
+def optional(rule: Rule) -> Rule:
     return f"{rule[0]}, or None", lambda value: value is None or rule[1](value)
 
 
-_FLAG: Rule = ("True or False", lambda value: isinstance(value, bool))
+FLAG: Rule = ("True or False", lambda value: isinstance(value, bool))
 # Kernels multiply steps by penalties in float32.
-_STEP = _real("a number above 0, up to 1e12", lambda value: 0 < value <= 1e12)
-_PENALTY = _real("a number from 0 to 1e20", lambda value: 0 <= value <= 1e20)
-_COLUMNS = _optional(("column names", lambda value: isinstance(value, Collection | Integral)))
+_STEP = real("a number above 0, up to 1e12", lambda value: 0 < value <= 1e12)
+_PENALTY = real("a number from 0 to 1e20", lambda value: 0 <= value <= 1e20)
+COLUMNS = optional(("column names", lambda value: isinstance(value, Collection | Integral)))
 _RULES: dict[str, Rule] = {
     "model": _one_of("auto", *TERMS),
     "solver": _one_of("auto", *SOLVERS),
     "loss": _one_of("squared", "poisson"),
-    "n_factors": _optional(_whole(MAX_FACTORS)),
-    "max_iter": _optional(_whole()),
-    "learning_rate": _optional(_STEP),
+    "n_factors": optional(_whole(MAX_FACTORS)),
+    "max_iter": optional(_whole()),
+    "learning_rate": optional(_STEP),
     "l1": _PENALTY,
-    "l2": _optional(_PENALTY),
-    "fit_linear": _FLAG,
-    "early_stopping": _optional(_FLAG),
-    "validation_fraction": _optional(_real("between 0 and 1", lambda value: 0 < value < 1)),
-    "class_weight": _optional(
+    "l2": optional(_PENALTY),
+    "fit_linear": FLAG,
+    "early_stopping": optional(FLAG),
+    "validation_fraction": optional(real("between 0 and 1", lambda value: 0 < value < 1)),
+    "class_weight": optional(
         (
             "'balanced' or a dict of weights from 0 to 1e20",
             lambda value: (
@@ -67,17 +67,17 @@ _RULES: dict[str, Rule] = {
             ),
         )
     ),
-    **dict.fromkeys(ROLES, _COLUMNS),
-    "min_frequency": _optional(_whole()),
-    "hash_size": _optional(_whole(2**30)),
-    **dict.fromkeys(("embed_linear", "freeze_embeddings", "pretrain"), _FLAG),
+    **dict.fromkeys(ROLES, COLUMNS),
+    "min_frequency": optional(_whole()),
+    "hash_size": optional(_whole(2**30)),
+    **dict.fromkeys(("embed_linear", "freeze_embeddings", "pretrain"), FLAG),
     "hidden_layers": (
         "a tuple of sizes, such as (128, 64)",
         lambda value: isinstance(value, tuple | list) and all(map(_whole()[1], value)),
     ),
-    "dropout": _optional(_real("from 0 to below 1", lambda value: 0 <= value < 1)),
-    "batch_size": _optional(_whole()),
-    "n_jobs": _optional(
+    "dropout": optional(real("from 0 to below 1", lambda value: 0 <= value < 1)),
+    "batch_size": optional(_whole()),
+    "n_jobs": optional(
         ("a whole number other than 0", lambda value: isinstance(value, Integral) and value != 0)
     ),
 }

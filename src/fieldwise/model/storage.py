@@ -28,9 +28,9 @@ from fieldwise.model.weights import MAX_FACTORS, Weights
 def model_content(model: Model) -> dict[str, Any]:
     weights, encoder = model.weights, model.encoder
     if isinstance(encoder, TableEncoder):
-        encoding = {"parts": _parts_content(encoder.inputs)}
+        encoding = {"parts": parts_content(encoder.inputs)}
         if isinstance(encoder, JoinedEncoder):
-            encoding["sides"] = [_side_content(side) for side in encoder.sides]
+            encoding["sides"] = [side_content(side) for side in encoder.sides]
     else:
         encoding = _members(encoder)
     return {
@@ -48,13 +48,13 @@ def model_content(model: Model) -> dict[str, Any]:
     }
 
 
-def _parts_content(encoder: TableEncoder) -> list[dict[str, Any]]:
+def parts_content(encoder: TableEncoder) -> list[dict[str, Any]]:
     return [{"type": type(part).__name__, **_members(part)} for part in encoder.parts]
 
 
-def _side_content(side: Side) -> dict[str, Any]:
+def side_content(side: Side) -> dict[str, Any]:
     rows = {name: getattr(side.rows, name) for name in ("starts", "features", "values")}
-    return {"key": side.key, "ids": side.ids.ids, "parts": _parts_content(side.encoder), **rows}
+    return {"key": side.key, "ids": side.ids.ids, "parts": parts_content(side.encoder), **rows}
 
 
 def model_from(content: dict[str, Any]) -> Model:
@@ -84,9 +84,9 @@ def _members(instance: Any) -> dict[str, Any]:
 
 def _encoder_from(content: dict[str, Any]) -> Encoder:
     if "parts" in content:
-        encoder = _table_encoder_from(content)
+        encoder = table_encoder_from(content)
         if "sides" in content:
-            sides = [_side_from(side, encoder) for side in content["sides"]]
+            sides = [side_from(side, encoder) for side in content["sides"]]
             encoder = JoinedEncoder.joining(encoder, sides)
         require(encoder.parts and (np.diff(encoder.part_fields) >= 0).all(), "the list of columns")
         return encoder
@@ -102,34 +102,34 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
     return matrix
 
 
-def _table_encoder_from(content: dict[str, Any]) -> TableEncoder:
+def table_encoder_from(content: dict[str, Any]) -> TableEncoder:
     return TableEncoder([_part_from(dict(part)) for part in content["parts"]])
 
 
-def _is_array(array: Any, dtype: type, shape: tuple[int, ...]) -> bool:
+def is_array(array: Any, dtype: type, shape: tuple[int, ...]) -> bool:
     if (array.dtype, array.shape) != (dtype, shape):
         return False
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-def _side_from(content: dict[str, Any], own: TableEncoder) -> Side:
-    ids, encoder = Vocabulary(content["key"], False, content["ids"]), _table_encoder_from(content)
+def side_from(content: dict[str, Any], own: TableEncoder) -> Side:
+    ids, encoder = Vocabulary(content["key"], False, content["ids"]), table_encoder_from(content)
     starts, features, values = content["starts"], content["features"], content["values"]
     subject = f"side table {ids.column!r}"
-    require(ids.column in own.field_names and _is_sound(ids), subject)
-    require(_is_array(starts, np.int64, (len(ids.ids) + 2,)) and starts[0] == 0, subject)
-    require((np.diff(starts) > 0).all() and _is_array(features, np.int32, (starts[-1],)), subject)
+    require(ids.column in own.field_names and is_sound(ids), subject)
+    require(is_array(starts, np.int64, (len(ids.ids) + 2,)) and starts[0] == 0, subject)
+    require((np.diff(starts) > 0).all() and is_array(features, np.int32, (starts[-1],)), subject)
     require(features.min() >= 0 and features.max() < encoder.n_features, subject)
-    require(values is None or _is_array(values, np.float32, features.shape), subject)
+    require(values is None or is_array(values, np.float32, features.shape), subject)
     return Side(ids, encoder, Rows(starts, features, values, NO_FIELDS))
 
 
 def _crosses_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> Crosses:
     crosses = Crosses(**content)
     parts, members = crosses.parts, crosses.members
-    require(_is_array(parts, np.int32, (len(parts), MAX_ARITY)), "crosses")
-    require(_is_array(members, np.int32, (len(members), MAX_ARITY)), "crosses")
-    require(_is_array(crosses.weights, np.float32, (len(members), n_outputs)), "crosses")
+    require(is_array(parts, np.int32, (len(parts), MAX_ARITY)), "crosses")
+    require(is_array(members, np.int32, (len(members), MAX_ARITY)), "crosses")
+    require(is_array(crosses.weights, np.float32, (len(members), n_outputs)), "crosses")
     require(isinstance(encoder, TableEncoder) and parts.max() < len(encoder.parts), "crosses")
     require(parts.min() >= -1 and parts[:, :2].min() >= 0, "crosses")
     require(_are_combinations(members, encoder), "crosses")
@@ -146,32 +146,30 @@ def _background_from(content: dict[str, Any], model: Model) -> Background:
     n_slots = weights.n_features * slots_per_feature(model.encoder, weights)
     strays, n_weighted = background.strays, len(model.crosses.weights) if model.crosses else 0
     require(0 < background.n_rows < np.inf, subject)
-    require(_is_array(background.means, np.float32, (n_slots,)), subject)
-    require(_is_array(background.terms, np.float32, (n_slots, weights.n_outputs)), subject)
-    require(_is_array(strays, np.int32, (len(strays), MAX_ARITY)), subject)
+    require(is_array(background.means, np.float32, (n_slots,)), subject)
+    require(is_array(background.terms, np.float32, (n_slots, weights.n_outputs)), subject)
+    require(is_array(strays, np.int32, (len(strays), MAX_ARITY)), subject)
     require(_are_combinations(strays, model.encoder), subject)
-    require(_is_array(background.counts, np.float32, (n_weighted + len(strays),)), subject)
+    require(is_array(background.counts, np.float32, (n_weighted + len(strays),)), subject)
     return background
 
 
 def _spread_from(content: dict[str, Any], weights: Weights, crosses: Crosses | None) -> Spread:
     spread, n_combinations = Spread(**content), len(crosses.weights) if crosses else 0
     require(0 <= spread.noise < np.inf, "the noise")
-    require(_is_array(spread.base, np.float32, weights.intercept.shape), "the spread")
-    require(_is_array(spread.features, np.float32, weights.linear.shape), "the spread")
-    require(
-        _is_array(spread.crosses, np.float32, (n_combinations, weights.n_outputs)), "the spread"
-    )
+    require(is_array(spread.base, np.float32, weights.intercept.shape), "the spread")
+    require(is_array(spread.features, np.float32, weights.linear.shape), "the spread")
+    require(is_array(spread.crosses, np.float32, (n_combinations, weights.n_outputs)), "the spread")
     return spread
 
 
 def _part_from(content: dict[str, Any]) -> Part:
     part = PARTS[content.pop("type")](**content)
-    require(isinstance(part.column, str) and _is_sound(part), f"column {part.column!r}")
+    require(isinstance(part.column, str) and is_sound(part), f"column {part.column!r}")
     return part
 
 
-def _is_sound(part: Part) -> Any:
+def is_sound(part: Part) -> Any:
     if isinstance(part, Quantity) and part.reading not in READINGS:
         return False
     match part:

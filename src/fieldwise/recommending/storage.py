@@ -9,13 +9,13 @@ from scipy import sparse
 from fieldwise.encoding.parts import Vocabulary
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.model.storage import (
-    _is_array,
-    _is_sound,
-    _parts_content,
-    _side_content,
-    _side_from,
-    _table_encoder_from,
+    is_array,
+    is_sound,
+    parts_content,
     require,
+    side_content,
+    side_from,
+    table_encoder_from,
 )
 from fieldwise.model.weights import MAX_FACTORS
 from fieldwise.recommending.context import Context
@@ -37,7 +37,7 @@ def ranker_content(ranker: Ranker) -> dict[str, Any]:
         "settings": asdict(ranker.settings),
         "context": context
         and {
-            "parts": _parts_content(context.encoder),
+            "parts": parts_content(context.encoder),
             "vectors": context.vectors,
             "habits": _matrix_content(context.habits),
         },
@@ -49,7 +49,7 @@ def _tower_content(tower: Tower) -> dict[str, Any]:
         "column": tower.column,
         "ids": tower.ids.ids,
         "vectors": tower.vectors,
-        "side": tower.side and _side_content(tower.side),
+        "side": tower.side and side_content(tower.side),
         "feature_vectors": tower.feature_vectors,
         "id_type": tower.id_type,
     }
@@ -82,28 +82,28 @@ def ranker_from(content: dict[str, Any]) -> Ranker:
 
 def _are_vectors(array: Any, shape: tuple[int, int]) -> bool:
     """So far from overflowing that sums of their products are too."""
-    return _is_array(array, np.float32, shape) and bool(max(array.max(), -array.min()) < 1e12)
+    return is_array(array, np.float32, shape) and bool(max(array.max(), -array.min()) < 1e12)
 
 
 def _tower_from(content: dict[str, Any], k: int) -> Tower:
     ids, vectors = Vocabulary(content["column"], False, content["ids"]), content["vectors"]
     subject = f"column {ids.column!r}"
-    require(isinstance(ids.column, str) and _is_sound(ids), subject)
+    require(isinstance(ids.column, str) and is_sound(ids), subject)
     require(_are_vectors(vectors, (len(ids.ids), k)), subject)
     require(content["id_type"] in (None, *NUMBERS_AS_TEXT), subject)
     if content["side"] is None:
         return Tower(ids, vectors, id_type=content["id_type"])
-    side = _side_from(content["side"], TableEncoder([ids]))
+    side = side_from(content["side"], TableEncoder([ids]))
     require(_are_vectors(content["feature_vectors"], (side.encoder.n_features + 1, k)), subject)
     return Tower(ids, vectors, side, content["feature_vectors"], content["id_type"])
 
 
 def _matrix_from(content: dict[str, Any], shape: tuple[int, int], subject: str) -> sparse.csr_array:
     starts, columns, values = content["starts"], content["columns"], content["values"]
-    require(_is_array(starts, np.int64, (shape[0] + 1,)) and (np.diff(starts) >= 0).all(), subject)
-    require(_is_array(columns, np.int32, (starts[-1],)), subject)
+    require(is_array(starts, np.int64, (shape[0] + 1,)) and (np.diff(starts) >= 0).all(), subject)
+    require(is_array(columns, np.int32, (starts[-1],)), subject)
     values = np.ones(len(columns), np.float32) if values is None else values
-    require(_is_array(values, np.float32, columns.shape) and (values >= 0).all(), subject)
+    require(is_array(values, np.float32, columns.shape) and (values >= 0).all(), subject)
     starts = (
         starts.astype(np.int32) if len(columns) < 2**31 else starts
     )  # or SciPy widens `columns`
@@ -114,7 +114,7 @@ def _matrix_from(content: dict[str, Any], shape: tuple[int, int], subject: str) 
 
 
 def _context_from(content: dict[str, Any], n_users: int, k: int) -> Context:
-    encoder, subject = _table_encoder_from(content), "the context"
+    encoder, subject = table_encoder_from(content), "the context"
     require(all(part.is_one_hot for part in encoder.parts), subject)
     require(_are_vectors(content["vectors"], (encoder.n_features, k)), subject)
     habits = _matrix_from(content["habits"], (n_users, encoder.n_features), subject)
