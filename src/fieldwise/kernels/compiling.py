@@ -70,6 +70,10 @@ class _KernelCache(FunctionCache):
         super().__init__(function)
         self._cache_file = _CacheFiles(Path(self.cache_path), function)
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba's own first imports all that compiling takes, which is a quarter of a second.
+        return self._load_overload(signature, context)
+
     def _index_key(self, signature: Any, codegen: Any) -> str:
         target = (codegen.magic_tuple(), numba.config.BOUNDSCHECK, numba.__version__)
         return f"{self._impl.filename_base}{signature}{target}"
