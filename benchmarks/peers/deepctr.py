@@ -36,9 +36,8 @@ def fit_and_predict(
     is_binary: bool,
     n_factors: int,
     seed: int,
-    max_epochs: int = 50,
-) -> tuple[np.ndarray, list[float]]:
-    """The test predictions, and each epoch's loss on a tenth of the training rows."""
+) -> np.ndarray:
+    """The test predictions of the epoch that is best on a tenth of the training rows."""
     package = _package()
     order = np.random.default_rng(seed).permutation(len(y))  # it holds the last rows out
     frames, y = (train.take(order).to_pandas(), test.to_pandas()), y[order]
@@ -64,15 +63,15 @@ def fit_and_predict(
         f"val_{loss}", patience=_PATIENCE, restore_best_weights=True
     )
     with contextlib.redirect_stdout(io.StringIO()):
-        history = model.fit(
+        model.fit(
             rows,
             (y - offset).astype(np.float32),
-            epochs=max_epochs,
+            epochs=50,
             verbose=0,
             validation_split=0.1,
             callbacks=[stopping],
         )
-    return offset + model.predict(new_rows, 4096)[:, 0], history.history[f"val_{loss}"]
+    return offset + model.predict(new_rows, 4096)[:, 0]
 
 
 Encode = Callable[[pd.Series], np.ndarray]

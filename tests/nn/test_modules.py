@@ -12,6 +12,8 @@ from support import samples
 from support.fitted import FORMULAS, case, products
 
 from fieldwise import FMClassifier, load, nn
+from fieldwise.estimators.exchange import rows_for
+from fieldwise.nn.networks import NetworkModule
 
 
 def assert_scores_match(scores, expected):
@@ -83,10 +85,17 @@ def test_no_rows_and_rows_without_entries():
 def test_modules_create_no_tensor_off_their_device(name):
     """The meta device has no data, and like a GPU refuses to mix with the CPU's tensors."""
     model, X, _ = case(name)
-    rows = nn.DeviceRows(nn.on_device.rows_for(model, X), len(model.field_names_), "meta")
+    rows = nn.DeviceRows(rows_for(model, X), len(model.field_names_), "meta")
     module = nn.FactorizationMachine.from_model(model).to("meta")
     module(*rows[:5]).sum().backward()
     assert rows.scores(module).is_meta and module.factors.weight.grad.is_meta
+
+
+def test_a_network_creates_no_tensor_off_its_device():
+    model, X, _ = case("fm classes")
+    rows = nn.DeviceRows(rows_for(model, X), len(model.field_names_), "meta")
+    module = NetworkModule(nn.FactorizationMachine.from_model(model), [8], 0.5).to("meta")
+    assert rows.scores(module).is_meta
 
 
 def test_an_fm_trained_in_pytorch_becomes_an_ordinary_model(tmp_path):

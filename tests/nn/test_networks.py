@@ -206,9 +206,11 @@ def test_it_starts_from_a_fitted_model_of_any_kind(kind, name, loss):
 def test_an_unfitted_fm_is_trained_with_its_settings_and_the_side_tables():
     table, y = samples.ratings(400)
     users = {"user": pd.DataFrame({"user": [f"u{n}" for n in range(12)], "age": list("abc") * 4})}
-    fm = samples.regressor(model="auto", solver="mcmc", max_iter=20)
-    model = network("deepfm", "squared", fm=fm, max_iter=3).fit(table, y, side_tables=users)
+    fm = samples.regressor(model="auto", solver="mcmc", max_iter=20, random_state=0)
+    model = network("deepfm", "squared", fm=fm, max_iter=3, random_state=5)
+    model.fit(table, y, side_tables=users)
     assert (model.fm_.solver_, model.field_names_[-1]) == ("mcmc", "user.age")
+    assert model.fm_.random_state == 0
     assert not hasattr(fm, "model_") and model.score(table, y) > 0.7
     other = {"user": users["user"].assign(age="a")}
     assert not np.allclose(model.predict(table, side_tables=other), model.predict(table))
@@ -223,6 +225,19 @@ def test_files_give_what_their_table_does(tmp_path):
     pd.concat([table.assign(click=y)] * 100).to_csv(path := tmp_path / "many.csv", index=False)
     with pytest.raises(MemoryError, match="30,000 take more than the files' memory"):
         network("fnn").fit(Files(path, memory="1MB"), "click")
+
+
+@both
+@pytest.mark.parametrize(("n_rows", "share"), [(60, 0.5), (3000, 0.003)])
+def test_few_rows_or_a_rare_class_are_not_learned_by_heart(kind, n_rows, share):
+    rng = np.random.default_rng(0)
+    (table, y), (new, new_y) = (
+        (pd.DataFrame(rng.integers(9, size=(n, 4))).astype(str), rng.random(n) < share)
+        for n in (n_rows, 20_000)
+    )
+    model = KINDS[kind, True](n_factors=3, random_state=0).fit(table, y)
+    constant = log_loss(new_y, np.full(len(new), share))
+    assert log_loss(new_y, model.predict_proba(new)) < 1.2 * constant
 
 
 def test_a_class_of_one_row_stays_in_training():

@@ -68,10 +68,14 @@ def estimator_with(raw: Weights, like: Any) -> Any:
     return estimator
 
 
+def no_rows() -> Rows:
+    return Rows(np.zeros(1, np.int64), np.zeros(0, np.int32), None, NO_FIELDS)
+
+
 def encoded_rows(model: Model, prepared: Any, n_threads: int) -> Rows:
     """Rows whose `fields` are empty only if each row has one entry per field, in order."""
     if prepared.shape[0] == 0:
-        return Rows(np.zeros(1, np.int64), np.zeros(0, np.int32), None, NO_FIELDS)
+        return no_rows()
     rows = model.encoder.encode(prepared, model.weights.term.uses_fields, n_threads)
     return with_fields(model, rows)
 

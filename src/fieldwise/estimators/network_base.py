@@ -107,8 +107,9 @@ class NetworkEstimator(EmbeddingMethods):
             raise ValueError(f"fm has loss={own['loss']!r}, but the network {run['loss']!r}")
         if fm.__sklearn_is_fitted__():
             return fm
-        unset = {name: value for name, value in run.items() if own[name] in (None, False)}
-        return clone(fm).set_params(**unset, model="fm" if own["model"] == "auto" else own["model"])
+        unset = {name: value for name, value in run.items() if own[name] is None}
+        model = "fm" if own["model"] == "auto" else own["model"]
+        return clone(fm).set_params(**unset, model=model, verbose=run["verbose"])
 
     def _scores(self, X: Any, side_tables: Any = None) -> np.ndarray:
         if str(self.device) == "cpu":

@@ -7,20 +7,20 @@ import numpy as np
 
 from fieldwise.estimators import from_files, inputs
 from fieldwise.estimators.base import FMEstimator, unpacked, weighted
-from fieldwise.estimators.exchange import encoded_rows
+from fieldwise.estimators.exchange import encoded_rows, no_rows
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.targets import class_weights
 from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import Labelled
 from fieldwise.files.scan import Scan
 from fieldwise.files.source import is_files
-from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.validation import split_rows
 
-_LEAST_ROWS_TO_HOLD_OUT = 100
+_LEAST_ROWS_TO_HOLD_OUT = 20
+"""Far fewer than for an FM: with nothing to stop it, a network learns any rows by heart."""
 
 
 def require_in_memory(n_rows: int, are_in_memory: bool) -> None:
@@ -60,23 +60,22 @@ def loaded(
     return Labelled(data, *fm._checked_targets(data, y, weights)), eval_set
 
 
-def part_of(rows: Labelled, is_kept: np.ndarray) -> Labelled:
-    assert rows.weights is not None
-    return Labelled(inputs.rows_of(rows.data, is_kept), rows.y[is_kept], rows.weights[is_kept])
-
-
-def held_out(
-    fm: FMEstimator, rows: Labelled, is_asked: bool, fraction: float | None, seed: int
-) -> np.ndarray | None:
-    """Whether each row is held out; None if there are too few for that and nobody asked."""
-    assert rows.weights is not None
-    task, counting = fm._new_task(rows.y, rows.weights, None), np.flatnonzero(rows.weights)
-    if len(counting) < _LEAST_ROWS_TO_HOLD_OUT and not is_asked:
-        return None
-    targets = task.targets(rows.y)[counting]
-    blank = Rows(np.zeros(1, np.int64), np.zeros(0, np.int32), None, NO_FIELDS)
-    examples = Examples(blank, targets, rows.weights[counting])
-    rest, held = split_rows(examples, task.link, fraction, np.random.default_rng(seed))
+def split(
+    fm: FMEstimator, rows: Labelled, parameters: dict[str, Any]
+) -> tuple[Labelled, Labelled | None]:
+    """Rows to train on, and rows to stop early on if the parameters and the rows allow that."""
+    data, y, weights = rows
+    assert weights is not None
+    task, counting = fm._new_task(y, weights, None), np.flatnonzero(weights)
+    targets, stop_early = task.targets(y)[counting], parameters["early_stopping"]
+    if not (len(targets) >= _LEAST_ROWS_TO_HOLD_OUT if stop_early is None else stop_early):
+        return rows, None
+    rest, held = split_rows(
+        Examples(no_rows(), targets, weights[counting]),
+        task.link,
+        parameters["validation_fraction"],
+        np.random.default_rng(parameters["random_state"]),
+    )
     if task.classes is not None:  # the FM must meet every class
         held = held[np.isin(targets[held], targets[rest])]
     if len(held) == 0 or len(rest) == 0:
@@ -84,9 +83,12 @@ def held_out(
             f"{len(counting):,} rows are too few to hold some out: change validation_fraction, or "
             "set early_stopping=False"
         )
-    is_held = np.zeros(len(rows.y), bool)
+    is_held = np.zeros(len(y), bool)
     is_held[counting[held]] = True
-    return is_held
+    first, second = (
+        Labelled(inputs.rows_of(data, kept), y[kept], weights[kept]) for kept in (~is_held, is_held)
+    )
+    return first, second
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from fieldwise.nn.modules import as_array
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.run import DivergenceError
-from fieldwise.solvers.validation import Measure
+from fieldwise.solvers.validation import UNMEASURED, Measure
 
 _FINAL_RATE = 0.2
 """Steps fall to this share within each epoch, so that an epoch ends on quiet weights."""
@@ -78,7 +78,8 @@ class Epochs:
     stop_early: bool
     eval_metric: str
     progress: Progress
-    patience: int = 2
+    overfits_fast: bool
+    """A network does: where its epochs are long, the first clear loss ends the run."""
 
     def run(
         self,
@@ -89,30 +90,42 @@ class Epochs:
     ) -> tuple[list[dict[str, float]], int]:
         """The history, and the epoch that the learner kept."""
         n_steps = -(-len(train.rows) // self.batch_size)
-        n_epochs = self.max_iter or (100 if self.stop_early else max(3, -(-600 // n_steps)))
-        patience = max(self.patience, min(10, round(_PATIENT_STEPS / n_steps)))
+        n_epochs = self.max_iter or (100 if self.stop_early else self._blind_epochs(n_steps))
+        patience = min(10, round(_PATIENT_STEPS / n_steps))
+        is_impatient = self.overfits_fast and self.stop_early and patience <= 2
+        is_impatient &= self.eval_metric == "loss"  # AUC has no measure of chance
+        patience = max(patience, 2 if self.overfits_fast else 3)
+        # Where a few held-out rows are all classed rightly, growing ever surer keeps gaining.
+        floor = 0.5 / len(held.rows) if held and self.link.is_classifier else 0
+        floor *= self.overfits_fast and self.eval_metric == "loss"
         self.progress.start("Training in PyTorch", n_epochs * len(train.rows))
         history: list[dict[str, float]] = []
-        least, best, last_gain = np.inf, 0, 0
+        least, best, last_gain = UNMEASURED, 0, 0
         for epoch in range(1, n_epochs + 1):
             began = time.perf_counter()
-            loss = self._measure(self._epoch(learner, train, rng), train, "loss").badness
-            figures, badness = {"epoch": epoch, "train_loss": self.link.reported(loss)}, loss
-            if held and np.isfinite(loss):
+            measure = self._measure(self._epoch(learner, train, rng), train, "loss")
+            figures = {"epoch": epoch, "train_loss": self.link.reported(measure.badness)}
+            if held and np.isfinite(measure.badness):
                 measure = self._measure(learner.held_scores(), held, self.eval_metric)
-                figures, badness = figures | measure.figures, measure.badness
-            if not np.isfinite(badness):
+                figures |= measure.figures
+            if not np.isfinite(measure.badness):
                 raise DivergenceError(f"training diverged in epoch {epoch}: lower learning_rate")
             history.append(figures | {"seconds": time.perf_counter() - began})
             self.progress.report(history[-1])
-            if not self.stop_early or least - badness > _LEAST_GAIN * abs(badness):
+            gain = least.badness - measure.badness
+            if not self.stop_early or gain > max(floor, _LEAST_GAIN * abs(measure.badness)):
                 last_gain = epoch
-            if badness < least if self.stop_early else epoch == n_epochs:
-                least, best = badness, epoch
+            if gain > 0 if self.stop_early else epoch == n_epochs:
+                least, best = measure, epoch
                 learner.keep()
-            if epoch - last_gain >= patience:
+            if epoch - last_gain >= patience or (is_impatient and least.clearly_beats(measure)):
                 break
         return history, best
+
+    def _blind_epochs(self, n_steps: int) -> int:
+        """How long to train with no rows to stop on."""
+        least = 2 if self.overfits_fast else 10
+        return int(np.clip(least * 100 // n_steps, least, 15 * least))
 
     def _epoch(self, learner: Learner, train: DeviceExamples, rng: np.random.Generator) -> Tensor:
         """Each row's score on the way."""

@@ -10,19 +10,17 @@ from fieldwise.estimators import network_rows
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.exchange import factor_model
 from fieldwise.estimators.tasks import Task
-from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Model
 from fieldwise.model.network import NETWORK_SOLVER
 from fieldwise.model.terms import TERMS
 from fieldwise.model.weights import Weights
-from fieldwise.nn.devices import checked_device, using_threads
-from fieldwise.nn.epochs import Epochs, default_batch_size, feature_counts, randomise
+from fieldwise.nn.devices import checked_device
+from fieldwise.nn.epochs import Epochs, default_batch_size, randomise
 from fieldwise.nn.network_training import LEARNING_RATE, Plan, train_network
 from fieldwise.progress import Progress, showing_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient import solver as gradient
-from fieldwise.solvers.gradient.start import fill_untrained
 from fieldwise.solvers.job import Fit
 
 _FACTOR_KINDS = ("fm", "ffm", "fwfm")
@@ -47,70 +45,76 @@ def fit_network(
     side_tables: Any,
 ) -> Fitted:
     """`fm` is fitted here unless it is already; `parameters` are the network estimator's."""
-    device, n_threads = checked_device(parameters["device"]), thread_count(parameters["n_jobs"])
-    seed = int(check_random_state(parameters["random_state"]).randint(2**30))
-    is_given, early_stopping = fm.__sklearn_is_fitted__(), parameters["early_stopping"]
+    parameters = parameters | {
+        "device": checked_device(parameters["device"]),
+        "random_state": int(check_random_state(parameters["random_state"]).randint(2**30)),
+    }
+    is_given, target = fm.__sklearn_is_fitted__(), y if isinstance(y, str) else None
     with showing_progress(parameters["verbose"]) as progress:
         rows, eval_set = network_rows.loaded(
             fm, X, y, sample_weight, eval_set, side_tables, progress
         )
-    is_held, target = None, y if isinstance(y, str) else None
-    if eval_set is None and early_stopping is not False:
-        fraction = parameters["validation_fraction"]
-        is_held = network_rows.held_out(fm, rows, bool(early_stopping), fraction, seed)
-    if is_held is not None:
-        rest, eval_set = (network_rows.part_of(rows, kept) for kept in (~is_held, is_held))
-    else:
-        rest = rows
+    rest = rows
+    if eval_set is None:
+        rest, eval_set = network_rows.split(fm, rows, parameters)
     if not is_given:
         fm.fit(rest.data, rest.y, rest.weights, eval_set, side_tables=side_tables)
         fm._task = replace(fm._task, target=target)
     start = _start(fm, adds_fm, parameters, side_tables if is_given else None)
     task = replace(fm._task, link=start.link, target=target or fm._task.target)
-    encoding = network_rows.Encoding(fm, start, task, n_threads)
+    encoding = network_rows.Encoding(fm, start, task, thread_count(parameters["n_jobs"]))
     encoding = encoding.weighting_classes(parameters.get("class_weight"), rows)
     train = encoding.examples(rest)
     held = None if eval_set is None else encoding.of_eval_set(eval_set)
 
-    with showing_progress(parameters["verbose"]) as progress, using_threads(n_threads):
+    with showing_progress(parameters["verbose"]) as progress:
         # A given FM may have trained on the held-out rows, so a twin that has not stands in for it.
-        has_twin = is_given and held is not None and is_held is not None
-        first = (
-            _twin(fm, start, task, train, held, parameters, seed, progress) if has_twin else start
-        )
-        dropout = parameters["dropout"]
-        plan = Plan(
-            tuple(parameters["hidden_layers"]),
-            adds_fm,
-            parameters["freeze_embeddings"],
-            not parameters["pretrain"],
-            _default_dropout(first, held or train) if dropout is None else dropout,
-            parameters["learning_rate"] or LEARNING_RATE,
-            device,
-            seed,
-        )
-        epochs = Epochs(
-            start.link,
-            parameters["max_iter"],
-            parameters["batch_size"] or default_batch_size(len(train)),
-            held is not None and early_stopping is not False,
-            parameters["eval_metric"],
-            progress,
-        )
+        has_twin = is_given and rest is not rows
+        first = _twin(fm, start, task, train, held, parameters, progress) if has_twin else start
+        plan, epochs = _settings(first, train, held, adds_fm, parameters, progress)
         if plan.is_random:
-            first = _random_start(start, train, parameters["n_factors"], seed)
-        _require_memory(first.weights, plan, min(epochs.batch_size, len(train)))
+            first = _random_start(start, train, parameters["n_factors"], plan.seed)
         trained = train_network(first, train, held, plan, epochs)
         network = trained.network
         if has_twin:
             plan = replace(plan, calibration=trained.calibration)
             epochs = replace(epochs, max_iter=trained.best_iteration, stop_early=False)
             network = train_network(start, encoding.examples(rows), None, plan, epochs).network
-    if plan.is_random:
-        fill_untrained(network.fm.weights, start.encoder, feature_counts(train, start.weights))
     chosen = {"dropout": float(plan.dropout), "learning_rate": float(plan.learning_rate)}
     fit = Fit(network, NETWORK_SOLVER, trained.history, trained.best_iteration, chosen)  # type: ignore[arg-type]
     return Fitted(fit, task, fm)
+
+
+def _settings(
+    fm: Model,
+    train: Examples,
+    held: Examples | None,
+    adds_fm: bool,
+    parameters: dict[str, Any],
+    progress: Progress,
+) -> tuple[Plan, Epochs]:
+    dropout = parameters["dropout"]
+    plan = Plan(
+        hidden_layers=tuple(map(int, parameters["hidden_layers"])),
+        adds_fm=adds_fm,
+        freeze_embeddings=parameters["freeze_embeddings"],
+        is_random=not parameters["pretrain"],
+        dropout=_default_dropout(fm, held or train) if dropout is None else dropout,
+        learning_rate=parameters["learning_rate"] or LEARNING_RATE,
+        device=parameters["device"],
+        n_jobs=parameters["n_jobs"],
+        seed=parameters["random_state"],
+    )
+    epochs = Epochs(
+        link=fm.link,
+        max_iter=parameters["max_iter"],
+        batch_size=min(parameters["batch_size"] or default_batch_size(len(train)), len(train)),
+        stop_early=held is not None and parameters["early_stopping"] is not False,
+        eval_metric=parameters["eval_metric"],
+        progress=progress,
+        overfits_fast=True,
+    )
+    return plan, epochs
 
 
 def _start(fm: FMEstimator, adds_fm: bool, parameters: dict[str, Any], side_tables: Any) -> Model:
@@ -129,7 +133,6 @@ def _twin(
     train: Examples,
     held: Examples | None,
     parameters: dict[str, Any],
-    seed: int,
     progress: Progress,
 ) -> Model:
     """A model of the same shape, trained on `train` alone."""
@@ -138,7 +141,7 @@ def _twin(
         solver="adagrad",
         n_factors=model.weights.n_factors,
         n_jobs=parameters["n_jobs"],
-        random_state=seed,
+        random_state=parameters["random_state"],
     )
     settings = blank._checked_parameters() | {"checkpoint": None}
     job = blank._job_on(train, None, model.encoder, task, None, settings, progress)
@@ -166,13 +169,3 @@ def _default_dropout(fm: Model, examples: Examples) -> float:
     )
     rate = _MOST_DROPOUT * (left / whole if left < whole else 1) ** 2
     return round(float(rate), 2) if rate > 0.03 else 0.0
-
-
-def _require_memory(weights: Weights, plan: Plan, batch_size: int) -> None:
-    width = weights.n_outputs + weights.factors[0].size
-    sizes = np.array([weights.n_fields * width, *plan.hidden_layers, weights.n_outputs], float)
-    floats = (
-        6 * (sizes[:-1] @ sizes[1:] + batch_size * sizes.sum()) + 4 * weights.n_features * width
-    )
-    purpose = f"A network with {int(sizes[0]):,} inputs and hidden layers of {plan.hidden_layers}"
-    require_memory(4 * int(floats), purpose, "Lower n_factors, hidden_layers or batch_size.")

@@ -37,7 +37,7 @@ def calibration(
 
     @torch.enable_grad()
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
-        numbers = torch.tensor(point, requires_grad=True)
+        numbers = start.new_tensor(point, requires_grad=True)
         scores = terms @ numbers[: len(shares)] + numbers[len(shares) :]
         loss = summed_loss(name, scores, targets, importances)
         loss = (loss + _PULL * (numbers - start).square().sum() / 2) / len(terms)

@@ -6,9 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fieldwise.kernels.memory import require_memory
 from fieldwise.model.model import Model
 from fieldwise.model.network import Network
+from fieldwise.model.weights import Weights
 from fieldwise.nn.data import Batch
+from fieldwise.nn.devices import using_threads
 from fieldwise.nn.dropout import Dropout
 from fieldwise.nn.epochs import DeviceExamples, Epochs, feature_counts, snapshot
 from fieldwise.nn.losses import calibration
@@ -16,6 +19,8 @@ from fieldwise.nn.modules import FactorizationMachine
 from fieldwise.nn.networks import NetworkModule
 from fieldwise.nn.optimisers import Adam, RowAdaGrad, Touched
 from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.run import DivergenceError
+from fieldwise.solvers.gradient.start import fill_untrained
 
 LEARNING_RATE = 0.002
 _FM_SHARE = 0.5
@@ -34,6 +39,7 @@ class Plan:
     dropout: float
     learning_rate: float
     device: torch.device
+    n_jobs: int | None
     seed: int
     calibration: list[float] | None = None
     """Shares and then shifts to end with, where no rows are held out to fit them."""
@@ -51,15 +57,36 @@ def train_network(
     start: Model, train: Examples, held: Examples | None, plan: Plan, epochs: Epochs
 ) -> Trained:
     rng = np.random.default_rng(plan.seed)
-    learner = _Learner(start, train, held, plan, epochs, rng)
-    history, best = epochs.run(learner, learner.train, learner.held, rng)
+    with using_threads(plan.n_jobs, _checked_step_cost(start.weights, plan, epochs.batch_size)):
+        learner = _Learner(start, train, held, plan, epochs, rng)
+        history, best = epochs.run(learner, learner.train, learner.held, rng)
     module = learner.module
     module.load_state_dict(learner.best)
     if plan.calibration:
         numbers = module.shift.new_tensor(plan.calibration)
         module.shares, module.shift = numbers.split([len(module.shares), len(module.shift)])
     numbers = torch.cat([module.shares, module.shift])
-    return Trained(module.to_network(start), history, best, numbers.tolist())
+    network = module.to_network(start)
+    if not (network.fm.weights.are_finite() and all(map(_is_tame, module.weights))):
+        raise DivergenceError("training diverged: lower learning_rate")
+    if plan.is_random:
+        fill_untrained(network.fm.weights, start.encoder, feature_counts(train, start.weights))
+    return Trained(network, history, best, numbers.tolist())
+
+
+def _is_tame(weights: Tensor) -> bool:
+    return bool(weights.abs().max() < 1e6)
+
+
+def _checked_step_cost(weights: Weights, plan: Plan, batch_size: int) -> float:
+    """The multiplications of a batch's way through the layers, if the network fits in memory."""
+    width = weights.n_outputs + weights.factors[0].size
+    sizes = np.array([weights.n_fields * width, *plan.hidden_layers, weights.n_outputs], float)
+    n_weights = float(sizes[:-1] @ sizes[1:])
+    floats = 6 * (n_weights + batch_size * sizes.sum()) + 4 * weights.n_features * width
+    purpose = f"A network with {int(sizes[0]):,} inputs and hidden layers of {plan.hidden_layers}"
+    require_memory(4 * int(floats), purpose, "Lower n_factors, hidden_layers or batch_size.")
+    return batch_size * n_weights
 
 
 class _Learner:

@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import clone
 
 from fieldwise.encoding.tables import listed
+from fieldwise.estimators.baseline import with_background
 from fieldwise.estimators.exchange import fm_estimator, rows_for
 from fieldwise.estimators.network_rows import require_in_memory
 from fieldwise.estimators.settings import checked_parameters
@@ -85,11 +86,12 @@ def fit_on_device(
             if not (train and held):
                 raise ValueError(f"{len(everything):,} rows are too few to hold some out")
         size = parameters["batch_size"] or default_batch_size(len(train))
-        epochs = Epochs(job.link, job.max_iter, size, stop_early, job.eval_metric, progress, 3)
-        with using_threads(job.n_threads):
+        step_cost = 300 * size * shape.weights.row_cost(job.train.rows)
+        epochs = Epochs(job.link, job.max_iter, size, stop_early, job.eval_metric, progress, False)
+        with using_threads(estimator.n_jobs, step_cost):
             fit = train_fm(job, train, held, epochs, device)
             if train is not everything:
                 epochs = replace(epochs, max_iter=fit.best_iteration, stop_early=False)
                 fit = replace(fit, model=train_fm(job, everything, None, epochs, device).model)
-    estimator._fit, estimator._task = fit, task
+    estimator._fit, estimator._task = with_background(fit, job), task
     return estimator
