@@ -31,6 +31,15 @@ def test_a_table_comes_back_in_the_library_that_it_came_in():
     assert estimator.explain(new[:0]).shape == (0, 4)
 
 
+def test_a_wide_matrix():
+    cells = np.random.default_rng(0).normal(size=(40, 120))
+    estimator = zoo.fitted("squared", cells, "fm")
+    found = estimator.explain(cells)
+    assert list(found)[-2:] == ["x119", "(baseline)"]
+    assert_allclose(found.sum(axis=1), estimator.raw_score(cells), atol=1e-2)
+    assert estimator.interaction_strengths(cells).index.tolist() == list(found)[:-1]
+
+
 def test_chunks_and_threads_change_nothing(monkeypatch):
     estimator, _, new = zoo.case("linear crosses")
     estimator, rows = pickle.loads(pickle.dumps(estimator)), pd.concat([new] * 20)

@@ -4,6 +4,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import narwhals.stable.v2 as nw
+import numpy as np
 import pyarrow as pa
 
 
@@ -27,6 +28,10 @@ def frame_like(
         for name, cells in columns.items()
     }
     labels = nw.maybe_get_index(frame) if is_frame and keep_index else None
-    # pandas warns of a frame in a hundred blocks.
-    table = pd.DataFrame(columns, index=labels, copy=len(columns) > 99)
-    return table.set_index(index) if index else table
+    if index:
+        labels = pd.Index(columns.pop(index), name=index)
+    if len(columns) < 100:  # from there on, a block for each column is slow, and pandas warns
+        return pd.DataFrame(columns, index=labels, copy=False)
+    if all(isinstance(cells, np.ndarray) and cells.dtype == float for cells in columns.values()):
+        return pd.DataFrame(np.array(list(columns.values())).T, labels, list(columns), copy=False)
+    return pd.DataFrame(columns, index=labels)

@@ -43,6 +43,7 @@ _ISO_DATE = re.compile(
 )
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
 _INT64 = range(-(2**63), 2**63)
+_PLAIN_NUMBERS = {float, bool, np.float64, np.float32, np.int64, np.int32}
 
 
 def _column_of(cell: Any, part: Part) -> pa.Array:
@@ -93,9 +94,9 @@ class IdFeatures(dict[Any, int]):
 
 
 def _number(cell: Any, part: Part) -> float:
-    if isinstance(cell, float | np.float32) or (isinstance(cell, int) and cell in _INT64):
+    if type(cell) in _PLAIN_NUMBERS or (type(cell) is int and cell in _INT64):
         return float(cell)
-    if type(cell) in (np.int64, np.int32) or (type(cell) is str and _DECIMAL.fullmatch(cell)):
+    if type(cell) is str and _DECIMAL.fullmatch(cell):
         return float(cell)
     return math.nan if cell is None else as_numbers(_column_of(cell, part), part.column).item()
 

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from fieldwise.encoding.imported_encoder import ImportedEncoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
@@ -53,6 +54,8 @@ class MatrixRowEncoder:
 
     def _parsed(self, row: Any) -> tuple[np.ndarray, np.ndarray, bool]:
         """Keys as `SparseRows` has them, values, and whether the keys hold fields."""
+        if sparse.issparse(row):
+            row = _as_dict(row)
         if isinstance(row, Mapping):
             entries = [_entry(name) for name in row]
             with_field = {field is not None for field, _ in entries}
@@ -73,6 +76,14 @@ class MatrixRowEncoder:
         if values.ndim != 1 or not all(map(math.isfinite, values.tolist())):
             raise ValueError("each value of the row must be a finite number")
         return keys, values, has_fields
+
+
+def _as_dict(row: Any) -> dict[int, float]:
+    if row.shape[:-1] not in ((), (1,)):
+        raise ValueError(f"expected one row, and got {row.shape[0]:,}")
+    entries = sparse.coo_array(row, copy=True)
+    entries.sum_duplicates()
+    return dict(zip(entries.coords[-1].tolist(), entries.data.tolist(), strict=True))
 
 
 def _entry(name: Any) -> tuple[int | None, int]:
