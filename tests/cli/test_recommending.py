@@ -54,6 +54,14 @@ def test_it_serves_new_users_and_items(run, fitted):
     assert {900, 903} < set(pd.read_parquet("top.parquet")["item"])
 
 
+def test_spaces_and_letter_case_in_files_do_not_count(run, fitted):
+    Path("clean.csv").write_text("daytime,user\nam,u1\n")
+    Path("typed.csv").write_text("Daytime, User\nam , u1\n")
+    assert run("recommend r.fm typed.csv") == run("recommend r.fm clean.csv")
+    Path("plays.csv").write_text(Path("plays.csv").read_text().replace("u1,", "u1 ,", 3))
+    assert "200 ids" in run(TRAIN).out
+
+
 def test_split_train_evaluate_and_inspect(run):
     plays().assign(day=range(1600)).to_csv("all.csv", index=False)
     assert run("split all.csv --train=plays.csv --test test.csv --time day --user user").status == 0

@@ -66,6 +66,12 @@ def test_the_default_solvers_model_with_side_tables():
     assert_ranks_as_it_predicts(fitted)
 
 
+def test_a_users_history_goes_with_the_user():
+    assert_ranks_as_it_predicts(
+        regressor(max_iter=3, user_history=("user", "item")).fit(*ratings())
+    )
+
+
 def test_crosses_within_and_across_the_halves():
     fitted = regressor(max_iter=1).fit(*ratings())
     model, rng = fitted._fit.model, np.random.default_rng(0)

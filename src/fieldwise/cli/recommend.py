@@ -71,7 +71,6 @@ def recommend(
 
     from fieldwise.cli.models import stored_model
     from fieldwise.estimators.stored import RecommenderFileError
-    from fieldwise.files.whole_tables import loaded
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import thread_count
     from fieldwise.ranking.predicted import top_columns
@@ -93,9 +92,9 @@ def recommend(
         if users is None or offered is None:
             raise ValueError("a classifier or a regressor needs a file of users, and --candidates")
         known = {str(one): one for one in (() if task.classes is None else task.classes.tolist())}
-        tables, chosen = (loaded(users), loaded(offered)), known.get(str(label), label)
+        chosen = known.get(str(label), label)
         columns = top_columns(
-            fitted, task.classes, *tables, n, banned, values, chosen, thread_count(n_jobs)
+            fitted, task.classes, users, offered, n, banned, values, chosen, thread_count(n_jobs)
         )
     table = pa.table(columns)
     write_tables(

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from numbers import Integral
 from typing import Any, Self
@@ -131,6 +132,7 @@ class FMRecommender(BaseEstimator):
         sides = _checked_sides(side_tables, names)
         with showing_progress(self.verbose) as progress:
             reading = own_settings(settings, names)
+            reading = replace(reading, numeric=(*reading.numeric, *filter(None, [weight])))
             table = table_of(loaded(interactions, settings=reading), "interactions")
             data = Interactions.of(table, names, weight, "the table of interactions", n_threads)
             if data.table.num_rows == 0:

@@ -6,11 +6,7 @@ from fieldwise.estimators.fitted import FittedAttributes
 from fieldwise.estimators.frames import frame_like
 from fieldwise.estimators.tasks import Task
 from fieldwise.files.sides import loaded_sides
-from fieldwise.files.whole_tables import loaded
 from fieldwise.kernels.threads import thread_count
-from fieldwise.ranking.columns import (
-    table_of,
-)
 from fieldwise.ranking.predicted import top_columns
 
 
@@ -52,12 +48,8 @@ class TopN(FittedAttributes):
             raise TypeError("users must be a table that names its columns, such as {'user': ids}")
         model = self._fitted.model
         model = model.with_side_tables(loaded_sides(side_tables, model.encoder))
-        asking, offered = (
-            table_of(loaded(users), "users"),
-            table_of(loaded(candidates), "candidates"),
-        )
         classes, n_threads = self._task.classes, thread_count(self.n_jobs)
         columns = top_columns(
-            model, classes, asking, offered, n, exclude, context, label, n_threads
+            model, classes, users, candidates, n, exclude, context, label, n_threads
         )
         return frame_like(users, columns)

@@ -27,8 +27,8 @@ from fieldwise.ranking.unjoined import best_candidates
 def top_columns(
     model: Model,
     classes: np.ndarray | None,
-    users: pa.Table,
-    candidates: pa.Table,
+    users: Any,
+    candidates: Any,
     n: int,
     exclude: Any,
     context: Any,
@@ -38,7 +38,12 @@ def top_columns(
     """The columns of `recommend`'s result."""
     n, output = positive_count(n, "n"), _output_of(label, classes)
     shared = table_of([context], "context") if context else pa.table({})
-    names = _checked_columns(model, users, candidates, shared)
+    if not isinstance(model.encoder, TableEncoder):
+        raise ValueError("recommend needs a model that was fitted on a table, and not on a matrix")
+    names, parts = model.encoder.inputs.field_names, model.encoder.inputs.parts
+    users = table_of(loaded(users, parts=parts), "users")
+    candidates = table_of(loaded(candidates, parts=parts), "candidates")
+    _check_columns(names, users, candidates, shared)
     queries = users
     for name in shared.column_names:
         queries = queries.append_column(name, pa.repeat(shared[name][0], users.num_rows))
@@ -48,7 +53,9 @@ def top_columns(
         )
         for table in (queries, candidates)
     ]
-    excluded = None if exclude is None else _excluded(exclude, users, candidates)
+    excluded = (
+        None if exclude is None else _excluded(loaded(exclude, parts=parts), users, candidates)
+    )
     with one_blas_thread():
         rows, places, scores = best_candidates(
             asking, offered, n, excluded, output, n_threads
@@ -76,11 +83,7 @@ def _output_of(label: Any, classes: np.ndarray | None) -> int:
     return labels.index(label) - (len(labels) == 2)
 
 
-def _checked_columns(model: Model, *tables: pa.Table) -> list[str]:
-    """The columns that the model reads."""
-    if not isinstance(model.encoder, TableEncoder):
-        raise ValueError("recommend needs a model that was fitted on a table, and not on a matrix")
-    names = model.encoder.inputs.field_names
+def _check_columns(names: list[str], *tables: pa.Table) -> None:
     given = [name for table in tables for name in table.column_names]
     if twice := sorted({name for name in given if given.count(name) > 1}):
         raise ValueError(f"{listed(twice)} is in more than one of users, candidates and context")
@@ -91,13 +94,12 @@ def _checked_columns(model: Model, *tables: pa.Table) -> list[str]:
     for subject, table in zip(("users", "candidates"), tables, strict=False):
         if not set(table.column_names) & set(names):
             raise ValueError(f"{subject} has none of the model's columns, {listed(names)}")
-    return names
 
 
 def _excluded(exclude: Any, users: pa.Table, candidates: pa.Table) -> sparse.csr_array:
     """(users, candidates). An id may be in several rows of either."""
     keys = [users.column_names[0], candidates.column_names[0]]
-    pairs = table_of(loaded(exclude, keys), "exclude")
+    pairs = table_of(exclude, "exclude")
     require_columns(pairs, keys, "exclude")
     (user_ids, rows), (item_ids, columns) = (
         numbered(checked_ids(table[key], key), key)

@@ -1,7 +1,7 @@
 """Read what a call to a recommender brings: ids, features, contexts and fresh interactions."""
 
 from collections.abc import Iterable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ from narwhals.dependencies import is_pandas_like_dataframe
 
 from fieldwise.encoding.ids import id_keys
 from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
+from fieldwise.encoding.parts import Part, Scaled
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_column, as_table, contiguous, has_column_names, listed
 from fieldwise.files.sides import loaded_sides
+from fieldwise.files.source import is_files
 from fieldwise.files.whole_tables import is_path, loaded
 from fieldwise.kernels.threads import spans
 from fieldwise.ranking.columns import (
@@ -59,6 +61,18 @@ class Request:
     def context_columns(self) -> list[str]:
         return self.ranker.context.encoder.field_names if self.ranker.context else []
 
+    def _loaded(self, data: Any, ids: list[str]) -> Any:
+        if not is_files(data):
+            return data
+        ranker = self.ranker
+        parts: list[Part] = [ranker.users.ids, ranker.items.ids]
+        parts += ranker.context.encoder.parts if ranker.context else []
+        parts += [Scaled(self.weight, "number", 0, 0, 0, 1)] if self.weight else []
+        for side in filter(None, (ranker.users.side, ranker.items.side)):
+            for part in side.encoder.parts if ids == [side.key] else []:
+                parts.append(replace(part, column=part.column.removeprefix(f"{side.key}.")))
+        return loaded(data, ids, parts=parts)
+
     def by_id(self, tower: Tower, ids: pa.Array) -> Asked:
         return described_by(self.sides.get(tower.column), ids)
 
@@ -66,7 +80,7 @@ class Request:
         """Users or items, and their table: its column of ids counts the rows if none was given."""
         key, side = tower.column, tower.side
         if is_path(data):
-            data = loaded(data, [key])
+            data = self._loaded(data, [key])
         elif is_pandas_like_dataframe(data) and data.index.name == key and key not in data:
             data = data.reset_index()
         table = as_table(data) if has_column_names(data) else pa.table({key: _cells(data, subject)})
@@ -104,7 +118,7 @@ class Request:
 
     def interactions(self, data: Any, subject: str) -> Interactions:
         """Without the column of weights, each row has the typical weight."""
-        table = table_of(loaded(data, self.names), subject)
+        table = table_of(self._loaded(data, self.names), subject)
         weight = self.weight if self.weight in table.column_names else None
         return Interactions.of(table, self.names, weight, subject, self.n_threads)
 
@@ -159,7 +173,7 @@ class Request:
         return {key: table[key].take(rows), "similar": ids.take(places), "score": scores}
 
     def scores(self, pairs: Any, interactions: Any) -> np.ndarray:
-        table = table_of(loaded(pairs, self.names), "pairs")
+        table = table_of(self._loaded(pairs, self.names), "pairs")
         data = Interactions.of(table, self.names, None, "the table of pairs", self.n_threads)
         fresh = None if interactions is None else self.interactions(interactions, "interactions")
         contexts = [name for name in self.context_columns if name in table.column_names]
