@@ -121,7 +121,7 @@ def _hash(text: Any, start: int, stop: int) -> Any:
 
 
 @piece
-def _text_key(text: Any, start: int, stop: int) -> Any:
+def text_key(text: Any, start: int, stop: int) -> Any:
     length = stop - start
     if 4 <= length <= 5:
         lower = np.int64(_word(text, start, length)) | _CASE_BITS >> 8 * (5 - length)
@@ -135,7 +135,7 @@ def _text_key(text: Any, start: int, stop: int) -> Any:
 def _text_keys(ends: Any, text: Any, keys: Any) -> None:
     for cell in range(len(keys)):
         start, stop = ends[cell], ends[cell + 1]
-        keys[cell] = _text_key(text, start, stop) if stop > start else 0
+        keys[cell] = text_key(text, start, stop) if stop > start else 0
 
 
 @kernel

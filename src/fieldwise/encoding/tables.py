@@ -128,6 +128,11 @@ def as_column(cells: Any, name: str) -> pa.Array | pa.ChunkedArray:
     try:
         return pa.array(cells, from_pandas=True)
     except _UNCONVERTIBLE:
+        kinds = {type(cell).__name__ for cell in cells if cell is not None and cell is not np.nan}
+        if kinds == {"Interval"}:  # of `pandas.cut`: Arrow takes only arrays of them
+            import pandas as pd
+
+            return pa.array(pd.array(list(cells)))
         return _mixed_as_text(list(cells), name)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.ids import _text_key
+from fieldwise.encoding.ids import text_key
 from fieldwise.encoding.numbers import as_numbers, as_seconds
 from fieldwise.encoding.parts import (
     FIRST_ID,
@@ -53,7 +53,7 @@ def _column_of(cell: Any, part: Part) -> pa.Array:
 @kernel
 def _code_of(slots: Any, n_buckets: int, text: bytes, number: int) -> Any:
     """Of the id `text`, or `number` if that is empty: hashed if there are buckets."""
-    key = _text_key(text, 0, len(text)) if len(text) else number
+    key = text_key(text, 0, len(text)) if len(text) else number
     if n_buckets:
         return 1 + np.int64(mixed(key) % np.uint64(n_buckets))
     return FIRST_ID + number_of(slots, key)
