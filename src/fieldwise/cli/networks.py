@@ -19,7 +19,12 @@ _NOT_FOR_NETWORKS = {"solver", "l1", "l2", "fit_linear", "checkpoint", "continue
 
 def estimators_for(given: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The classifier's type, the regressor's, and the `given` options as those take them."""
-    prefix = _PREFIXES.get(given.get("model", ""))
+    from fieldwise.encoding.tables import listed
+    from fieldwise.model.terms import TERMS
+
+    if (model := given.get("model", "auto")) not in (models := ["auto", *TERMS, *_PREFIXES]):
+        raise ValueError(f"model must be one of {listed(models)}, not {model!r}")
+    prefix = _PREFIXES.get(model)
     for name in sorted(given.keys() & (_NOT_FOR_NETWORKS if prefix else _ONLY_FOR_NETWORKS)):
         verb = "does not apply to" if prefix else "needs"
         raise ValueError(f"--{name.replace('_', '-')} {verb} --model fnn or deepfm")

@@ -71,7 +71,7 @@ class NetworkEstimator(EmbeddingMethods):
     ) -> Self:
         """Train from scratch. The arguments are those of `FMEstimator.fit`.
 
-        Without an `eval_set`, rows are held out from both the FM and the network.
+        Without an `eval_set`, rows are held out from both the network and its FM, or a twin of it.
         """
         from fieldwise.nn.fitting import fit_network
 
