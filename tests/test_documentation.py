@@ -33,6 +33,14 @@ def test_the_readmes_python_example(tmp_path):
     assert [0 < float(text) < 1 for text in probabilities.strip("]\n").split()] == [True] * 20
 
 
+def test_the_example_of_uncertainty():
+    [example] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/bayesian.md").read_text("utf-8"), re.S
+    )
+    exec(example, names := {})
+    assert (names["lower"] < names["mean"]).all()
+
+
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
 def test_links_lead_to_files(page):
     links = re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))

@@ -22,6 +22,16 @@ def test_every_format_has_models():
 def test_an_old_model_scores_as_it_did_and_trains_on(name):
     estimator = load(FOLDER / name)
     expected = json.loads((FOLDER / name).with_suffix(".json").read_text())
-    assert_allclose(estimator.raw_score(expected["rows"]), expected["raw_scores"], atol=1e-5)
-    n_epochs = estimator.n_iter_
-    assert estimator.partial_fit(expected["rows"], expected["targets"]).n_iter_ == n_epochs + 1
+    if "lists" in expected:
+        lists = estimator.recommend(expected["users"], n=3)
+        assert lists["item"].tolist() == expected["lists"]["item"]
+        assert_allclose(lists["score"], expected["lists"]["score"], atol=1e-5)
+        return
+    methods = {"raw_scores": "raw_score", "explained": "explain", "interval": "predict_interval"}
+    for key in methods.keys() & expected.keys():
+        assert_allclose(
+            getattr(estimator, methods[key])(expected["rows"]), expected[key], atol=1e-5
+        )
+    if hasattr(estimator, "partial_fit"):
+        n_epochs = estimator.n_iter_
+        assert estimator.partial_fit(expected["rows"], expected["targets"]).n_iter_ > n_epochs

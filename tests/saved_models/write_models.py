@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from fieldwise import FMClassifier, FMRegressor
+from fieldwise import FMClassifier, FMRecommender, FMRegressor
 from fieldwise.model.archive import FORMAT_VERSION
+from fieldwise.nn import DeepFMRegressor, FNNClassifier
 
 N_ROWS = 60
 rng = np.random.default_rng(0)
@@ -36,15 +37,43 @@ CASES = {
     "poly2": (FMRegressor("poly2", loss="poisson", **SMALL | {"solver": "ftrl"}), MATRIX, COUNTS),
 }
 
-if __name__ == "__main__":
+# Enough rows, with a weight for each pair of user and item, for crosses and target rates.
+MANY = {name: rng.choice(TABLE[name], 3000).tolist() for name in ("user", "item", "price")}
+MANY |= {"day": rng.choice(DAYS, 3000).tolist()}
+PAIRS = np.unique([*map(str, zip(MANY["user"], MANY["item"], strict=True))], return_inverse=True)[1]
+SCORES = rng.normal(0, 2, 12)[PAIRS] + rng.logistic(size=3000)
+SIDES = {"item": {"item": [5, -900, 77], "genre": [["a", "b"], ["a"], []], "year": [1.5, 2.5, 9]}}
+BLOCKWISE = {"n_factors": 3, "max_iter": 100, "random_state": 0}
+NETWORK = {"n_factors": 3, "hidden_layers": (4,), "max_iter": 2, "random_state": 0}
+CASES |= {
+    "mcmc": (FMClassifier(**BLOCKWISE), MANY, SCORES > 0),
+    "mcmc_history": (FMRegressor(user_history=("user", "item", "day"), **BLOCKWISE), MANY, SCORES),
+    "als": (FMClassifier("poly2", solver="als", **BLOCKWISE), MATRIX, COUNTS),
+    "fnn": (FNNClassifier(**NETWORK), TABLE, COUNTS),
+    "deepfm": (DeepFMRegressor(**NETWORK), TABLE, 10 + 5 * COUNTS),
+}
+
+
+def write(name, estimator, expected):
     folder = Path(__file__).parent / f"format_{FORMAT_VERSION}"
     folder.mkdir(exist_ok=True)
+    estimator.save(folder / f"{name}.fm")
+    (folder / f"{name}.json").write_text(json.dumps(expected) + "\n")
+
+
+if __name__ == "__main__":
     for name, (estimator, data, y) in CASES.items():
-        estimator.fit(data, y).save(folder / f"{name}.fm")
+        estimator.fit(data, y, side_tables=SIDES if data is MANY else None)
         rows = NEW_ROWS if isinstance(data, dict) else data[:6].tolist()
-        expected = {
-            "rows": rows,
-            "targets": y[:6].tolist(),
-            "raw_scores": estimator.raw_score(rows).tolist(),
-        }
-        (folder / f"{name}.json").write_text(json.dumps(expected) + "\n")
+        expected = {"rows": rows, "targets": y[:6].tolist()}
+        expected["raw_scores"] = estimator.raw_score(rows).tolist()
+        if hasattr(estimator, "explain") and np.ndim(expected["raw_scores"]) == 1:
+            expected["explained"] = np.asarray(estimator.explain(rows)).tolist()
+        if name.startswith(("mcmc", "als")):
+            expected["interval"] = np.asarray(estimator.predict_interval(rows)).tolist()
+        write(name, estimator, expected)
+
+    taken = {"user": rng.integers(30, size=200), "item": rng.choice([5, -900, *range(10, 30)], 200)}
+    recommender = FMRecommender(user="user", item="item", n_factors=3, random_state=0)
+    lists = recommender.fit(taken, side_tables=SIDES).recommend([0, 1, 999], n=3)
+    write("recommender", recommender, {"users": [0, 1, 999], "lists": lists.to_dict("list")})

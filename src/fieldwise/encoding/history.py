@@ -14,7 +14,6 @@ import pyarrow as pa
 from scipy import sparse
 
 from fieldwise.encoding.joined_encoder import HISTORY, LAST, JoinedEncoder, Side
-from fieldwise.encoding.numbers import as_numbers
 from fieldwise.encoding.parts import FIRST_ID, MISSING, Scaled, Vocabulary
 from fieldwise.encoding.roles import ROLES, EncodingSettings, plan_column
 from fieldwise.encoding.table_encoder import TableEncoder
@@ -86,7 +85,7 @@ def with_history(
     users = _vocabulary(own, history.user)
     items = _vocabulary(earlier[0].encoder) if earlier else _vocabulary(own, history.item)
     items = replace(items, column=history.item, is_list=False)
-    events = _events(table, history, users, items, earlier)
+    events = _events(table, _ranks(table, own, history.time), users, items, earlier)
     lengths = {HISTORY: MOST_JOINED_ITEMS if is_joined else len(events.items)}
     lengths |= {LAST: 1} if history.time else {}
     histories, blocks = [], []
@@ -135,17 +134,21 @@ def _with_time(encoder: TableEncoder, table: pa.Table, history: History) -> Tabl
     return TableEncoder([*encoder.parts[:after], *value, *encoder.parts[after:]])
 
 
+def _ranks(table: pa.Table, encoder: TableEncoder, time: str | None) -> np.ndarray:
+    """Each row's place in time. A missing time is last; without times, rows are in order."""
+    for part in encoder.parts:
+        if isinstance(part, Scaled) and part.column == time:
+            return np.unique(part.numbers_in(contiguous(table[time])), return_inverse=True)[1]
+    return np.arange(table.num_rows)
+
+
 def _events(
-    table: pa.Table, history: History, users: Vocabulary, items: Vocabulary, earlier: list[Side]
+    table: pa.Table, times: np.ndarray, users: Vocabulary, items: Vocabulary, earlier: list[Side]
 ) -> _Events:
-    """Without times, rows are in order. Stored items come before all, the last one last."""
+    """Stored items come before all rows, the last one last."""
     row_users, row_items = (
         part.encode(contiguous(table[part.column])).codes for part in (users, items)
     )
-    times: np.ndarray = np.arange(table.num_rows)
-    if history.time:
-        numbers = as_numbers(contiguous(table[history.time]), history.time)
-        times = np.unique(numbers, return_inverse=True)[1]  # a missing time ranks last
     columns = [(row_users, row_items, times + len(earlier))]
     for rank, side in enumerate(earlier):
         owners = np.repeat(np.arange(side.rows.n_rows) + FIRST_ID - 1, np.diff(side.rows.starts))
