@@ -1,11 +1,13 @@
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 
 import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
 from support import samples, zoo
 from support.processes import run_python
 
@@ -32,7 +34,8 @@ def test_one_row_equals_the_batch(name, tmp_path):
 def test_the_forms_of_a_row():
     estimator, _, new = zoo.case("fm dense")
     named = {f"x{at}": value for at, value in enumerate(new[0]) if value}
-    for row in (new[0], list(new[0]), named, named | {"x99": 1.0}):
+    matrix = sparse.csr_array(new)
+    for row in (new[0], list(new[0]), matrix[[0]], named, named | {"x99": 1.0}):
         assert_allclose(estimator.raw_score_one(row), estimator.raw_score(new[:1])[0], atol=1e-6)
     estimator = zoo.case("ffm libffm").estimator
     assert estimator.raw_score_one({(0, 7): 2}) == estimator.raw_score_one({"0:7": 2})
@@ -78,6 +81,25 @@ def test_threads_share_a_model_from_its_first_row_on(name):
     finally:
         sys.setswitchinterval(interval)
     assert_array_equal(runs, [expected * 10] * 16)
+
+
+def test_the_rows_of_a_frame_of_unusual_types():
+    hours = np.arange(40)
+    table = pd.DataFrame(
+        {
+            1: ["x", None] * 20,
+            "nothing": None,
+            "wait": pd.to_timedelta(hours, "h"),
+            "zoned": pd.date_range("2020", periods=40, freq="17h", tz="Asia/Tokyo"),
+            "band": pd.cut(hours, 3),
+            "counted": pd.array([*hours[1:], None], "Int64"),
+            "status": [HTTPStatus.OK, HTTPStatus.GONE] * 20,
+        }
+    )
+    for columns, roles in [(table.columns, {"numeric": ["status"]}), (table.columns[1:], {})]:
+        estimator = zoo.fitted("squared", table[columns], "fm", **roles)
+        rows = [row | {"status": HTTPStatus(row["status"])} for row in table.to_dict("records")]
+        assert_allclose(list(map(estimator.predict_one, rows)), estimator.predict(table), 1e-5)
 
 
 def test_one_row_follows_further_training():
