@@ -18,6 +18,9 @@ from fieldwise.solvers.bayes.parents import Parents
 from fieldwise.solvers.bayes.screening import Cross
 from fieldwise.solvers.job import Job
 
+_GROWTH_TO_CHANGE_FORM = 4
+_MOST_KURTOSIS_FOR_TAILS = 30
+
 
 @dataclass
 class Output:
@@ -41,11 +44,18 @@ class Chain:
     def __init__(self, job: Job, design: Design, prior: Prior, is_noisy: bool) -> None:
         self.job, self.design, self.is_noisy = job, design, is_noisy
         self.rng = np.random.default_rng(job.seed)
-        self.weights = job.train.importances.astype(np.float32)
+        self.importances = job.train.importances.astype(np.float32)
+        if is_noisy:  # uneven weights tell as much as fewer even ones would, not more
+            self.importances /= np.mean(self.importances**2)
+        self.weights = self.importances.copy()
         """A row's importance, or 0 while it is held out."""
         self.likelihood: Gaussian | Logistic = Gaussian(job.train.targets, np.zeros(2))
         if job.link.is_classifier:
             self.likelihood = Logistic(job.train.targets, job.link.n_outputs)
+        # Heavy-tailed weights would take an outlying target for the truth about its ids.
+        squares = job.train.targets**2
+        kurtosis = np.mean(squares**2) / (np.mean(squares) ** 2 + 1e-30)
+        self.has_tails = bool(job.link.is_classifier or kurtosis < _MOST_KURTOSIS_FOR_TAILS)
         self.parents = [design.parents(column, prior.l2 is None) for column in design.columns]
         self.cross_keys: dict[Cross, Keys] = {}
         self.n_kept = self.n_earlier_rows = 0
@@ -76,8 +86,8 @@ class Chain:
 
     @property
     def may_change_form(self) -> bool:
-        """Rows that are few beside the earlier ones change weights, but add no effects."""
-        return self.design.n_rows >= self.n_earlier_rows
+        """Earlier rows have no say in a new effect, so they must be few beside these."""
+        return self.design.n_rows >= _GROWTH_TO_CHANGE_FORM * self.n_earlier_rows
 
     @property
     def workings(self) -> list[Working]:
@@ -98,14 +108,15 @@ class Chain:
 
         for number, output in enumerate(self.outputs):
             loss += self.likelihood.refresh(number, self.workings, self.weights, rng)
-            output.dense.draw(output.working, rng, keep)
+            effects = output.keyed_effects() if self.n_earlier_rows else []
+            output.dense.draw(output.working, rng, keep, sum(own.drift() for own in effects))
             output.sparse.draw(output.working, seed(), keep)
             awake = [cross for cross in output.crosses.values() if not cross.is_asleep]
             for effects in (output.columns, awake):
                 n_used = sum(effect.variance[0] > 0 for effect in effects)
                 share_used = (1 + n_used) / (2 + len(effects))
                 for effect in effects:
-                    effect.draw(output.working, seed(), keep, share_used)
+                    effect.draw(output.working, seed(), keep, share_used, self.has_tails)
             if output.factors:
                 output.factors.draw(output.working, self.rng, self.is_noisy)
         self.n_kept += keep
@@ -124,7 +135,7 @@ class Chain:
 
     def hold_out(self, rows: np.ndarray) -> None:
         """Learn from all rows but these."""
-        self.weights[:] = self.job.train.importances
+        self.weights[:] = self.importances
         self.weights[rows] = 0
 
     @property

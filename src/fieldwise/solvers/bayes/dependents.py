@@ -14,13 +14,13 @@ LEAST_ROWS_PER_KEY = 8
 _LEAST_KEYS = 20
 
 
+class ChangedFormError(ValueError):
+    """Rows that do not have the form of the earlier ones."""
+
+
 def find_dependents(design: Design, part_fields: np.ndarray) -> dict[int, list[int]]:
     """The parts that depend on each id's part. A field depends whole or not at all."""
-    signatures = {column.part: column.keys.codes for column in design.columns}
-    hashes = np.random.default_rng(0).random(len(design.part_of))
-    for part in set(range(len(design.parts))) - set(signatures):
-        features = design.features_of(part)
-        signatures[part] = design.loose[:, features] @ hashes[features]
+    signatures = _signatures(design)
     # Side tables that are read by id are in no row.
     open_fields = {part_fields[part] for part, signature in signatures.items() if signature.any()}
     open_fields -= {
@@ -45,6 +45,31 @@ def find_dependents(design: Design, part_fields: np.ndarray) -> dict[int, list[i
         if parts:
             found[column.part] = parts
     return found
+
+
+def _signatures(design: Design) -> dict[int, np.ndarray]:
+    """For each part, a number per row that is equal where the rows' features are."""
+    signatures = {column.part: column.keys.codes for column in design.columns}
+    hashes = np.random.default_rng(0).random(len(design.part_of))
+    for part in set(range(len(design.parts))) - set(signatures):
+        features = design.features_of(part)
+        signatures[part] = design.loose[:, features] @ hashes[features]
+    return signatures
+
+
+def require_dependent(design: Design, dependents: dict[int, list[int]]) -> None:
+    """A few rows may differ from their id's last, as on a birthday."""
+    signatures = _signatures(design) if dependents else {}
+    for column in design.columns:
+        for part in dependents.get(column.part, []):
+            lasts = signatures[part][_example_rows(column)[column.keys.codes]]
+            if np.count_nonzero(lasts != signatures[part]) > 2 + 0.02 * design.n_rows:
+                owner, name = (design.parts[number].column for number in (column.part, part))
+                raise ChangedFormError(
+                    f"column {name!r} had one value for each {owner!r} in the earlier rows, but "
+                    "not in these, so this solver cannot go on: fit on all rows, or use "
+                    "solver='adagrad'"
+                )
 
 
 def _example_rows(column: Column) -> np.ndarray:

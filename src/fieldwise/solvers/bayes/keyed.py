@@ -69,7 +69,9 @@ class KeyedWeights:
             self.variance[0] = 1 / max(prior.l2, 1e-6)
             self.parents.fix_priors(self.coefficients, self.variance[0])
 
-    def draw(self, working: Working, seed: int, keep: bool, share_used: float) -> None:
+    def draw(
+        self, working: Working, seed: int, keep: bool, share_used: float, has_tails: bool = True
+    ) -> None:
         """`share_used` is the prior chance that τ is not zero."""
         odds = math.inf if self.keeps_scale else math.log(share_used / (1 - share_used))
         odds = odds if self.is_learned else math.nan
@@ -81,9 +83,15 @@ class KeyedWeights:
             self.coefficients,
             self.variance,
             odds,
+            has_tails,
             seed,
             keep,
         )
+
+    def drift(self) -> float:
+        """How far the weights have moved the mean score of the earlier rows."""
+        precisions, pulls = self.arrays.earlier.T
+        return float((precisions * self.arrays.totals - pulls).sum() / (precisions.sum() + 1e-20))
 
     def remove_from(self, working: Working) -> None:
         working.residuals += self.arrays.totals[self.keys.codes]
@@ -151,6 +159,7 @@ def _draw(
     coefficients: Any,
     variance: Any,
     odds: float,
+    has_tails: bool,
     seed: int,
     keep: bool,
 ) -> None:
@@ -202,7 +211,7 @@ def _draw(
         arrays.sums[1, key] += kept * arrays.precisions[key]
         arrays.sums[2, key] += kept * arrays.precisions[key] * arrays.estimates[key]
     variance[1] += kept * square
-    if square > 0 and not math.isnan(odds):
+    if has_tails and square > 0 and not math.isnan(odds):
         for key in range(n_keys):
             rate = float32(2.5) + float32(0.5) * arrays.own[key] ** 2 / square
             arrays.tails[key] = rate / (gamma_3(seed + 2**41, key) + float32(1e-3))

@@ -9,7 +9,7 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.model.terms.poly2 import pair_keys, split_keys
-from fieldwise.solvers.bayes.dependents import absorb, add_side, find_dependents
+from fieldwise.solvers.bayes.dependents import absorb, add_side, find_dependents, require_dependent
 from fieldwise.solvers.bayes.design import Design, one_hot_parts
 from fieldwise.solvers.bayes.memory import Memory
 from fieldwise.solvers.bayes.profiles import add_profiles
@@ -38,6 +38,7 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
     if isinstance(encoder, JoinedEncoder):
         _attach_side_tables(design, encoder, job.left_out)
     if memory:
+        require_dependent(design, memory.dependents)
         absorb(design, memory.dependents)
         memory.restore_columns(design)
     elif is_rich:

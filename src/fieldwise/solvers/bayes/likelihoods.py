@@ -52,7 +52,7 @@ class Gaussian:
             working.residuals += self.targets
             working.targets[:] = self.targets
         squares = _weighted_squares(working.residuals, weights)
-        self.evidence = self.earlier + np.array([np.count_nonzero(weights), squares])
+        self.evidence = self.earlier + np.array([weights.sum(dtype=np.float64), squares])
         if rng is not None:
             self.variance = max(1e-6, self.evidence[1] / 2 / rng.gamma(1 + self.evidence[0] / 2))
         np.multiply(weights, np.float32(1 / self.variance), out=working.precisions)
@@ -83,19 +83,28 @@ class Logistic:
     def __init__(self, targets: np.ndarray, n_outputs: int) -> None:
         classes = [1] if n_outputs == 1 else range(n_outputs)
         self.hits = [(targets == number).astype(np.float32) for number in classes]
+        self.powers = np.zeros((n_outputs, len(targets)), np.float32)
+        self.total = np.zeros(len(targets))
 
-    def _rivals(self, output: int, workings: list[Working]) -> np.ndarray:
-        """log Σ exp of the other classes' scores."""
-        others = [working.scores for working in workings if working is not workings[output]]
-        if not others:
+    def _rivals(self, output: int, workings: list[Working], is_next: bool = False) -> np.ndarray:
+        """log Σ exp of the other classes' scores. `is_next` says that only the class before has
+        changed since the last call, which keeps a sweep linear in the number of classes."""
+        if len(workings) == 1:
             return np.zeros(len(self.hits[0]), np.float32)
-        highest = np.max(others, axis=0)
-        return highest + np.log(sum(np.exp(scores - highest) for scores in others))
+        for changed in [output - 1] if is_next else range(len(workings)):
+            powers = np.exp(np.clip(workings[changed].scores, -60, 60))
+            if is_next:
+                self.total += powers.astype(np.float64) - self.powers[changed]
+            self.powers[changed] = powers
+        if not is_next:
+            self.total = self.powers.sum(axis=0, dtype=np.float64)
+        others = np.maximum(self.total - self.powers[output], 1e-14 * self.powers[output])
+        return np.log(others).astype(np.float32)
 
     def refresh(
         self, output: int, workings: list[Working], weights: np.ndarray, rng: Any | None
     ) -> float:
-        rivals, working = self._rivals(output, workings), workings[output]
+        rivals, working = self._rivals(output, workings, is_next=output > 0), workings[output]
         arrays = (working.targets, working.residuals, working.precisions)
         seed = -1 if rng is None else new_seed(rng)
         return _augment(self.hits[output], rivals, weights, *arrays, len(workings) == 1, seed)

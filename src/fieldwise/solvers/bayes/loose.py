@@ -81,8 +81,13 @@ class DenseWeights:
         # log τ is normal, with a spread of 1.5 around a usual weight's size.
         return root, whitened, fit - np.log(variance / _USUAL_VARIANCE) ** 2 / 18
 
-    def draw(self, working: Working, rng: np.random.Generator | None, keep: bool) -> None:
+    def draw(
+        self, working: Working, rng: np.random.Generator | None, keep: bool, drift: float
+    ) -> None:
+        """Each effect knows the earlier rows apart, so together they would follow new rows too
+        far. The intercept takes back their summed `drift`."""
         evidence = self._evidence(working)
+        evidence[:, -1] -= self.earlier[:, 0] * drift
         root, whitened, fit = self._factored(evidence, self.variance)
         learns = self.is_learned and len(self.tails)
         if rng and learns:

@@ -15,7 +15,7 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import heirs_of
 from fieldwise.solvers.bayes.chain import Chain
-from fieldwise.solvers.bayes.dependents import add_side
+from fieldwise.solvers.bayes.dependents import ChangedFormError, add_side
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.export import place_vectors
 from fieldwise.solvers.bayes.keyed import Prior
@@ -92,6 +92,8 @@ class Memory:
 
     def __init__(self, previous: Fit, origins: np.ndarray, job: Job) -> None:
         self.state, self.crosses = previous.state, previous.model.crosses
+        if not all(np.isfinite(array).all() for array in self.state.values()):
+            raise ValueError("a number is not finite")
         heirs, old_pairs = heirs_of(origins), previous.model.weights.pairs
         first, second = split_keys(old_pairs.keys())
         self.pairs = KeyIndex(heirs[first] << 32 | heirs[second])
@@ -123,7 +125,7 @@ class Memory:
         seen = seen[np.argsort(part_of[seen], kind="stable")]
         parts, firsts = np.unique(part_of[seen], return_index=True)
         if not is_one_hot[parts].all():
-            raise NotOneHotError(
+            raise ChangedFormError(
                 "a field that had exactly one 1 in every earlier row has not in these, so this "
                 "solver cannot go on: fit on all rows, or use solver='adagrad'"
             )
@@ -152,6 +154,7 @@ class Memory:
         """Give a fresh chain the earlier crosses and the evidence for all linear effects."""
         design, units = chain.design, np.array([self.unit**2, self.unit], np.float32)[:, None]
         chain.n_earlier_rows = self.n_rows
+        chain.rng = np.random.default_rng([chain.job.seed, self.n_rows])  # repeated noise adds up
         if isinstance(chain.likelihood, Gaussian):
             chain.likelihood.earlier = self.state["noise_evidence"] / [1, self.unit**2]
         evidence = self.by_feature("evidence", len(design.part_of)) * units
@@ -184,7 +187,7 @@ class Memory:
                 output.keyed_effects(), self.state["variances"][:, number], strict=True
             ):
                 if effect.is_learned:
-                    effect.variance[0], effect.keeps_scale = variance / self.unit**2, True
+                    effect.variance[0], effect.keeps_scale = variance / self.unit**2, self.unit == 1
 
     def restore_factors(self, chain: Chain, prior: Prior) -> None:
         design = chain.design
@@ -202,7 +205,3 @@ class Memory:
             earlier = np.zeros((len(by_entity), 2, factors.width), np.float32)
             earlier[..., : self.n_factors] = by_entity[..., number]
             factors.state = factors.state._replace(earlier=earlier)
-
-
-class NotOneHotError(ValueError):
-    """Rows that do not have the form of the earlier ones."""

@@ -10,9 +10,10 @@ from fieldwise.kernels.memory import require_memory
 from fieldwise.model.archive import ModelFileError
 from fieldwise.model.model import Model
 from fieldwise.solvers.bayes.chain import Chain
+from fieldwise.solvers.bayes.dependents import ChangedFormError
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.layout import design_for
-from fieldwise.solvers.bayes.memory import Memory, NotOneHotError
+from fieldwise.solvers.bayes.memory import Memory
 from fieldwise.solvers.job import Fit, Job
 from fieldwise.solvers.validation import Measure
 
@@ -22,7 +23,7 @@ def reading_state() -> Iterator[None]:
     """A state that does not fit its model can only come from a damaged file."""
     try:
         yield
-    except NotOneHotError:
+    except ChangedFormError:
         raise
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ModelFileError(f"the model's training state is damaged: {error!r}") from None

@@ -13,6 +13,7 @@ from fieldwise.model.spread import Spread
 from fieldwise.solvers.bayes.chain import Chain, Output
 from fieldwise.solvers.bayes.export import by_feature, relative_to_unseen
 from fieldwise.solvers.bayes.holdout import Held
+from fieldwise.solvers.bayes.regression import SHARE_USED, VARIANCE
 
 
 class _Variances(NamedTuple):
@@ -33,6 +34,10 @@ def _variances(chain: Chain, output: Output) -> _Variances:
     features = np.zeros((2, len(design.part_of)))
     loose = np.concatenate([output.dense.variances(n_kept), output.sparse.variances(n_kept)])
     features[1, design.loose_features[: len(loose) - 1]] = loose[1:]
+    sparse_parts = np.unique(design.part_of[design.loose_features[design.n_dense :]])
+    for part, prior in zip(sparse_parts, output.sparse.coefficients.priors, strict=False):
+        unseen = np.setdiff1d(design.features_of(part), design.loose_features)
+        features[0, unseen] = prior[VARIANCE] * prior[SHARE_USED]
     by_column = [np.zeros((2, column.keys.n_keys + 1)) for column in design.columns]
     for by_key, effect in zip(by_column, output.columns, strict=False):
         by_key += _split(*effect.variances(n_kept))

@@ -1,0 +1,74 @@
+"""Uneven weights, outliers, and batches that differ from the earlier ones."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from support import samples
+from support.quality import constant_loss, loss_of
+
+from fieldwise import FMClassifier, FMRegressor
+
+
+def test_many_small_batches_do_not_wear_the_factors_down():
+    table, y = samples.ratings(6000)
+    test, estimator = samples.ratings(3000, seed=1), samples.regressor(solver="mcmc", max_iter=60)
+    before = loss_of(estimator.fit(table[:4000], y[:4000]), *test)
+    for first in range(4000, 6000, 100):
+        estimator.partial_fit(table[first : first + 100], y[first : first + 100])
+    assert loss_of(estimator, *test) < 1.1 * before
+
+
+@pytest.mark.parametrize("model", ["auto", "linear"])
+def test_a_shifted_second_half_moves_predictions_part_of_the_way(model):
+    table, scores = samples.crossed(4000)
+    y = scores + np.random.default_rng(0).normal(size=4000)
+    estimator = FMRegressor(model, random_state=0).fit(table[:2000], y[:2000])
+    before = estimator.predict(table).mean()
+    after = estimator.partial_fit(table[2000:], y[2000:] + 4).predict(table).mean()
+    assert 1 < after - before < 2.2  # under half, since the shift also makes these rows look noisy
+
+
+def test_new_ids_with_far_larger_targets_are_learned():
+    table, y, _ = samples.films(6000)
+    later = table[4000:] + 1000
+    estimator = FMRegressor(n_factors=3, random_state=0).fit(table[:4000], y[:4000])
+    estimator.partial_fit(later, y[4000:] + 1000)
+    assert np.median(estimator.predict(later)) == pytest.approx(1000, abs=20)
+
+
+def test_a_column_that_stops_following_its_id_is_named():
+    table, y, _ = samples.films(4000)
+    estimator = FMRegressor(max_iter=20).fit(table.assign(plan=table["user"] % 3), y)
+    with pytest.raises(ValueError, match="'plan' had one value for each 'user'"):
+        estimator.partial_fit(table.assign(plan=np.arange(4000) % 3), y)
+
+
+def test_one_huge_weight_is_one_row_of_evidence():
+    (table, y), test = samples.ratings(3000), samples.ratings(2000, seed=1)
+    weights = np.append(1000, np.ones(2999))
+    lower, upper = FMRegressor(random_state=0).fit(table, y, weights).predict_interval(test[0])
+    assert np.mean((lower < test[1]) & (test[1] < upper)) > 0.8
+
+
+def test_balanced_class_weights_find_a_rare_class():
+    table, scores = samples.signal(9000)
+    y = np.random.default_rng(0).logistic(size=9000) + scores > 7
+    estimator = FMClassifier(class_weight="balanced", random_state=0).fit(table[:3000], y[:3000])
+    assert estimator.predict(table[3000:])[y[3000:]].mean() > 0.35
+
+
+def test_one_outlying_target_is_not_taken_for_its_ids_weight():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"id": rng.integers(300, size=6000).astype(str)})
+    y = np.append(1000, rng.normal(size=5999))
+    estimator = FMRegressor(random_state=0).fit(table[:3000], y[:3000])
+    assert loss_of(estimator, table[3000:], y[3000:]) < 2 * constant_loss("squared", y[3000:])
+
+
+def test_an_unseen_item_of_a_list_widens_the_interval():
+    rng = np.random.default_rng(0)
+    tags = rng.integers(50, size=(3000, 1))
+    y = rng.normal(size=50)[tags[:, 0]] + rng.normal(0, 0.3, 3000)
+    estimator = FMRegressor(random_state=0).fit({"tags": tags.tolist()}, y)
+    spreads = estimator.predict({"tags": [[1], [99]]}, return_std=True)[1]
+    assert spreads == pytest.approx([0.3, 1], rel=0.25)
