@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.encoding.parts import Bins
 from fieldwise.solvers.bayes import parents as parent_groups
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.factors import Factors
@@ -57,6 +58,8 @@ class Chain:
         kurtosis = np.mean(squares**2) / (np.mean(squares) ** 2 + 1e-30)
         self.has_tails = bool(job.link.is_classifier or kurtosis < _MOST_KURTOSIS_FOR_TAILS)
         self.parents = [design.parents(column, prior.l2 is None) for column in design.columns]
+        binned = {number for number, part in enumerate(design.parts) if isinstance(part, Bins)}
+        self.are_bins = [column.part in binned for column in design.columns]
         self.cross_keys: dict[Cross, Keys] = {}
         self.n_kept = self.n_earlier_rows = 0
         self.history: list[dict[str, float]] = []
@@ -112,9 +115,12 @@ class Chain:
             output.dense.draw(output.working, rng, keep, sum(own.drift() for own in effects))
             output.sparse.draw(output.working, seed(), keep)
             awake = [cross for cross in output.crosses.values() if not cross.is_asleep]
-            for effects in (output.columns, awake):
+            pairs = list(zip(output.columns, self.are_bins, strict=False))
+            ids, bins = ([own for own, is_bins in pairs if is_bins is it] for it in (False, True))
+            # Prior counts of effects that are used, and not: bins have a slope and trends beside.
+            for effects, used, unused in [(ids, 4, 1), (bins, 0.5, 2 + len(bins)), (awake, 1, 1)]:
                 n_used = sum(effect.variance[0] > 0 for effect in effects)
-                share_used = (1 + n_used) / (2 + len(effects))
+                share_used = (used + n_used) / (used + unused + len(effects))
                 for effect in effects:
                     effect.draw(output.working, seed(), keep, share_used, self.has_tails)
             if output.factors:

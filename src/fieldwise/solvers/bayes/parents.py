@@ -90,6 +90,11 @@ def dense_group(values: np.ndarray, variance: float, unseen: float = 0) -> Group
     return Group(sparse.csc_array(matrix.astype(np.float32)), variance)
 
 
+def _doubt_of_a_trend(keys: Keys) -> float:
+    """Few rows cannot rule a trend out, so the prior must."""
+    return 1 + 4000 / keys.counts.sum()
+
+
 def count_trend(keys: Keys) -> Group:
     """Ramps in the log of the number of *other* rows that hold the key.
 
@@ -114,7 +119,8 @@ def count_trend(keys: Keys) -> Group:
         entries = (np.concatenate(values), np.concatenate(rows), starts)
         return sparse.csc_array(entries, (len(counts), len(starts) - 1))
 
-    return Group(ramps(others), 0.02, for_new_rows=ramps(np.append(keys.counts, 0)))
+    for_new_rows = ramps(np.append(keys.counts, 0))
+    return Group(ramps(others), 0.02, for_new_rows, doubt=_doubt_of_a_trend(keys))
 
 
 def value_trend(keys: Keys, values: np.ndarray, sloped: np.ndarray | None) -> Group:
@@ -138,7 +144,8 @@ def value_trend(keys: Keys, values: np.ndarray, sloped: np.ndarray | None) -> Gr
     if sloped is not None:
         slope = sloped[order] - np.average(sloped[order], weights=counts)
         basis[order] -= np.outer(slope, (counts * slope) @ basis[order] / (counts @ slope**2))
-    return dense_group(basis, 0.01)._replace(doubt=1 if sloped is None else _DOUBT_OF_A_BEND)
+    doubt = _doubt_of_a_trend(keys) + (0 if sloped is None else _DOUBT_OF_A_BEND)
+    return dense_group(basis, 0.01)._replace(doubt=doubt)
 
 
 def profile_groups(profile: np.ndarray) -> list[Group]:
