@@ -73,7 +73,8 @@ def _check_fit(fit: Fit) -> None:
     """The shapes of the solver's state are for the solver to check, when it resumes."""
     if (fit.solver, fit.history, fit.chosen, fit.state) == (IMPORTED, [], {}, {}):
         return
-    require(fit.solver in (*SOLVERS, IMPORTED, NETWORK_SOLVER), "the solver")
+    solvers = [NETWORK_SOLVER] if isinstance(fit.model, Network) else [*SOLVERS, IMPORTED]
+    require(fit.solver in solvers, "the solver")
     figures = [figure for entry in fit.history for figure in entry.values()]
     require(all(isinstance(figure, int | float) for figure in figures), "the history")
     require(fit.best_iteration in range(1, len(fit.history) + 1), "best_iteration")

@@ -37,7 +37,7 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
         stage = f"epoch {fit.best_iteration} of {len(fit.history)}"
         settings.insert(0, f"{len(fit.history)} sweeps" if fit.model.spread else stage)
     facts = first_facts | {
-        "model": ", ".join([weights.kind, *sizes]),
+        "model": ", ".join([weights.kind + "+crosses" * bool(crosses), *sizes]),
         "solver": ", ".join([fit.solver, *settings]),
     }
     if task.classes is not None:

@@ -132,8 +132,9 @@ def _run(
     job = start.job
     progress = Progress() if is_trial else job.progress
     is_threaded = job.lock_free and not is_trial and _epoch_cost(start) > _THREAD_COST
-    # A class's loss cannot run away as a value's can.
+    # A class's loss cannot run away as a value's can, and a few like targets set no yardstick.
     is_open = start.is_blank and tuning.learning_rate is None and not job.link.is_classifier
+    is_open = is_open and can_spare_rows(job)
     while True:
         schedule = start.schedule(tuning)
         spread = schedule.initial_spread

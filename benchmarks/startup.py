@@ -1,0 +1,38 @@
+"""Time a new process that fits and predicts the sample table, with and without cached kernels.
+
+python -m benchmarks.startup
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+
+from benchmarks.measure import timed
+from benchmarks.report import print_table
+
+_IMPORTS = "import pandas, sklearn.linear_model"
+_FIT = """
+import pandas, fieldwise
+table = pandas.read_csv("examples/clicks.csv")[:1000]
+fieldwise.FMClassifier({}, random_state=0).fit(table, "click").predict_proba(table)
+"""
+
+
+def seconds(program: str, cache: str) -> float:
+    command, variables = [sys.executable, "-c", program], os.environ | {"NUMBA_CACHE_DIR": cache}
+    return timed(lambda: subprocess.run(command, env=variables, check=True))[0]
+
+
+if __name__ == "__main__":
+    rows = [["", "first ever, s", "cached, s", "beyond importing scikit-learn and pandas, s"]]
+    for settings in ("solver='auto'", "model='fm', solver='adagrad'", "model='ffm'"):
+        with tempfile.TemporaryDirectory() as cache:
+            first = seconds(_FIT.format(settings), cache)
+            pairs = [
+                [seconds(text, cache) for text in (_FIT.format(settings), _IMPORTS)]
+                for _ in range(3)
+            ]
+        warm, imports = map(min, zip(*pairs, strict=True))
+        rows.append([settings, f"{first:.1f}", f"{warm:.2f}", f"{warm - imports:.2f}"])
+    print_table(rows)
