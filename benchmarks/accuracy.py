@@ -143,6 +143,8 @@ def sweep(options: argparse.Namespace) -> list[list[str]]:
 def history(options: argparse.Namespace) -> list[list[str]]:
     rows = [["", "RMSE without", "with", "gain", "time with / without"]]
     for name, columns in [("ml100k", ["user", "movie", "time"]), ("ml1m", ["user", "movie"])]:
+        if name not in options.datasets:
+            continue
         (train, y), test = (split(options, name, part) for part in ("train", "test"))
         for model in ("fm", "auto"):
             losses, seconds = [], []

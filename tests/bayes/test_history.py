@@ -96,6 +96,13 @@ def test_what_users_chose_to_rate_helps_to_predict_their_ratings(solver):
     assert with_history < 0.98 * without
 
 
+def test_training_rows_have_the_features_that_they_get_as_new_rows(jobs):
+    table, y, _ = dated(200)
+    estimator = samples.regressor(user_history=("user", "film", "day")).fit(table, y)
+    trained = jobs[0].train.rows.to_matrix(len(estimator.encoded_names_))
+    assert_allclose(trained.toarray(), estimator.encode(table).toarray())
+
+
 def test_the_command_line_takes_a_history(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     table, y, _ = dated(200)

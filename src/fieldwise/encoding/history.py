@@ -1,8 +1,8 @@
 """A user's history as features (Rendle 2010): the items rated, the last of them, and the time.
 
 The first two are side tables by user, made from the training rows' ids and times and never from
-their targets. New rows get them whole. A training row gets the item before its own as the last,
-and with `past_only` only earlier items.
+their targets. Every row gets its user's, so that training rows look as new ones do; with
+`past_only`, a training row gets only what came before it.
 """
 
 from collections.abc import Mapping, Sequence
@@ -96,7 +96,7 @@ def with_history(
         rows = _rows_of(matrix, NO_FIELDS)
         histories.append(Side(users, TableEncoder([part]), rows))
         block = sparse.csr_array((table.num_rows, part.n_features), dtype=np.float32)
-        if label == LAST or history.past_only:
+        if history.past_only:
             starts = events.user_starts[events.row_users]
             block = _windows(events.items, starts, events.past_ends, length, part.n_features)
         blocks.append(block)

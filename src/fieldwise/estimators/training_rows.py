@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from fieldwise.encoding.history import History, with_entries, with_history
-from fieldwise.encoding.joined_encoder import LAST, JoinedEncoder
+from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.parts import Vocabulary
 from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.table_encoder import TableEncoder
@@ -58,11 +58,8 @@ def encoded(
     by_id = _sides_read_by_id(encoder, len(hints), settings) if reads_by_id else ()
     if previous and reads_by_id:
         by_id = tuple(previous.chosen["left_out"])
-    by_row = tuple(
-        side.name
-        for side in (encoder.sides if history else [])
-        if side.is_history and (history.past_only or side.name.endswith(LAST))
-    )
+    is_past_only = history and history.past_only
+    by_row = tuple(side.name for side in encoder.sides if side.is_history and is_past_only)
     rows = replace(encoder, left_out=by_id + by_row).encode(data, with_fields, n_threads)
     if by_row:
         rows = with_entries(rows, own_entries, encoder.fields if with_fields else None)
@@ -94,6 +91,6 @@ def _sides_read_by_id(
         # Ids that share the "(rare)" feature would have no side row of their own.
         is_exact = isinstance(key, Vocabulary) and settings.min_frequency == 1
         pays = is_exact and n_rows >= LEAST_ROWS_PER_KEY * key.n_features
-        if not side.name.endswith(LAST) if side.is_history else pays:
+        if side.is_history or pays:
             names.append(side.name)
     return tuple(names)

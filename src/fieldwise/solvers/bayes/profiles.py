@@ -8,7 +8,6 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.extmath import randomized_svd
 
-from fieldwise.encoding.joined_encoder import LAST
 from fieldwise.solvers.bayes.design import Design
 
 _RANK = 48
@@ -20,8 +19,6 @@ def add_profiles(design: Design) -> None:
     """Profile the two largest id columns by each other."""
     most = min(_MOST_KEYS, design.n_rows / _LEAST_ROWS_PER_KEY)
     large = [column for column in design.columns if _LEAST_KEYS <= column.keys.n_keys <= most]
-    if design.parts:  # a user's last item only repeats the column of items
-        large = [column for column in large if not design.parts[column.part].column.endswith(LAST)]
     if len(large) < 2:
         return
     first, second = sorted(large, key=lambda column: -column.keys.n_keys)[:2]
