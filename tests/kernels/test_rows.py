@@ -2,9 +2,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
+from scipy import sparse
 from support.internals import FIELDS, one_hot_matrix, ragged_matrix, rows_of
 
-from fieldwise.kernels.rows import count_features, stacked
+from fieldwise.kernels.rows import Rows, count_features, stacked
 
 
 def dense(rows):
@@ -18,6 +19,14 @@ def test_taking_rows_equals_indexing_the_matrix(make_matrix, chosen):
     taken = rows.take(np.array(chosen, np.int64))
     assert_array_equal(dense(taken), matrix[chosen])
     assert_array_equal(taken.fields, FIELDS[taken.features] if len(rows.fields) else [])
+
+
+def test_a_matrix_of_any_types_becomes_rows_of_the_kernels_types():
+    matrix = ragged_matrix(20, FIELDS, np.random.default_rng(0))
+    rows = Rows.from_matrix(sparse.csr_array(matrix, dtype=float), FIELDS)
+    assert_array_equal(dense(rows), matrix)
+    assert_array_equal(rows.fields, FIELDS[rows.features])
+    assert [array.dtype for array in rows[:3]] == [np.int64, np.int32, np.float32]
 
 
 def test_stacking_chunks_equals_stacking_matrices():

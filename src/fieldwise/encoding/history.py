@@ -18,7 +18,7 @@ from fieldwise.encoding.parts import FIRST_ID, MISSING, Scaled, Vocabulary
 from fieldwise.encoding.roles import ROLES, EncodingSettings, plan_column
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import contiguous, is_list, listed
-from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.kernels.rows import Rows
 
 MOST_JOINED_ITEMS = 50
 """Where each row carries its history, only this many of the latest items count."""
@@ -76,9 +76,9 @@ class _Events(NamedTuple):
 
 def with_history(
     encoder: TableEncoder, table: pa.Table, history: History, is_joined: bool
-) -> tuple[JoinedEncoder, sparse.csr_array]:
-    """The encoder with the table's ratings added to its histories, and the features that the
-    table's rows have in the place of the stored ones. `is_joined` caps a history's length."""
+) -> tuple[JoinedEncoder, list[sparse.csr_array]]:
+    """The encoder with the table's ratings added to its histories; and with `past_only`, what the
+    table's rows have in the place of each. `is_joined` caps a history's length."""
     sides = encoder.sides if isinstance(encoder, JoinedEncoder) else []
     earlier, tables = ([side for side in sides if side.is_history is it] for it in (True, False))
     own = encoder.inputs if earlier else _with_time(encoder.inputs, table, history)
@@ -88,33 +88,30 @@ def with_history(
     events = _events(table, _ranks(table, own, history.time), users, items, earlier)
     lengths = {HISTORY: MOST_JOINED_ITEMS if is_joined else len(events.items)}
     lengths |= {LAST: 1} if history.time else {}
-    histories, blocks = [], []
+    histories, pasts = [], []
     for label, length in lengths.items():
         part = replace(items, column=f"{history.user}.{label}", is_list=label == HISTORY)
         starts, ends = events.user_starts[FIRST_ID - 1 : -1], events.user_starts[FIRST_ID:]
         matrix = _windows(events.items, starts, ends, length, part.n_features)
-        rows = _rows_of(matrix, NO_FIELDS)
-        histories.append(Side(users, TableEncoder([part]), rows))
-        block = sparse.csr_array((table.num_rows, part.n_features), dtype=np.float32)
+        histories.append(Side(users, TableEncoder([part]), _rows_of(matrix)))
         if history.past_only:
             starts = events.user_starts[events.row_users]
-            block = _windows(events.items, starts, events.past_ends, length, part.n_features)
-        blocks.append(block)
-    joined = JoinedEncoder.joining(own, tables + histories)
-    n_before = joined.n_features - sum(block.shape[1] for block in blocks)
-    nothing = sparse.csr_array((table.num_rows, n_before), dtype=np.float32)
-    return joined, sparse.hstack([nothing, *blocks], format="csr")
+            pasts.append(_windows(events.items, starts, events.past_ends, length, part.n_features))
+    return JoinedEncoder.joining(own, tables + histories), pasts
 
 
-def with_entries(rows: Rows, entries: sparse.csr_array, fields: np.ndarray | None) -> Rows:
-    """`fields` has each feature's, if the rows must tell them."""
-    matrix = rows.to_matrix(entries.shape[1]) + entries
-    return _rows_of(matrix, NO_FIELDS if fields is None else fields[matrix.indices])
+def with_pasts(
+    rows: Rows, pasts: list[sparse.csr_array], encoder: JoinedEncoder, with_fields: bool
+) -> Rows:
+    """`rows` lack the histories, whose features are the encoder's last."""
+    own = rows.to_matrix(encoder.n_features - sum(past.shape[1] for past in pasts))
+    matrix = sparse.hstack([own, *pasts], format="csr")
+    return _rows_of(matrix, encoder.fields if with_fields else None)
 
 
-def _rows_of(matrix: sparse.csr_array, fields: np.ndarray) -> Rows:
-    values = None if (matrix.data == 1).all() else matrix.data.astype(np.float32)
-    return Rows(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), values, fields)
+def _rows_of(matrix: sparse.csr_array, field_of: np.ndarray | None = None) -> Rows:
+    rows = Rows.from_matrix(matrix, field_of)
+    return rows._replace(values=None) if (matrix.data == 1).all() else rows
 
 
 def _vocabulary(encoder: TableEncoder, column: str | None = None) -> Vocabulary:

@@ -19,7 +19,7 @@ from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_table, contiguous, is_list, listed
 from fieldwise.kernels.key_index import KeyIndex
-from fieldwise.kernels.rows import NO_FIELDS, Rows, stacked
+from fieldwise.kernels.rows import Rows, stacked
 
 HISTORY, LAST = "(history)", "(last)"
 """The columns of the sides that `history.py` makes."""
@@ -225,11 +225,8 @@ class JoinedEncoder(TableEncoder):
             blocks.append(rows.to_matrix(side.encoder.n_features))
             has_values |= rows.values is not None
         joined = sparse.hstack(blocks, format="csr")
-        features = joined.indices.astype(np.int32, copy=False)
-        fields = self._fields[features] if with_fields else NO_FIELDS
-        return Rows(
-            joined.indptr.astype(np.int64), features, joined.data if has_values else None, fields
-        )
+        rows = Rows.from_matrix(joined, self._fields if with_fields else None)
+        return rows if has_values else rows._replace(values=None)
 
     @cached_property
     def _fields(self) -> np.ndarray:

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
 from fieldwise.explaining.census import background_of, even_sample, joined, slot_shape
-from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import spans
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import Fit, Job
@@ -62,5 +62,4 @@ def _joined(rows: Rows, by_id: sparse.csr_array | None) -> Rows:
     own = rows.to_matrix(by_id.shape[1])
     whole = own + own @ by_id
     whole.sort_indices()
-    features, values = whole.indices.astype(np.int32), whole.data.astype(np.float32)
-    return Rows(whole.indptr.astype(np.int64), features, values, NO_FIELDS)
+    return Rows.from_matrix(whole)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.history import History, with_entries, with_history
+from fieldwise.encoding.history import History, with_history, with_pasts
 from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.parts import Vocabulary
 from fieldwise.encoding.roles import EncodingSettings
@@ -49,20 +49,20 @@ def encoded(
         encoder = inputs.new_encoder(data, hints, settings, parameters, n_threads, side_tables)
     # Poly2 needs each side feature beside each other feature.
     reads_by_id = parameters["solver"] not in RULES and parameters["model"] != "poly2"
-    with_fields, own_entries = inputs.needs_fields(parameters), None
+    with_fields = inputs.needs_fields(parameters)
+    pasts: list[Any] = []
     if history:
         assert isinstance(encoder, TableEncoder)
-        encoder, own_entries = with_history(encoder, data, history, is_joined=not reads_by_id)
+        encoder, pasts = with_history(encoder, data, history, is_joined=not reads_by_id)
     if not isinstance(encoder, JoinedEncoder):
         return Encoded(encoder, encoder.encode(data, with_fields, n_threads), origins, ())
     by_id = _sides_read_by_id(encoder, len(hints), settings) if reads_by_id else ()
     if previous and reads_by_id:
         by_id = tuple(previous.chosen["left_out"])
-    is_past_only = history and history.past_only
-    by_row = tuple(side.name for side in encoder.sides if side.is_history and is_past_only)
+    by_row = tuple(side.name for side in encoder.sides if side.is_history and pasts)
     rows = replace(encoder, left_out=by_id + by_row).encode(data, with_fields, n_threads)
-    if by_row:
-        rows = with_entries(rows, own_entries, encoder.fields if with_fields else None)
+    if pasts:
+        rows = with_pasts(rows, pasts, encoder, with_fields)
     return Encoded(encoder, rows, origins, by_id)
 
 

@@ -29,6 +29,16 @@ class Rows(NamedTuple):
     """int16, each entry's field. Empty if each row has one entry per field, in field order, or
     if the model does not ask for fields."""
 
+    @classmethod
+    def from_matrix(cls, matrix: sparse.csr_array, field_of: np.ndarray | None = None) -> "Rows":
+        """The reverse of `to_matrix`. `field_of` has each feature's, if the rows must tell them."""
+        return cls(
+            matrix.indptr.astype(np.int64, copy=False),
+            matrix.indices.astype(np.int32, copy=False),
+            matrix.data.astype(np.float32, copy=False),
+            NO_FIELDS if field_of is None else field_of[matrix.indices],
+        )
+
     @property
     def n_rows(self) -> int:
         return len(self.starts) - 1

@@ -50,10 +50,7 @@ class Half:
 
     def alone(self) -> np.ndarray:
         """(rows, outputs): the intercept, and all terms that lie within this half."""
-        matrix = self.matrix
-        features = matrix.indices.astype(np.int32)
-        rows = Rows(matrix.indptr.astype(np.int64), features, matrix.data, self.fields[features])
-        crosses = self.model.crosses
+        rows, crosses = Rows.from_matrix(self.matrix, self.fields), self.model.crosses
         if crosses:  # those with a part in the other half would find no feature for it
             has_part = np.append(self.is_own[self.encoder.part_fields], True)
             parts = crosses.parts[has_part[crosses.parts].all(axis=1)]
