@@ -14,6 +14,8 @@ class Examples:
     """float64: class numbers, or targets brought to unit size by the `Link`."""
     importances: np.ndarray
     """float64 sample weights with a mean of 1."""
+    mean_weight: float = 1.0
+    """What the user's weights were divided by, so that `partial_fit` can weigh calls together."""
 
     def __len__(self) -> int:
         return len(self.targets)

@@ -48,6 +48,8 @@ def _objection(solver: str, parameters: dict[str, Any]) -> str | None:
         return f"solver={solver!r} cannot fit loss='poisson': {remedy}"
     if parameters["user_history"] and History.of(parameters["user_history"]).past_only:
         return f"solver={solver!r} takes one history for each user, not past_only: {remedy}"
+    if parameters.get("checkpoint"):
+        return f"solver={solver!r} keeps no checkpoints: {remedy}"
     for name in ("learning_rate", "early_stopping"):
         if parameters[name]:
             return f"{name} does not apply to solver={solver!r}: leave it unset, or {remedy}"
@@ -55,17 +57,22 @@ def _objection(solver: str, parameters: dict[str, Any]) -> str | None:
 
 
 def chosen_solver(
-    parameters: dict[str, Any], n_rows: int, n_entries: int, n_outputs: int, is_batch: bool
+    parameters: dict[str, Any],
+    n_rows: int | None = None,
+    n_entries: int = 0,
+    n_outputs: int = 1,
+    is_batch: bool = False,
 ) -> str:
     """The solver asked for, if it suits the other parameters; for "auto", the most accurate one
-    that is affordable. `is_batch` says that `partial_fit` will bring more rows."""
+    that is affordable. Without `n_rows`, the rows are not in memory. `is_batch` says that
+    `partial_fit` will bring more rows."""
     solver = parameters["solver"]
     if solver == "auto":
-        work = n_entries * (1 + n_entries / n_rows if parameters["model"] == "poly2" else 1)
+        is_stream = n_rows is None or (is_batch and n_rows < _LEAST_SAMPLED_BATCH)
+        work = n_entries * (1 + n_entries / (n_rows or 1) if parameters["model"] == "poly2" else 1)
         is_affordable = (
             work * n_outputs <= _MOST_SAMPLED_ENTRIES and n_outputs <= _MOST_SAMPLED_OUTPUTS
         )
-        is_stream = is_batch and n_rows < _LEAST_SAMPLED_BATCH
         counts_epochs = (
             parameters["eval_metric"] != "loss" or parameters["early_stopping"] is not None
         )
@@ -74,11 +81,14 @@ def chosen_solver(
         solver = "ftrl" if parameters["l1"] else "adagrad"
     if objection := _objection(solver, parameters):
         raise ValueError(objection)
+    if n_rows is None and solver not in RULES:
+        raise ValueError(
+            f"solver={solver!r} works in memory alone: use 'adagrad', or raise the files' memory "
+            "(--memory)"
+        )
     return solver
 
 
 def resolved(job: Job) -> Job:
     """The job with a model in place of "auto", unless its solver chooses one."""
-    if job.l1 and job.solver != "ftrl":
-        raise ValueError(_objection(job.solver, {"l1": job.l1}))
     return replace(job, model="fm") if job.model == "auto" and job.solver in RULES else job
