@@ -194,8 +194,6 @@ class FMEstimator(
         parameters = self._checked_parameters()
         settings = encoding_settings(parameters)
         parameters["checkpoint"] = checkpoint and prepare_checkpoints(checkpoint)
-        if checkpoint:
-            parameters["solver"] = streaming.gradient_solver(parameters, "to keep checkpoints")
         if previous:
             parameters |= _continued_parameters(parameters, previous)
         else:
@@ -335,8 +333,8 @@ class FMEstimator(
 
 
 def _examples(rows: Rows, targets: np.ndarray, weights: np.ndarray) -> Examples:
-    weights = weights / weights.max()  # so that the mean cannot overflow
-    return Examples(rows, targets, weights / weights.mean())
+    mean = weights.max() * (weights / weights.max()).mean()  # a plain mean could overflow
+    return Examples(rows, targets, weights / mean, float(mean))
 
 
 def weighted(weights: np.ndarray, by_class: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
@@ -365,16 +363,10 @@ def _continued_parameters(parameters: dict[str, Any], previous: Fit) -> dict[str
         raise ValueError(f"partial_fit cannot change n_factors from {weights.n_factors}: use fit")
     if parameters.get("loss", loss := previous.model.link.loss) != loss:
         raise ValueError(f"partial_fit cannot change loss from {loss!r}: use fit")
-    is_open = parameters["solver"] == "auto" and not parameters["l1"]
-    if is_open and previous.solver == IMPORTED:
-        return {"model": weights.kind, "solver": "adagrad"}
-    solver = (
-        previous.solver
-        if is_open
-        else "ftrl"
-        if parameters["solver"] == "auto"
-        else parameters["solver"]
-    )
+    solver = parameters["solver"]
+    if solver == "auto":
+        is_open = parameters["l1"] or previous.solver == IMPORTED
+        solver = chosen_solver(parameters) if is_open else previous.solver
     if solver != previous.solver and (solver not in RULES or previous.model.crosses):
         raise ValueError(
             f"partial_fit cannot go on from solver={previous.solver!r} with {solver!r}: use fit"

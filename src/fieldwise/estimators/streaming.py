@@ -21,16 +21,14 @@ from fieldwise.estimators.targets import class_weights
 from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import Labelled
 from fieldwise.files.scan import Scan
-from fieldwise.files.source import option
 from fieldwise.kernels.pipeline import in_order
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import Fit, Job
 from fieldwise.solvers.spill import Spill
-from fieldwise.solvers.table import resolved
+from fieldwise.solvers.table import chosen_solver, resolved
 from fieldwise.solvers.validation import default_fraction
 
 _LEAST_IDS = 1 << 20
@@ -59,8 +57,7 @@ def job(
     progress: Progress,
 ) -> tuple[Job, Task, np.ndarray]:
     """As the estimator's own `_job`."""
-    purpose = f"for rows that need more than {option('memory')} allows"
-    parameters = parameters | {"solver": gradient_solver(parameters, purpose)}
+    parameters = parameters | {"solver": chosen_solver(parameters)}
     if previous:
         task = estimator._task.continued(scan.rows.y, classes)
     else:
@@ -70,19 +67,11 @@ def job(
     found = counted(scan, task, previous.model.encoder if previous else None, parameters, progress)
     spill = _spilled(scan, task, found, parameters, progress)
     pa.default_memory_pool().release_unused()  # training does without Arrow
-    sample = spill.window(int(np.argmax(spill.sizes)))
+    sample = replace(spill.window(int(np.argmax(spill.sizes))), mean_weight=found.mean_weight)
     job = estimator._job_on(
         sample, eval_set, found.encoder, task, found.by_class, parameters, progress
     )
     return resolved(replace(job, spill=spill)), task, found.origins
-
-
-def gradient_solver(parameters: dict[str, Any], purpose: str) -> str:
-    if (solver := parameters["solver"]) == "auto":
-        return "ftrl" if parameters["l1"] else "adagrad"
-    if solver not in RULES:
-        raise ValueError(f"solver={solver!r} works in memory alone: use 'adagrad' {purpose}")
-    return solver
 
 
 def counted(
