@@ -23,7 +23,7 @@ from fieldwise.nn.networks import NetworkModule
 from fieldwise.progress import showing_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.feeds import split
-from fieldwise.solvers.gradient.solver import can_spare_rows
+from fieldwise.solvers.gradient.start import can_spare_rows
 from fieldwise.solvers.gradient.start import blank_weights
 
 

@@ -1,23 +1,93 @@
-"""The rows of an epoch, as windows that each fit in memory."""
+"""Where the rows of an epoch come from: memory, a disk or, in `spark`, other machines."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from fieldwise.kernels.pipeline import in_order
+from fieldwise.model.scoring import score
+from fieldwise.model.weights import Weights
+from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.shuffling import shuffled
+from fieldwise.solvers.gradient.workspace import Workspace
 from fieldwise.solvers.job import Job
 from fieldwise.solvers.spill import Spill
-from fieldwise.solvers.validation import split_rows
+from fieldwise.solvers.validation import Measure, split_rows
 
 Window = tuple[Examples, np.ndarray]
 """Examples, and the order in which to train on those that count."""
 
 
+class Validation(ABC):
+    @abstractmethod
+    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure: ...
+
+
+class Feed(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def train(
+        self,
+        job: Job,
+        workspace: Workspace,
+        schedule: Schedule,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> float:
+        """Train for one epoch, and return the mean loss on the way."""
+
+    @abstractmethod
+    def as_validation(self) -> Validation: ...
+
+
 @dataclass(frozen=True)
-class MemoryFeed:
+class MemoryValidation(Validation):
+    examples: Examples
+
+    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
+        scores = score(weights, self.examples.rows, n_threads)
+        return Measure.of(scores, self.examples, job.link, job.eval_metric)
+
+
+class LocalFeed(Feed):
+    """Rows on this machine, as windows that each fit in memory."""
+
+    @abstractmethod
+    def windows(self, rng: np.random.Generator) -> Iterator[Window]: ...
+
+    @abstractmethod
+    def loaded(self) -> Examples: ...
+
+    def train(
+        self,
+        job: Job,
+        workspace: Workspace,
+        schedule: Schedule,
+        rng: np.random.Generator,
+        progress: Progress,
+    ) -> float:
+        n_done, sums, loss = 0, np.zeros(2), job.link.code
+        for examples, order in self.windows(rng):
+            if examples is not workspace.examples:
+                workspace.load(examples)
+            sums += workspace.train(order, n_done, len(self), loss, schedule, progress.advance)
+            n_done += len(order)
+            if not np.isfinite(sums[0]):
+                break
+        return float(sums[0] / sums[1])
+
+    def as_validation(self) -> Validation:
+        return MemoryValidation(self.loaded())
+
+
+@dataclass(frozen=True)
+class MemoryFeed(LocalFeed):
     examples: Examples
     chosen: np.ndarray
 
@@ -32,7 +102,7 @@ class MemoryFeed:
 
 
 @dataclass(frozen=True)
-class DiskFeed:
+class DiskFeed(LocalFeed):
     spill: Spill
     chosen: np.ndarray
     """Windows of the spill."""
@@ -49,16 +119,13 @@ class DiskFeed:
         return self.spill.window(self.chosen.item())
 
 
-Feed = MemoryFeed | DiskFeed
-
-
-def all_rows(job: Job) -> Feed:
+def all_rows(job: Job) -> LocalFeed:
     if job.spill is None:
         return MemoryFeed(job.train, np.arange(len(job.train)))
     return DiskFeed(job.spill, np.arange(len(job.spill.sizes)))
 
 
-def split(job: Job) -> tuple[Feed, Feed]:
+def split(job: Job) -> tuple[LocalFeed, LocalFeed]:
     """Rows to train on, and rows to hold out."""
     if job.spill is not None:
         windows = np.arange(len(job.spill.sizes))
@@ -66,3 +133,7 @@ def split(job: Job) -> tuple[Feed, Feed]:
     rng = np.random.default_rng(job.seed)
     chosen, held = split_rows(job.train, job.link, job.validation_fraction, rng)
     return MemoryFeed(job.train, chosen), MemoryFeed(job.train, held)
+
+
+def given_validation(job: Job) -> Validation | None:
+    return None if job.validation is None else MemoryValidation(job.validation)

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights, aligned_copy
 from fieldwise.progress import Progress
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.checkpoint import Checkpoint
-from fieldwise.solvers.gradient.feeds import Feed
+from fieldwise.solvers.gradient.feeds import Feed, Validation
 from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.workspace import Workspace
 from fieldwise.solvers.job import Job
@@ -46,7 +44,7 @@ def run_epochs(
     schedule: Schedule,
     feed: Feed,
     n_epochs: int,
-    validation: Examples | None,
+    validation: Validation | None,
     stop_early: bool,
     progress: Progress,
     checkpoint: Checkpoint | None,
@@ -65,7 +63,7 @@ def run_epochs(
             unexplained = run.history[0]["train_loss"] / job.constant_loss
             schedule.start_epoch(epoch, unexplained, workspace.weights.vectors.size)
         began = time.perf_counter()
-        loss = _epoch(job, workspace, schedule, feed, rng, progress)
+        loss = feed.train(job, workspace, schedule, rng, progress)
         if not np.isfinite(loss):
             if run.epoch and schedule.tuning.learning_rate is None:
                 break
@@ -75,8 +73,7 @@ def run_epochs(
             raise _diverged(schedule, epoch)
         measure = UNMEASURED
         if validation is not None:
-            scores = score(workspace.current(), validation.rows, workspace.n_threads)
-            measure = Measure.of(scores, validation, job.link, job.eval_metric)
+            measure = validation.measure(job, workspace.current(), workspace.n_threads)
             figures |= measure.figures
         run.history.append(figures | {"seconds": time.perf_counter() - began})
         progress.report(run.history[-1])
@@ -99,26 +96,6 @@ def run_epochs(
     if not run.weights.are_finite() or kept_loss > _hopeless_loss(job):
         raise _diverged(schedule, run.epoch)
     return run
-
-
-def _epoch(
-    job: Job,
-    workspace: Workspace,
-    schedule: Schedule,
-    feed: Feed,
-    rng: np.random.Generator,
-    progress: Progress,
-) -> float:
-    """The mean loss on the way."""
-    n_done, sums = 0, np.zeros(2)
-    for examples, order in feed.windows(rng):
-        if examples is not workspace.examples:
-            workspace.load(examples)
-        sums += workspace.train(order, n_done, len(feed), job.link.code, schedule, progress.advance)
-        n_done += len(order)
-        if not np.isfinite(sums[0]):
-            break
-    return float(sums[0] / sums[1])
 
 
 def _saved(run: Run, workspace: Workspace, rng: np.random.Generator) -> dict[str, Any]:
@@ -149,7 +126,8 @@ def _resumed(
 
 def _hopeless_loss(job: Job) -> float:
     """Far above what any constant prediction gives."""
-    size = 1 if job.link.is_classifier else np.mean(job.train.targets**2 * job.train.importances)
+    targets, weights = job.train.targets, job.train.importances
+    size = 1 if job.link.is_classifier else np.average(targets**2, weights=weights)
     return job.link.reported(100 * (1 + float(size)))
 
 

@@ -10,10 +10,16 @@ from fieldwise.model.losses import LOGITS_PER_PROBIT
 from fieldwise.model.model import Model
 from fieldwise.model.weights import Weights, require_weights_memory
 from fieldwise.progress import Progress
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.adopting import assumed_state, penalty_multiplier
 from fieldwise.solvers.gradient.checkpoint import Checkpoint
-from fieldwise.solvers.gradient.feeds import Feed, MemoryFeed, all_rows, split
+from fieldwise.solvers.gradient.feeds import (
+    Feed,
+    MemoryFeed,
+    Validation,
+    all_rows,
+    given_validation,
+    split,
+)
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.gradient.run import DivergenceError, Run, run_epochs
 from fieldwise.solvers.gradient.schedule import Tuning
@@ -21,7 +27,6 @@ from fieldwise.solvers.gradient.start import Start, blank_weights, fill_untraine
 from fieldwise.solvers.gradient.state import check_state
 from fieldwise.solvers.job import IMPORTED, Fit, Job
 
-_LEAST_ROWS_TO_HOLD_OUT = 100
 _SEARCH_COST = 1.5e8
 """Settings are searched where an epoch takes fewer vector operations: about a tenth of a second."""
 _SEARCH_FACTOR = 2.5
@@ -29,34 +34,43 @@ _THREAD_COST = 4e6
 
 
 def fit(job: Job) -> Fit:
-    weights = blank_weights(job)
+    start = Start.of(job, blank_weights(job), {}, is_blank=True)
+    return fit_from(start, all_rows(job), lambda: split(job), given_validation(job))
+
+
+def fit_from(
+    start: Start,
+    everything: Feed,
+    split: Callable[[], tuple[Feed, Feed]],
+    given: Validation | None,
+) -> Fit:
+    """`split` gives rows to train on and rows to hold out, for want of `given` ones."""
+    job, weights = start.job, start.weights
     stop_early = job.early_stopping
     if stop_early is None:
-        stop_early = job.validation is not None or can_spare_rows(job)
+        stop_early = given is not None or start.can_spare_rows
     _require_memory(job, weights, n_snapshots=stop_early)
-    start = Start.of(job, weights, {}, is_blank=True)
     # A constant target is fitted already: random factors could only spoil that.
     if job.spill is None and np.ptp(job.train.targets) == 0:
         start = replace(start, fresh=start.fresh[:0])
-    everything = all_rows(job)
     tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear)
     if not stop_early:
         n_epochs = job.max_iter or int(np.clip(20_000 // len(everything), 10, 100))
-        return _fit_of(start, _run(start, tuning, everything, n_epochs, job.validation, False))
+        return _fit_of(start, _run(start, tuning, everything, n_epochs, given, False))
 
-    chosen, validation = everything, job.validation
+    chosen, validation = everything, given
     if validation is None:
-        chosen, held = split(job)
+        chosen, held = split()
         if len(held) == 0 or len(chosen) == 0:
             raise ValueError(
                 f"{len(everything)} rows are too few to hold some out: change validation_fraction, "
                 "or set early_stopping=False"
             )
-        validation = held.loaded()
+        validation = held.as_validation()
     best = _best_run(start, tuning, chosen, validation)
-    if job.validation is not None:
+    if given is not None:
         return _fit_of(start, best)
-    if len(validation) > 0.03 * len(everything):
+    if len(held) > 0.03 * len(everything):
         best.weights = weights  # frees the pilot's
         final = _run(start, best.schedule.tuning, everything, best.epoch, None, False)
     else:  # too few rows to be worth a second run
@@ -88,7 +102,7 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
     start = Start.of(job, weights, state, is_blank=previous is None)
     tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear, *multipliers)
     job = replace(job, seed=job.seed + len(history))
-    run = _run(replace(start, job=job), tuning, all_rows(job), 1, job.validation, False)
+    run = _run(replace(start, job=job), tuning, all_rows(job), 1, given_validation(job), False)
     epoch = len(history) + 1
     return _fit_of(
         start, replace(run, history=[*history, run.history[0] | {"epoch": epoch}], epoch=epoch)
@@ -102,21 +116,9 @@ def _imported_state(job: Job, weights: Weights, is_old: np.ndarray) -> dict[str,
     return assumed_state(still.state, len(sample), len(all_rows(job)), start.counts - 1, is_old)
 
 
-def can_spare_rows(job: Job) -> bool:
-    """Held-out rows that all had one target would reward any model that is sure of it."""
-    sample = job.train.targets[:: max(1, len(job.train) // 1000)]
-    n_unusual = np.count_nonzero(job.train.targets != np.median(sample))
-    return len(job.train) >= _LEAST_ROWS_TO_HOLD_OUT and bool(n_unusual >= 15)
-
-
 def _require_memory(job: Job, weights: Weights, n_snapshots: int) -> None:
     copies = (1 + n_snapshots) * (1 if RULES[job.solver].is_descent else 2)
     require_weights_memory(weights.term, weights.n_features, weights.n_outputs, copies)
-
-
-def _epoch_cost(start: Start) -> float:
-    job = start.job
-    return len(job.spill or job.train) * start.weights.row_cost(job.train.rows)
 
 
 def _run(
@@ -124,17 +126,17 @@ def _run(
     tuning: Tuning,
     chosen: Feed,
     n_epochs: int,
-    validation: Examples | None,
+    validation: Validation | None,
     stop_early: bool,
     is_trial: bool = False,
 ) -> Run:
     """Trials are quiet and use one thread, so that several can go side by side."""
     job = start.job
     progress = Progress() if is_trial else job.progress
-    is_threaded = job.lock_free and not is_trial and _epoch_cost(start) > _THREAD_COST
+    is_threaded = job.lock_free and not is_trial and start.epoch_cost > _THREAD_COST
     # A class's loss cannot run away as a value's can, and a few like targets set no yardstick.
     is_open = start.is_blank and tuning.learning_rate is None and not job.link.is_classifier
-    is_open = is_open and can_spare_rows(job)
+    is_open = is_open and start.can_spare_rows
     while True:
         schedule = start.schedule(tuning)
         spread = schedule.initial_spread
@@ -163,12 +165,12 @@ def _run(
             del workspace
 
 
-def _best_run(start: Start, tuning: Tuning, chosen: Feed, validation: Examples) -> Run:
+def _best_run(start: Start, tuning: Tuning, chosen: Feed, validation: Validation) -> Run:
     """Stop early at the default settings, then at their neighbours for as long as that pays."""
     job = start.job
     n_epochs = job.max_iter or 100
     best = _run(start, tuning, chosen, n_epochs, validation, True)
-    if _epoch_cost(start) > _SEARCH_COST or start.weights.vectors.nbytes > 1 << 27:
+    if start.epoch_cost > _SEARCH_COST or start.weights.vectors.nbytes > 1 << 27:
         return best
 
     def trial(tuning: Tuning) -> Run:

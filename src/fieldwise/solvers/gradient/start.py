@@ -39,6 +39,10 @@ class Start:
     """The features that the job's rows use for the first time."""
     is_blank: bool
     row_size: float
+    n_rows: int
+    epoch_cost: float
+    """Rough vector operations."""
+    can_spare_rows: bool
 
     @classmethod
     def of(
@@ -56,7 +60,9 @@ class Start:
         squares = len(rows.features) if rows.values is None else np.vdot(rows.values, rows.values)
         fresh = np.flatnonzero((seen > 0) & (before == 0))
         row_size = float(squares) / rows.n_rows
-        return cls(job, weights, state, before + seen, pair_counts, fresh, is_blank, row_size)
+        n_rows = len(job.spill or job.train)
+        sizes = row_size, n_rows, n_rows * weights.row_cost(rows), can_spare_rows(job)
+        return cls(job, weights, state, before + seen, pair_counts, fresh, is_blank, *sizes)
 
     def schedule(self, tuning: Tuning) -> Schedule:
         job = self.job
@@ -69,7 +75,7 @@ class Start:
             self.weights.kind,
             job.solver,
             is_regression,
-            len(job.spill or job.train),
+            self.n_rows,
             self.row_size,
             slope_square,
         )
@@ -92,6 +98,17 @@ class Start:
         if self.weights.term.has_factors:
             workspace.randomise(self.fresh, spread, not self.is_blank, job.seed)
         return workspace
+
+
+def can_spare_rows(job: Job) -> bool:
+    sample = job.train.targets[:: max(1, len(job.train) // 1000)]
+    n_unusual = np.count_nonzero(job.train.targets != np.median(sample))
+    return are_enough_to_spare(len(job.train), int(n_unusual))
+
+
+def are_enough_to_spare(n_rows: int, n_unusual: int) -> bool:
+    """Held-out rows that all had one target would reward any model that is sure of it."""
+    return n_rows >= 100 and n_unusual >= 15
 
 
 def blank_weights(job: Job) -> Weights:
