@@ -22,8 +22,9 @@ FIT = """
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names an x86 CPU")
-def test_an_older_cpu_compiles_its_own_kernels_beside_cached_ones(tmp_path):
+def test_an_older_cpu_compiles_its_own_kernels_beside_cached_ones(tmp_path, monkeypatch):
     script, cache = FIT + "    print(*fit())", {"NUMBA_CACHE_DIR": str(tmp_path)}
+    monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)
     here = run_python(script, **cache)
     cached = {file: file.read_bytes() for file in tmp_path.rglob("*.nbc")}
     older = run_python(script, **cache, NUMBA_CPU_NAME="generic")

@@ -1,10 +1,13 @@
 """Write a file whole or not at all."""
 
+import errno
 import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def checked_target(path: str | os.PathLike[str]) -> Path:
@@ -36,5 +39,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
             os.fsync(written.fileno())
         draft.chmod(mode)
         draft.replace(target)
+    except OSError as error:
+        if error.errno in _NO_ROOM:  # others may be about what the block reads
+            raise OSError(f"cannot write {path}: {os.strerror(error.errno)}") from None
+        raise
     finally:
         draft.unlink(missing_ok=True)

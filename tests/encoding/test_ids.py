@@ -97,3 +97,10 @@ def test_a_whole_float_keeps_its_key_beside_fractions_and_nan():
 def test_intervals_are_ids():
     column = pa.array(pd.cut([1, 3, np.nan], [0, 2, 4]))
     assert keys_of(column) == [slow_key("0 to 2"), slow_key("2 to 4"), None]
+
+
+@pytest.mark.parametrize("offsets", [[0, 10**9, 2], [0, -(10**9), 2]])
+def test_text_whose_offsets_leave_its_bytes_is_refused(offsets):
+    buffers = [None, pa.py_buffer(np.array(offsets, np.int64)), pa.py_buffer(b"ab")]
+    with pytest.raises(ValueError, match="text is damaged"):
+        id_keys(pa.Array.from_buffers(pa.large_string(), 2, buffers))

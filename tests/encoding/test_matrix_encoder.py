@@ -103,6 +103,21 @@ def test_a_damaged_sparse_matrix_is_refused(array, value):
         samples.regressor().fit(matrix, Y)
 
 
+@pytest.mark.parametrize("value", [-(10**9), 10**9])
+@pytest.mark.parametrize(
+    ("form", "array"),
+    [
+        *itertools.product(["csr", "csc", "bsr"], ["indices", "indptr"]),
+        *itertools.product(["coo"], ["row", "col"]),
+    ],
+)
+def test_a_damaged_matrix_is_refused_before_scipy_converts_it(form, array, value):
+    matrix = sparse.csr_array(np.eye(9, dtype=int)).asformat(form)
+    getattr(matrix, array)[5] = value
+    with pytest.raises(ValueError, match="damaged sparse matrix"):
+        samples.regressor().fit(matrix, Y[:9])
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

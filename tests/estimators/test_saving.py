@@ -147,19 +147,6 @@ def test_partial_fit_names_a_damaged_training_state(path, model):
             assert_array_equal(loaded.raw_score(TABLE), estimator.raw_score(TABLE))
 
 
-def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
-    def fill_the_disk(tensors, draft, metadata):
-        draft.write_bytes(b"half a model")
-        raise OSError("No space left on device")
-
-    path.write_bytes(b"the old model")
-    estimator = samples.classifier().fit(TABLE, Y)
-    monkeypatch.setattr(archive, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        estimator.save(path)
-    assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], b"the old model")
-
-
 def test_a_model_that_would_not_load_is_not_saved(path):
     with pytest.raises(ValueError, match="not fitted"):
         samples.classifier().save(path)

@@ -15,7 +15,7 @@ def test_tile_operations_equal_numpys(width):
     @njit
     def compute(matrix, order, addresses, out):
         for row in range(side):
-            addresses[row] = tiles.address(matrix, order[row] * 2 * lanes)
+            addresses[row] = tiles.address(matrix, order[row] * 2 * lanes, 2 * lanes)
         tile = tiles.load_tile(addresses, 0, lanes, width)
         store(out[0], 0, tile)
         store(out[1], 0, tiles.transposed(tile, width))

@@ -7,7 +7,6 @@ from safetensors.numpy import load_file as library_load
 from support import samples
 
 from fieldwise import ModelFileError, load
-from fieldwise.model import archive
 from fieldwise.model.tensor_file import load_file, save_file
 
 TENSORS = {
@@ -37,20 +36,18 @@ def test_tensors_come_back_aligned_and_the_library_reads_the_same(memory_map, tm
     assert (tensors["vectors"].ctypes.data % 64, metadata) == (0, {"note": "é"})
 
 
-def test_a_large_model_is_mapped_and_its_file_never_changes(tmp_path, monkeypatch):
+def test_a_model_is_mapped_only_on_request_and_its_file_never_changes(tmp_path):
     (table, y), path = samples.clicks(200), tmp_path / "model.fm"
     estimator = samples.classifier().fit(table, y)
     estimator.save(path)
     whole = path.read_bytes()
     assert not is_mapped(load(path)._fit.model.weights.vectors)
-    monkeypatch.setattr(archive, "_LEAST_MAPPED_BYTES", len(whole))
-    assert not is_mapped(load(path, memory_map=False)._fit.model.weights.vectors)
-    mapped = load(path)
+    mapped = load(path, memory_map=True)
     assert is_mapped(mapped._fit.model.weights.vectors)
-    trained = load(path).partial_fit(table, y)
+    trained = load(path, memory_map=True).partial_fit(table, y)
     assert path.read_bytes() == whole
     trained.save(path)
     assert_array_equal(mapped.raw_score(table), estimator.raw_score(table))
     (tmp_path / "damaged.fm").write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
     with pytest.raises(ModelFileError, match="checksum"):
-        load(tmp_path / "damaged.fm")
+        load(tmp_path / "damaged.fm", memory_map=True)

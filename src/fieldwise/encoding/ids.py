@@ -79,8 +79,11 @@ def id_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     if ids.type == pa.int64():
         return np.frombuffer(buffers[1], np.int64, len(ids), 8 * ids.offset), present
     ends = np.frombuffer(buffers[1], np.int64, len(ids) + 1, 8 * ids.offset)
-    keys = np.empty(len(ids), np.int64)
-    _text_keys(frozen(ends), frozen(np.frombuffer(buffers[2] or b"", np.uint8)), keys)
+    text, keys = np.frombuffer(buffers[2] or b"", np.uint8), np.empty(len(ids), np.int64)
+    # Arrow does not check the offsets in the files that it reads.
+    if ends[0] < 0 or ends[-1] > len(text) or (ends[1:] < ends[:-1]).any():
+        raise ValueError("a column of text is damaged: its Arrow offsets do not fit its bytes")
+    _text_keys(frozen(ends), frozen(text), keys)
     return keys, present & (ends[1:] > ends[:-1])
 
 

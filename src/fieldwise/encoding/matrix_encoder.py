@@ -4,6 +4,7 @@ Columns are brought to unit size, so that training is stable whatever their unit
 weights have that scaling folded back in.
 """
 
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -35,17 +36,36 @@ def as_matrix(data: Any) -> Matrix:
 
     if has_column_names(data):
         data = np.column_stack([column.to_numpy() for column in as_table(data).columns])
+    if sparse.issparse(data):
+        require_whole(data)
     matrix = check_array(
         data, accept_sparse="csr", dtype=["f8", "f4"], ensure_all_finite=False, input_name="X"
     )
     if matrix.shape[1] > MAX_FEATURES:
         raise ValueError(f"X has {matrix.shape[1]:,} columns, and the limit is {MAX_FEATURES:,}")
-    if sparse.issparse(matrix):
-        starts, n_entries = matrix.indptr, min(len(matrix.indices), len(matrix.data))
-        is_whole = len(starts) == matrix.shape[0] + 1 and starts[0] == 0 and starts[-1] <= n_entries
-        if not is_whole or (starts[1:] < starts[:-1]).any():
-            raise ValueError("X is a damaged sparse matrix: its indptr does not fit its entries")
     return matrix
+
+
+def require_whole(matrix: Any) -> None:
+    """SciPy checks little when it builds a matrix, and its conversions trust the indices.
+
+    The columns of a CSR matrix are left to `_survey`, which reads them anyway.
+    """
+    try:
+        if matrix.format == "csr":
+            starts, n_entries = matrix.indptr, min(len(matrix.indices), len(matrix.data))
+            n_rows = matrix.shape[0] if matrix.ndim == 2 else 1
+            is_whole = starts.shape == (n_rows + 1,) and starts[0] == 0 and starts[-1] <= n_entries
+            if not is_whole or (starts[1:] < starts[:-1]).any():
+                raise ValueError("its indptr does not fit its entries")
+        elif matrix.format in ("csc", "bsr"):
+            copy(matrix).check_format(full_check=True)  # it may replace the arrays
+            if (np.diff(matrix.indptr) < 0).any():  # which SciPy skips if there are no entries
+                raise ValueError("its indptr does not fit its entries")
+        elif matrix.format == "coo":
+            sparse.coo_array((matrix.data, matrix.coords), matrix.shape)
+    except ValueError as error:
+        raise ValueError(f"X is a damaged sparse matrix: {error}") from None
 
 
 @dataclass(frozen=True, eq=False)

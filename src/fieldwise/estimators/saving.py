@@ -41,11 +41,13 @@ def save(estimator: Any, path: str | os.PathLike[str], training_state: bool) -> 
     write_archive(path, content)
 
 
-def load(path: str | os.PathLike[str], *, memory_map: bool | None = None) -> Any:
+def load(path: str | os.PathLike[str], *, memory_map: bool = False) -> Any:
     """Open a file that `save` wrote, as a fitted estimator.
 
-    Nothing in the file is run as code. Raises `ModelFileError` if it is damaged. Files from
-    64 MiB on are mapped into memory and not copied, unless `memory_map` says otherwise.
+    Nothing in the file is run as code. Raises `ModelFileError` if it is damaged.
+
+    With `memory_map`, processes share one copy of the weights. The file must then be replaced only
+    by renaming, as `save` and `mv` do: writing over it, as `cp` does, changes or kills them.
     """
     with content_of(path, memory_map) as content:
         if content["estimator"] == "FMRecommender":

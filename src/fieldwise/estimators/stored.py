@@ -20,9 +20,7 @@ class RecommenderFileError(ModelFileError):
 
 
 @contextmanager
-def content_of(
-    path: str | os.PathLike[str], memory_map: bool | None = None
-) -> Iterator[dict[str, Any]]:
+def content_of(path: str | os.PathLike[str], memory_map: bool = False) -> Iterator[dict[str, Any]]:
     """Whatever goes wrong while the content is in use is put down to damage."""
     try:
         yield read_archive(path, memory_map)
@@ -52,7 +50,7 @@ def model_and_task(content: dict[str, Any], may_be_network: bool = False) -> tup
     return model, Task(model.link, classes, content.get("target"))
 
 
-def load_scorer(path: str | os.PathLike[str], *, memory_map: bool | None = None) -> Scorer:
+def load_scorer(path: str | os.PathLike[str], *, memory_map: bool = False) -> Scorer:
     """Open a model file to score one row at a time. It starts sooner than `load`."""
     with content_of(path, memory_map) as content:
         model, task = model_and_task(content)

@@ -19,6 +19,7 @@ from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
 from fieldwise.atomic import replacing
+from fieldwise.interrupts import interruptible
 
 Compiled = Callable[..., Any]
 
@@ -43,6 +44,8 @@ def kernel(function: Callable[..., Any]) -> Compiled:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     with suppress(RuntimeError):  # no folder is writable: compile in every process
         dispatcher._cache = _KernelCache(function)
+    # Inside Numba, a Ctrl-C would wait for LLVM, get lost in a callback, or leave it half set up.
+    dispatcher.compile = interruptible(dispatcher.compile)
     return dispatcher
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from fieldwise.interrupts import stoppable
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -17,7 +19,7 @@ def in_order(
     pool = ThreadPoolExecutor(n_threads, thread_name_prefix="fieldwise")
     try:
         for item in items:
-            pending.append(pool.submit(work, item))
+            pending.append(pool.submit(stoppable(work), item))
             if len(pending) > (n_threads + 1 if ahead is None else ahead):
                 yield pending.popleft().result()
         while pending:

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from joblib import cpu_count
 
+from fieldwise.interrupts import stoppable
+
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
@@ -36,7 +38,7 @@ def run_all(work: Callable[[Task], Result], tasks: Iterable[Task], n_threads: in
 
     Ctrl-C or an error drops the tasks that have not begun.
     """
-    tasks = list(tasks)
+    work, tasks = stoppable(work), list(tasks)
     if n_threads == 1 or len(tasks) < 2:
         return [work(task) for task in tasks]
     return list(_pool(n_threads, os.getpid()).map(work, tasks))

@@ -24,13 +24,16 @@ from fieldwise.kernels.vectors import (
 
 
 @intrinsic
-def address(_: Any, array: Any, position: Any) -> Any:
-    """The address of `position`, so that one tile can join rows of different arrays."""
+def address(_: Any, array: Any, position: Any, length: Any) -> Any:
+    """The address of the row at `position`, so that one tile can join rows of different arrays.
+
+    Bounds checks cover the row's whole `length` here, since tiles cannot tell its array.
+    """
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return builder.ptrtoint(point_at(context, builder, sig, args, 1), INT64)
+        return builder.ptrtoint(point_at(context, builder, sig, args, args[2]), INT64)
 
-    return (types.int64(array, position), emit) if is_floats(array) else None
+    return (types.int64(array, position, types.int64), emit) if is_floats(array) else None
 
 
 def _tile_rows(context: Any, builder: Any, sig: Any, args: Any, side: int, lanes: int) -> list[Any]:

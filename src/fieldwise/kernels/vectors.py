@@ -92,14 +92,15 @@ for _functions, _emit in [
         _define_operator(_function, _emit)
 
 
-def point_at(context: Any, builder: Any, sig: Any, args: Any, checked_width: int) -> Any:
-    """Point at position `args[1]` of the array `args[0]`."""
+def point_at(context: Any, builder: Any, sig: Any, args: Any, checked_width: Any) -> Any:
+    """Point at position `args[1]` of the array `args[0]`. The width is an int or an LLVM value."""
     array = context.make_array(sig.args[0])(context, builder, args[0])
     position = context.cast(builder, args[1], sig.args[1], types.intp)
     if checked_width and context.enable_boundscheck:
+        width = INT64(checked_width) if isinstance(checked_width, int) else checked_width
         outside = builder.or_(
             builder.icmp_signed("<", position, INT64(0)),
-            builder.icmp_signed(">", builder.add(position, INT64(checked_width)), array.nitems),
+            builder.icmp_signed(">", builder.add(position, width), array.nitems),
         )
         with cgutils.if_unlikely(builder, outside):
             context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))

@@ -14,7 +14,6 @@ from fieldwise.atomic import replacing
 from fieldwise.model.tensor_file import as_bytes, load_file, save_file
 
 FORMAT_VERSION = 1
-_LEAST_MAPPED_BYTES = 64 << 20
 
 
 class ModelFileError(ValueError):
@@ -31,19 +30,13 @@ def write_archive(path: str | os.PathLike[str], content: dict[str, Any]) -> None
         "checksum": _checksum(text, tensors),
     }
     with replacing(path) as draft:
-        try:
-            save_file(tensors, draft, metadata)
-        except OSError as error:
-            raise type(error)(f"cannot write {path}: {error.strerror or error}") from None
+        save_file(tensors, draft, metadata)
 
 
-def read_archive(path: str | os.PathLike[str], memory_map: bool | None = False) -> dict[str, Any]:
-    """`memory_map=None` maps large files, except on Windows, which could not replace them then."""
+def read_archive(path: str | os.PathLike[str], memory_map: bool = False) -> dict[str, Any]:
     if not Path(path).is_file():
         problem = "it is a folder" if Path(path).is_dir() else "there is no such file"
         raise FileNotFoundError(f"cannot load {path}: {problem}")
-    if memory_map is None:
-        memory_map = os.name != "nt" and Path(path).stat().st_size >= _LEAST_MAPPED_BYTES
     try:
         tensors, metadata = load_file(path, memory_map)
     except (SafetensorError, KeyError) as error:

@@ -104,7 +104,7 @@ class FFM(Term):
                 scratch.addresses,
                 output * scratch.n_addresses,
             )
-            zeros = address(floats, _scratch_row(tables, output, scratch, _ZEROS))
+            zeros = address(floats, _scratch_row(tables, output, scratch, _ZEROS), stride)
             for field in range(scratch.n_addresses):
                 addresses[unsigned(first + field)] = zeros
             within = filled(0, width)
@@ -115,7 +115,7 @@ class FFM(Term):
                 )
                 at = unit_at(rows, entry, tables, output) * stride
                 if in_place and value == 1 and addresses[unsigned(first + field)] == zeros:
-                    addresses[unsigned(first + field)] = address(vectors, at)
+                    addresses[unsigned(first + field)] = address(vectors, at, stride)
                     continue
                 summed = _scratch_row(tables, output, scratch, _SUMS + field)
                 for column in range(0, stride, lanes):
@@ -131,7 +131,7 @@ class FFM(Term):
                     _scratch_row(tables, output, scratch, _DIAGONAL) + field * width,
                     diagonal,
                 )
-                addresses[unsigned(first + field)] = address(floats, summed)
+                addresses[unsigned(first + field)] = address(floats, summed, stride)
             return total(within)
 
         @piece
@@ -214,9 +214,8 @@ class FFM(Term):
                     field_at(rows.fields, entry, span.start),
                     unit_at(rows, entry, tables, output),
                 )
-                if scratch.addresses[unsigned(first + field)] == address(
-                    block.vectors, unit * stride
-                ):
+                own_row = address(block.vectors, unit * stride, stride)
+                if scratch.addresses[unsigned(first + field)] == own_row:
                     pace = pace_for(block, unit, square, steps.interactions)
                     floats[unsigned(rates + field)] = pace[0] * slope
                     floats[unsigned(kept + field)] = pace[1]
@@ -231,7 +230,7 @@ class FFM(Term):
                 )
                 unit = unit_at(rows, entry, tables, output)
                 at, facing = unit * stride, _scratch_row(tables, output, scratch, _SUMS + field)
-                if scratch.addresses[unsigned(first + field)] != address(floats, facing):
+                if scratch.addresses[unsigned(first + field)] != address(floats, facing, stride):
                     continue
                 diagonal = _scratch_row(tables, output, scratch, _DIAGONAL) + field * width
                 own = load(block.vectors, at + field * width, width) * value

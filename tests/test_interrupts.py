@@ -1,0 +1,85 @@
+"""Ctrl-C does not wait for the work, which then stops by itself."""
+
+import signal
+import threading
+from concurrent.futures import CancelledError, Future
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from fieldwise.interrupts import interruptible
+from fieldwise.kernels import compiling
+from fieldwise.kernels.blas import one_blas_thread
+from fieldwise.kernels.pipeline import in_order
+from fieldwise.kernels.threads import run_all
+
+
+class LongCall:
+    """Stands for native code in the middle of which Ctrl-C is pressed."""
+
+    def __init__(self):
+        self.may_end, self.threads = threading.Event(), []
+
+    def __call__(self):
+        self.threads.append(threading.current_thread())
+        assert self.threads[0] is not threading.main_thread()
+        if len(self.threads) == 1:
+            signal.raise_signal(signal.SIGINT)
+        assert self.may_end.wait(600)
+
+    def end(self):
+        self.may_end.set()
+        self.threads[0].join()
+
+
+def test_results_errors_and_numpys_settings_pass_through():
+    divide = interruptible(np.divide)
+    assert divide(6, 3, dtype="f4") == 2
+    with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
+        divide(1, 0)
+
+
+@pytest.mark.parametrize("n_threads", [1, 2])
+@pytest.mark.parametrize("each", [run_all, in_order])
+def test_abandoned_work_starts_no_further_task(each, n_threads):
+    call, ending, done = LongCall(), Future(), []
+
+    @interruptible
+    def work():
+        call()
+        try:
+            ending.set_result(list(each(done.append, range(5), n_threads)))
+        except CancelledError:
+            ending.set_result("stopped")
+
+    with pytest.raises(KeyboardInterrupt):
+        work()
+    call.end()
+    assert (ending.result(), done) == ("stopped", [])
+    assert len(interruptible(run_all)(done.append, range(5), n_threads)) == 5
+
+
+def test_a_kernel_whose_compilation_was_interrupted_works(monkeypatch):
+    call = LongCall()
+    monkeypatch.setattr(compiling._KernelCache, "load_overload", lambda *_: call())
+    monkeypatch.setattr(compiling._KernelCache, "save_overload", lambda *_: None)
+    double = compiling.kernel(lambda number: 2 * number)
+    with pytest.raises(KeyboardInterrupt):
+        double(1)
+    call.may_end.set()
+    assert (double(2), len(call.threads)) == (4, 1)
+
+
+def test_overlapping_calls_give_blas_its_threads_back():
+    def n_threads():
+        return {one["num_threads"] for one in threadpool_info() if one["user_api"] == "blas"}
+
+    first, second = one_blas_thread(), one_blas_thread()
+    with threadpool_limits(2, "blas"):
+        before = n_threads()
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert n_threads() <= {1}
+        assert n_threads() == before
