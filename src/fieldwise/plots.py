@@ -11,7 +11,7 @@ try:
     from matplotlib import font_manager
     from matplotlib.ticker import MaxNLocator
 except ModuleNotFoundError:
-    raise ModuleNotFoundError("plots need matplotlib: install fieldwise[plot]") from None
+    raise ModuleNotFoundError("plots need matplotlib: pip install 'fieldwise[plot]'") from None
 
 _BLUE, _ORANGE, _GREY = "#2a6fb0", "#d9711c", "#666666"
 _NAME_WIDTH, _CELL_WIDTH = 28, 22

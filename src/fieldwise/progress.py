@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_COMPILING = "compiling kernels, on first use only"
+
 
 class Progress:
     """Says nothing."""
@@ -18,6 +20,9 @@ class Progress:
     def report(self, figures: dict[str, float]) -> None:
         """Show an entry of the history."""
 
+    def compiling(self, is_under_way: bool) -> None:
+        """Explain a wait for kernels that are not on disk yet."""
+
 
 def _as_text(figures: dict[str, float]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {value:.5g}" for name, value in figures.items())
@@ -29,20 +34,29 @@ def _as_rate(per_second: float, unit: str) -> str:
 
 
 class _Lines(Progress):
+    has_compiled = False
+
     def start(self, label: str, total: int, unit: str = "") -> None:
         self.label = label
 
     def report(self, figures: dict[str, float]) -> None:
         print(f"{self.label}: {_as_text(figures)}", file=sys.stderr)
 
+    def compiling(self, is_under_way: bool) -> None:
+        if not self.has_compiled:
+            print(_COMPILING.capitalize(), file=sys.stderr)
+        self.has_compiled = True
+
 
 class _Bar(Progress):
-    def __init__(self, display: Any) -> None:
+    def __init__(self, display: Any, label: str) -> None:
         self.display = display
-        self.task = display.add_task("Reading columns", total=None, figures="", unit="")
+        self.task = display.add_task(label, total=None, figures="", unit="", note="")
 
     def start(self, label: str, total: int, unit: str = "") -> None:
-        self.display.reset(self.task, description=label, total=total, unit=unit, figures="")
+        self.display.reset(
+            self.task, description=label, total=total, unit=unit, figures="", note=""
+        )
 
     def advance(self, steps: int) -> None:
         self.display.advance(self.task, steps)
@@ -51,13 +65,43 @@ class _Bar(Progress):
         shown = {name: value for name, value in figures.items() if name.startswith("validation")}
         self.display.update(self.task, figures=_as_text(shown))
 
+    def compiling(self, is_under_way: bool) -> None:
+        self.display.update(self.task, note=_COMPILING if is_under_way else "")
+
 
 @contextmanager
-def showing_progress(verbose: bool | int) -> Iterator[Progress]:
+def _told_of_compiling(progress: Progress) -> Iterator[Progress]:
+    from numba.core import event  # slow to import
+
+    class Listener(event.Listener):
+        depth = 0  # a kernel's pieces compile within it
+
+        def on_start(self, _: Any) -> None:
+            self.depth += 1
+            progress.compiling(True)
+
+        def on_end(self, _: Any) -> None:
+            self.depth -= 1
+            progress.compiling(self.depth > 0)
+
+    with event.install_listener("numba:compile", Listener()):
+        yield progress
+
+
+@contextmanager
+def showing_progress(verbose: bool | int, label: str = "Reading columns") -> Iterator[Progress]:
     """A bar on a terminal, a line per epoch elsewhere, or nothing unless `verbose`."""
-    if not verbose or not sys.stderr.isatty():
-        yield _Lines() if verbose else Progress()
-        return
+    if not verbose:
+        yield Progress()
+    elif not sys.stderr.isatty():
+        with _told_of_compiling(_Lines()) as lines:
+            yield lines
+    else:
+        with _display() as display, _told_of_compiling(_Bar(display, label)) as bar:
+            yield bar
+
+
+def _display() -> Any:
     from rich import progress  # slow to import
     from rich.console import Console
 
@@ -65,10 +109,12 @@ def showing_progress(verbose: bool | int) -> Iterator[Progress]:
         def render(self, task: Any) -> str:
             return _as_rate(task.speed, task.fields["unit"]) if task.speed else ""
 
-    columns: list[Any] = [
-        *progress.Progress.get_default_columns(),
-        Rate(),
-        "{task.fields[figures]}",
-    ]
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as display:
-        yield _Bar(display)
+    class Remark(progress.ProgressColumn):
+        def render(self, task: Any) -> str:
+            return task.fields["note"] or task.fields["figures"]
+
+    columns = [*progress.Progress.get_default_columns(), Rate(), Remark()]
+    # Results stay on standard output, wherever that leads.
+    return progress.Progress(
+        *columns, console=Console(stderr=True), transient=True, redirect_stdout=False
+    )

@@ -48,7 +48,7 @@ def test_embed_takes_a_file_without_rows_and_names_a_bad_cell(run, trained):
         ("train clicks.csv -t click -o n.fm --model fnnn", "'fnn', 'deepfm', not 'fnnn'"),
         ("embed m.fm --field town", "no field 'town'"),
         ("embed m.fm --field city -o m.fm", "it is an input"),
-        ("train clicks.csv -t click -o n.fm --dropout 0.1", "--dropout needs --model fnn"),
+        ("train clicks.csv -t click -o n.fm --dropout 0.1", "it needs --model fnn"),
         ("train clicks.csv -t click -o n.fm --model fnn", "--solver does not apply"),
     ],
 )

@@ -69,7 +69,7 @@ def test_split_train_evaluate_and_inspect(run):
     assert json.loads(run(f"{TRAIN} --json").out)["n_pairs"] == 1200
     expected = load("r.fm").evaluate("test.csv", k=5)
     figures = json.loads(run("evaluate r.fm test.csv -k 5 --json").out)
-    assert (figures["ndcg@5"], figures["lists"]) == (expected["ndcg"], 200)
+    assert (figures["ndcg"], figures["lists"]) == (expected["ndcg"], 200)
     assert "recall@10" in run("evaluate r.fm test.csv").out
     assert "day   not used" in run("inspect r.fm").out
 
@@ -96,7 +96,7 @@ def test_it_ranks_by_a_classifier(run, trained):
         ("predict r.fm plays.csv", "use `fieldwise recommend`"),
         ("recommend r.fm items.csv", "no column 'user'"),
         ("recommend r.fm --context am", "must be like daytime=morning"),
-        ("recommend r.fm --label 1", "--label does not go with a recommender"),
+        ("recommend r.fm --label 1", "--label does not apply to a recommender"),
         ("recommend r.fm -o r.fm", "it is an input"),
         ("evaluate r.fm plays.csv", "no held-out pair is left"),
         ("split plays.csv --train=x.csv --test x.csv", "must be different files"),

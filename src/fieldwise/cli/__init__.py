@@ -5,10 +5,11 @@ import gc
 import signal
 import sys
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
+import fieldwise
 from fieldwise.cli.convert import convert
 from fieldwise.cli.embed import embed
 from fieldwise.cli.evaluate import evaluate
@@ -43,6 +44,21 @@ for command in (
     split,
 ):
     app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("fieldwise", fieldwise.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main(arguments: list[str] | None = None) -> int:

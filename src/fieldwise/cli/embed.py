@@ -1,7 +1,5 @@
 """`fieldwise embed`."""
 
-import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -21,14 +19,8 @@ def embed(
         str | None,
         typer.Option(help="Write this field's vectors by id, and no rows.", metavar="COLUMN"),
     ] = None,
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; - is standard output."),
-    ] = STANDARD_STREAM,
-    keep: Annotated[
-        list[str] | None,
-        typer.Option("--keep", "-k", help="Copy this column to the output.", metavar="COLUMN"),
-    ] = None,
+    output: options.TableOutput = STANDARD_STREAM,
+    keep: options.Keep = None,
     linear: Annotated[bool, typer.Option(help="Put each field's linear term in front.")] = True,
     side_table: options.SideTables = None,
     n_jobs: options.Threads = None,
@@ -40,8 +32,8 @@ def embed(
     """
     if bool(files.paths) == (field is not None):
         raise ValueError("give either files of rows to embed, or --field")
-    if field is not None and (keep or side_table):
-        raise ValueError("--keep and --side-table are for rows, and do not apply to --field")
+    if field is not None:
+        options.refuse("--field", keep=keep, side_table=side_table)
     files, sides = options.with_side_files(files, side_table)
     inputs = [] if field is not None else options.paths_of(files, *sides.values())
     check_output(output, [model, *inputs], may_be_stream=True)
@@ -62,10 +54,9 @@ def embed(
         write_tables(output, [pa.table({"id": list(map(str, labels))} | columns)])
         return
     embedder, names = Embedder.of(fitted, linear), column_names(fitted, linear, task.classes)
-    # A bar would be drawn over the rows on a terminal.
-    is_shown = options.shows_bar(quiet) and not (output == STANDARD_STREAM and sys.stdout.isatty())
+    is_shown = options.shows_bar(quiet, output)
     with showing_progress(is_shown) as progress, files.opened() as found:
-        reader = Reader(found, files, Request(fitted.encoder, kept=list(dict.fromkeys(keep or []))))
+        reader = Reader(found, files, Request(fitted.encoder, kept=options.kept_columns(keep)))
         write_tables(
             output, embedded_tables(embedder, names, reader, progress, thread_count(n_jobs))
         )

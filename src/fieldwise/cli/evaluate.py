@@ -1,10 +1,14 @@
 """`fieldwise evaluate`."""
 
+from typing import Annotated
+
 from fieldwise.cli import options, recommend
-from fieldwise.cli.models import stored_model
+from fieldwise.cli.models import recommender_request, stored_model
 from fieldwise.cli.outputs import print_json
 from fieldwise.files.source import Files
 from fieldwise.progress import showing_progress
+
+_recommender = options.in_panel("For a recommender")
 
 
 @options.reads_files
@@ -17,10 +21,19 @@ def evaluate(
     n_jobs: options.Threads = None,
     as_json: options.AsJson = False,
     quiet: options.Quiet = False,
-    k: recommend.Length = 10,
+    k: Annotated[
+        int | None, _recommender("The length of the lists; by default 10.", "--top", "-k", min=1)
+    ] = None,
+    candidates: Annotated[
+        str | None, _recommender("A table of the items to choose from.", metavar="FILE")
+    ] = None,
     exclude_seen: recommend.ExcludeSeen = True,
-    known_only: recommend.KnownOnly = False,
-    by_context: recommend.ByContext = False,
+    known_only: Annotated[
+        bool, _recommender("Count only users and items that were trained on.", "--known-only")
+    ] = False,
+    by_context: Annotated[
+        bool, _recommender("Make a list for each user and context.", "--by-context")
+    ] = False,
 ) -> None:
     """Measure a model on labelled rows: log loss, AUC and accuracy, or RMSE, MAE and R².
 
@@ -28,33 +41,39 @@ def evaluate(
     is measured on held-out interactions: precision, recall, NDCG and MAP.
     """
     files, sides = options.with_side_files(files, side_table)
-    import numpy as np
-
-    from fieldwise.estimators.from_files import labelled_request
-    from fieldwise.estimators.metrics import metrics
     from fieldwise.estimators.stored import RecommenderFileError
-    from fieldwise.files.reader import Reader
-    from fieldwise.files.scoring import scored_batches
     from fieldwise.kernels.threads import thread_count
 
     try:
         fitted, task = stored_model(model, sides, may_be_network=True)
     except RecommenderFileError:
-        if target or weight:
-            raise ValueError("--target and --weight do not go with a recommender") from None
-        flags = (exclude_seen, known_only, by_context)
-        _print(recommend.ranking_figures(model, files, sides, n_jobs, k, *flags), as_json)
-        return
-    with showing_progress(options.shows_bar(quiet)) as progress, files.opened() as found:
-        reader = Reader(found, files, labelled_request(fitted.encoder, task, target, weight))
-        batches = scored_batches(fitted, reader, progress, thread_count(n_jobs))
-        parts = [(one.scores, one.rows.y, one.rows.weights) for one in batches if len(one.scores)]
-    if not parts:
-        raise ValueError(f"{reader.name} has no rows")
-    scores, y, weights = zip(*parts, strict=True)
-    figures = metrics(
-        task, np.concatenate(scores), np.concatenate(y), np.concatenate(weights) if weight else None
-    )
+        options.refuse("a recommender", target=target, weight=weight)
+        from fieldwise.recommending.evaluating import measured
+
+        with showing_progress(options.shows_bar(quiet), "Measuring"):
+            request = recommender_request(model, sides, n_jobs)
+            offered = options.other_file(files, candidates)
+            figures = measured(
+                request, files, k or 10, offered, exclude_seen, known_only, by_context
+            )
+        if not as_json:
+            figures = {"lists": figures.pop("lists")} | {
+                f"{name}@{k or 10}": value for name, value in figures.items()
+            }
+    else:
+        options.refuse(
+            recommend.PREDICTOR,
+            top=k,
+            candidates=candidates,
+            no_exclude_seen=not exclude_seen,
+            known_only=known_only,
+            by_context=by_context,
+        )
+        from fieldwise.estimators.metrics import file_metrics
+
+        with showing_progress(options.shows_bar(quiet)) as progress:
+            n_threads = thread_count(n_jobs)
+            figures = file_metrics(fitted, task, files, target, weight, progress, n_threads)
     _print(figures, as_json)
 
 

@@ -1,8 +1,6 @@
 """`fieldwise explain`."""
 
-import sys
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
@@ -20,10 +18,7 @@ _CLASS = "(class)"
 def explain(
     model: options.ModelPath,
     files: Files,
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; - is standard output."),
-    ] = STANDARD_STREAM,
+    output: options.TableOutput = STANDARD_STREAM,
     show: Annotated[
         Literal["rows", "importances", "interactions", "pairs"],
         typer.Option(
@@ -40,11 +35,8 @@ def explain(
     by: Annotated[
         Literal["column", "field"] | None, typer.Option(help="What gets a value of its own.")
     ] = None,
-    top: Annotated[int, typer.Option(help="How many pairs to show.", min=1)] = 20,
-    keep: Annotated[
-        list[str] | None,
-        typer.Option("--keep", "-k", help="Copy this column to the output.", metavar="COLUMN"),
-    ] = None,
+    top: Annotated[int, typer.Option("--top", "-n", help="How many pairs to show.", min=1)] = 20,
+    keep: options.Keep = None,
     side_table: options.SideTables = None,
     n_jobs: options.Threads = None,
     quiet: options.Quiet = False,
@@ -59,8 +51,8 @@ def explain(
         ("by", by, ["rows", "importances"]),
         ("background", background, ["rows", "importances", "interactions"]),
     ]:
-        if given and show not in uses:
-            raise ValueError(f"--{name} does not apply to --show {show}")
+        if show not in uses:
+            options.refuse(f"--show {show}", **{name: given})
     files, sides = options.with_side_files(files, side_table)
     others = replace(files, paths=background) if background else None
     inputs = options.paths_of(files, others, *sides.values())
@@ -75,7 +67,7 @@ def explain(
 
     fitted, task = stored_model(model, sides)
     chosen, n_threads = reports.output_of(task.classes, label), thread_count(n_jobs)
-    kept = list(dict.fromkeys(keep or []))
+    kept = options.kept_columns(keep)
 
     def batches(source: Files, progress: Progress, kept: list[str]) -> Any:
         # Scoring them first refuses a bad cell by its file and line.
@@ -86,7 +78,7 @@ def explain(
     def whole(source: Files, progress: Progress) -> Any:
         return joined([one.rows for one in batches(source, progress, [])], str(source.paths)).data
 
-    is_shown = options.shows_bar(quiet) and not (output == STANDARD_STREAM and sys.stdout.isatty())
+    is_shown = options.shows_bar(quiet, output)
     with showing_progress(is_shown) as progress:
         against = whole(others, progress) if others else None
         if show == "pairs":

@@ -7,6 +7,7 @@ import typer
 
 from fieldwise.cli import options
 from fieldwise.cli.outputs import check_output
+from fieldwise.progress import showing_progress
 
 
 def export(
@@ -19,13 +20,14 @@ def export(
     sparse: Annotated[
         bool, typer.Option("--sparse", help="For ONNX: take a matrix as indices and values.")
     ] = False,
+    quiet: options.Quiet = False,
 ) -> None:
     """Write a model for serving: as an ONNX graph, or as a model file without training state."""
     is_onnx = to == "onnx" if to else output.suffix.lower() == ".onnx"
     if not (to or is_onnx or output.suffix == model.suffix):
         raise ValueError(f"the name {output.name} does not tell the format: set --to")
-    if sparse and not is_onnx:
-        raise ValueError("--sparse is for ONNX")
+    if not is_onnx:
+        options.refuse("a model file: it is for ONNX", sparse=sparse)
     check_output(output, [model])
     from fieldwise.estimators.stored import content_of, model_and_task
     from fieldwise.model.archive import write_archive
@@ -38,4 +40,5 @@ def export(
         return
     from fieldwise.exporting.export import write_onnx
 
-    write_onnx(fitted, task.classes, output, sparse)
+    with showing_progress(options.shows_bar(quiet), "Exporting"):
+        write_onnx(fitted, task.classes, output, sparse)

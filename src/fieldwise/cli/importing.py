@@ -5,15 +5,18 @@ from typing import Annotated, Literal
 
 import typer
 
-from fieldwise.cli.inspecting import description
-from fieldwise.cli.options import AsJson
-from fieldwise.cli.outputs import check_output, print_json
+from fieldwise.cli.describing import print_model
+from fieldwise.cli.options import AsJson, ModelOutput
+from fieldwise.cli.outputs import check_output
 
 
 def import_(
     model: Annotated[Path, typer.Argument(help="The other tool's model file.", metavar="MODEL")],
-    tool: Annotated[Literal["libfm", "libffm", "xlearn"], typer.Option(case_sensitive=False)],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
+    tool: Annotated[
+        Literal["libfm", "libffm", "xlearn"],
+        typer.Option(help="The tool that wrote it.", case_sensitive=False),
+    ],
+    output: ModelOutput,
     task: Annotated[
         Literal["binary", "regression"] | None,
         typer.Option(help="For libFM, and xLearn's text models."),
@@ -41,7 +44,4 @@ def import_(
         model, tool, task=task, normalized=normalized, method=method, target_range=target_range
     )
     estimator.save(output)
-    if as_json:
-        print_json(description(estimator, output))
-    else:
-        print(estimator.summary())
+    print_model(estimator, output, as_json)

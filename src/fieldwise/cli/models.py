@@ -8,6 +8,7 @@ from fieldwise.files.source import Files
 if TYPE_CHECKING:
     from fieldwise.estimators.tasks import Task
     from fieldwise.model.model import Model
+    from fieldwise.recommending.requests import Request
 
 
 def stored_model(
@@ -20,3 +21,15 @@ def stored_model(
     with content_of(path) as content:
         model, task = model_and_task(content, may_be_network)
     return model.with_side_tables(loaded_sides(sides, model.encoder) or None), task
+
+
+def recommender_request(path: Path, sides: dict[str, Files], n_jobs: int | None) -> "Request":
+    """With `sides` added to its own side tables."""
+    from fieldwise.estimators.stored import content_of
+    from fieldwise.kernels.threads import thread_count
+    from fieldwise.recommending.facts import Fit
+    from fieldwise.recommending.requests import Request
+
+    with content_of(path) as content:
+        fit = Fit.stored_in(content)
+    return Request.to(fit.ranker, sides, fit.weight, thread_count(n_jobs))

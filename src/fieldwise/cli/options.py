@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from fieldwise.files.source import Files
+from fieldwise.files.source import STANDARD_STREAM, Files
 
 
 def in_panel(panel: str) -> Callable[..., Any]:
@@ -28,7 +28,20 @@ def column_list(help: str) -> Any:
     return in_panel("Columns")(help, metavar="COLUMN")
 
 
+def _side_tables(effect: str) -> Any:
+    help = f"A table that describes the ids of a column. {effect} Repeat for more columns."
+    return typer.Option(help=help, metavar="COLUMN=FILE")
+
+
 ModelPath = Annotated[Path, typer.Argument(help="A model file.", metavar="MODEL")]
+ModelOutput = Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")]
+TableOutput = Annotated[
+    Path,
+    typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; - is standard output."),
+]
+Keep = Annotated[
+    list[str] | None, typer.Option(help="Copy this column to the output.", metavar="COLUMN")
+]
 Target = Annotated[
     str | None,
     typer.Option("--target", "-t", help="The column to predict, in a table.", metavar="COLUMN"),
@@ -36,13 +49,10 @@ Target = Annotated[
 Weight = Annotated[
     str | None, typer.Option(help="The column that says how much a row counts.", metavar="COLUMN")
 ]
+KeptSideTables = Annotated[list[str] | None, _side_tables("The model keeps it.")]
 SideTables = Annotated[
     list[str] | None,
-    typer.Option(
-        help="A table that describes the ids of a column. The model keeps those it is trained "
-        "with; later ones replace them. Repeat for more columns.",
-        metavar="COLUMN=FILE",
-    ),
+    _side_tables("It replaces a classifier's or a regressor's own, and adds to a recommender's."),
 ]
 Threads = Annotated[int | None, typer.Option(help="Threads; by default, all cores.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -128,9 +138,26 @@ def with_side_files(files: Files, pairs: list[str] | None) -> tuple[Files, dict[
     return replace(files, ignore=ignored), sides
 
 
+def other_file(files: Files, path: str | None) -> Files | None:
+    """A further table, whose text is written as that of `files` is."""
+    return replace(files, paths=path, format=None, header=None, ignore=()) if path else None
+
+
 def paths_of(*all_files: Files | None) -> list[Path]:
     return [path for files in all_files if files for path in files.expanded()]
 
 
-def shows_bar(quiet: bool) -> bool:
-    return sys.stderr.isatty() and not quiet
+def kept_columns(keep: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(keep or []))
+
+
+def shows_bar(quiet: bool, *outputs: Path) -> bool:
+    """Only on a terminal, and not where it would be drawn over the rows of `outputs`."""
+    prints_rows = STANDARD_STREAM in outputs and sys.stdout.isatty()
+    return sys.stderr.isatty() and not (quiet or prints_rows)
+
+
+def refuse(subject: str, **given: Any) -> None:
+    """Stop at an option that is set, and that would do nothing for `subject`."""
+    for name in sorted(filter(given.get, given)):
+        raise ValueError(f"--{name.replace('_', '-')} does not apply to {subject}")

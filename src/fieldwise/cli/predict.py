@@ -1,7 +1,5 @@
 """`fieldwise predict`."""
 
-import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,14 +15,8 @@ from fieldwise.progress import showing_progress
 def predict(
     model: options.ModelPath,
     files: Files,
-    output: Annotated[
-        Path,
-        typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; - is standard output."),
-    ] = STANDARD_STREAM,
-    keep: Annotated[
-        list[str] | None,
-        typer.Option("--keep", "-k", help="Copy this column to the output.", metavar="COLUMN"),
-    ] = None,
+    output: options.TableOutput = STANDARD_STREAM,
+    keep: options.Keep = None,
     raw: Annotated[bool, typer.Option("--raw", help="Write scores before the link.")] = False,
     interval: Annotated[
         float | None,
@@ -56,7 +48,7 @@ def predict(
     fitted, task = stored_model(model, sides, may_be_network=True)
     if interval and fitted.spread is None:
         raise ValueError(f"{model} does not know how unsure it is: train it with --solver mcmc")
-    kept = list(dict.fromkeys(keep or []))
+    kept = options.kept_columns(keep)
 
     def table(scored: Any) -> pa.Table:
         results = _columns(task, scored.scores, raw)
@@ -66,8 +58,7 @@ def predict(
             raise ValueError(f"cannot keep the column {clashes[0]!r}: a result has that name")
         return pa.table({name: scored.batch.data[name] for name in kept} | results)
 
-    # A bar would be drawn over the rows on a terminal.
-    is_shown = options.shows_bar(quiet) and not (output == STANDARD_STREAM and sys.stdout.isatty())
+    is_shown = options.shows_bar(quiet, output)
     with showing_progress(is_shown) as progress, files.opened() as found:
         reader = Reader(found, files, Request(fitted.encoder, kept=kept))
         batches = scored_batches(fitted, reader, progress, thread_count(n_jobs), bool(interval))

@@ -8,6 +8,7 @@ import typer
 from fieldwise.cli import options
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import Files
+from fieldwise.progress import showing_progress
 
 
 @options.reads_files
@@ -24,20 +25,20 @@ def split(
         str | None, typer.Option(help="Take the share from each user's rows.", metavar="COLUMN")
     ] = None,
     random_state: Annotated[int | None, typer.Option(help="A seed, so that a run repeats.")] = None,
+    quiet: options.Quiet = False,
 ) -> None:
     """Cut a table into rows to train on and rows to test on, at random or by time."""
     for output in (train, test):
         check_output(output, files.expanded(), may_be_stream=True)
     if train.resolve() == test.resolve():
         raise ValueError("--train and --test must be different files")
-    from fieldwise.files.whole_tables import loaded
     from fieldwise.files.writing import write_tables
     from fieldwise.ranking.splits import random_split, time_split
 
-    table = loaded(files, [user] if user else [])
-    if time:
-        parts = time_split(table, time, test_fraction, user=user)
-    else:
-        parts = random_split(table, test_fraction, user=user, random_state=random_state)
-    for output, part in zip((train, test), parts, strict=True):
-        write_tables(output, [part])
+    with showing_progress(options.shows_bar(quiet, train, test), "Splitting"):
+        if time:
+            parts = time_split(files, time, test_fraction, user=user)
+        else:
+            parts = random_split(files, test_fraction, user=user, random_state=random_state)
+        for output, part in zip((train, test), parts, strict=True):
+            write_tables(output, [part])

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from fieldwise.cli import networks, options
-from fieldwise.cli.inspecting import description
-from fieldwise.cli.outputs import check_output, print_json
+from fieldwise.cli.describing import print_model
+from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import Files
 from fieldwise.progress import showing_progress
 
@@ -20,10 +20,10 @@ _model, _training = options.in_panel("Model"), options.in_panel("Training")
 @options.reads_files
 def train(
     files: Files,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
+    output: options.ModelOutput,
     target: options.Target = None,
     weight: options.Weight = None,
-    side_table: options.SideTables = None,
+    side_table: options.KeptSideTables = None,
     validation: Annotated[
         list[str] | None,
         typer.Option(
@@ -31,7 +31,7 @@ def train(
         ),
     ] = None,
     continue_from: Annotated[
-        Path | None, typer.Option(help="Train this model for one more pass.", metavar="MODEL")
+        Path | None, typer.Option(help="Go on training this model, on these rows.", metavar="MODEL")
     ] = None,
     checkpoint: Annotated[
         Path | None,
@@ -57,7 +57,7 @@ def train(
     fit_linear: Annotated[bool | None, _model("Whether features have linear weights.")] = None,
     loss: Annotated[str | None, _model("For regression: squared, or poisson for counts.")] = None,
     solver: Annotated[str | None, _training("auto, adagrad, ftrl, sgd, als or mcmc.")] = None,
-    max_iter: Annotated[int | None, _training("The most epochs.")] = None,
+    max_iter: Annotated[int | None, _training("The most epochs, or MCMC's sweeps.")] = None,
     learning_rate: Annotated[float | None, _training("The step of gradient solvers.")] = None,
     l1: Annotated[float | None, _training("FTRL's L1 penalty.")] = None,
     l2: Annotated[float | None, _training("The L2 penalty, on the summed loss.")] = None,
@@ -66,6 +66,8 @@ def train(
     validation_fraction: Annotated[float | None, _training("The share of rows held out.")] = None,
     eval_metric: Annotated[str | None, _training("What picks the epoch: loss or auc.")] = None,
     random_state: Annotated[int | None, _training("A seed, so that a run repeats.")] = None,
+    fm: networks.Start = None,
+    pretrain: networks.Pretrain = None,
     hidden_layers: networks.HiddenLayers = None,
     freeze_embeddings: networks.FreezeEmbeddings = None,
     dropout: networks.Dropout = None,
@@ -91,7 +93,7 @@ def train(
         given["user_history"] = _history(user_history or "", bool(past_only))
     files, sides = options.with_side_files(files, side_table)
     held_out = replace(files, paths=validation) if validation else None
-    check_output(output, [*options.paths_of(files, held_out, *sides.values()), continue_from])
+    check_output(output, [*options.paths_of(files, held_out, *sides.values()), continue_from, fm])
     classifier, regressor, given = networks.estimators_for(given)
     from fieldwise import load
     from fieldwise.estimators.from_files import scanned
@@ -102,14 +104,17 @@ def train(
     if checkpoint:
         prepare_checkpoints(checkpoint)
     task = task or ("regression" if loss else "classification" if class_weight else None)
+    if start := given.get("fm"):
+        task = task or ("classification" if hasattr(start, "classes_") else "regression")
     eval_set = held_out and (held_out, target, weight)
     is_shown = verbose or options.shows_bar(quiet)
     if continue_from:
-        for name in sorted(given.keys() & {"task", "max_iter", "checkpoint", "early_stopping"}):
-            raise ValueError(f"{_flag(name)} does not apply to --continue-from, which is one pass")
-        estimator = _with_options(load(continue_from), given)
-        if not hasattr(estimator, "partial_fit"):
-            raise ValueError(f"{continue_from} is a network, which cannot be trained further")
+        of_whole_fits = given.keys() & {"task", "max_iter", "checkpoint", "early_stopping"}
+        options.refuse("--continue-from, which is one pass", **dict.fromkeys(of_whole_fits, True))
+        if not hasattr(estimator := load(continue_from), "partial_fit"):
+            kind = "recommender" if hasattr(estimator, "similar_items") else "network"
+            raise ValueError(f"{continue_from} is a {kind}, which cannot be trained further")
+        estimator = _with_options(estimator, given)
         side_tables = loaded_sides(sides, estimator._fitted.model.encoder) or None
         estimator.set_params(verbose=is_shown)
         estimator.partial_fit(files, target, weight, eval_set, side_tables=side_tables)
@@ -117,11 +122,15 @@ def train(
         # Until the target is read, a classifier stands in: it takes labels of any kind.
         kind = regressor if task == "regression" else classifier
         estimator = _with_options(kind(), given | {"class_weight": None})
-        side_tables = loaded_sides(sides, encoding_settings(estimator.get_params())) or None
+        previous = start and start._fitted
+        reading = previous.model.encoder if previous else encoding_settings(estimator.get_params())
+        side_tables = loaded_sides(sides, reading) or None
         with ExitStack() as stack:
             with showing_progress(is_shown) as progress:
                 scan = stack.enter_context(
-                    scanned(estimator, files, target, weight, progress, None, side_tables)
+                    scanned(
+                        start or estimator, files, target, weight, progress, previous, side_tables
+                    )
                 )
             if task is None and _guessed_task(scan, quiet) == "regression":
                 estimator = _with_options(regressor(), given)
@@ -134,10 +143,7 @@ def train(
     estimator.set_params(verbose=False).save(output)
     if checkpoint:
         clear_checkpoints(checkpoint)
-    if as_json:
-        print_json(description(estimator, output))
-    else:
-        print(estimator.summary())
+    print_model(estimator, output, as_json)
 
 
 def _guessed_task(scan: Any, quiet: bool) -> str:
@@ -159,15 +165,10 @@ def _history(columns: str, past_only: bool) -> dict[str, Any]:
     return dict(zip(("user", "item", "time"), names, strict=False), past_only=past_only)
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _with_options(estimator: Any, given: dict[str, Any]) -> Any:
-    names = estimator.get_params().keys()
-    for name in sorted({"loss", "class_weight"} - names):
-        if given.get(name):
-            raise ValueError(f"{_flag(name)} does not apply to this task")
+    names = estimator.get_params(deep=False).keys()
+    others = {"loss", "class_weight"} - names
+    options.refuse("this task", **{name: given.get(name) for name in others})
     if isinstance(text := given.get("class_weight"), str) and hasattr(estimator, "classes_"):
         given = given | {"class_weight": _class_weights(text, estimator.classes_)}
     estimator.set_params(**{name: given[name] for name in given.keys() & names})

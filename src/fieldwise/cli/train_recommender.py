@@ -1,12 +1,12 @@
 """`fieldwise train-recommender`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fieldwise.cli import options
-from fieldwise.cli.outputs import check_output, print_json
+from fieldwise.cli.describing import print_model
+from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import Files
 
 _training = options.in_panel("Training")
@@ -19,7 +19,7 @@ def _column(help: str) -> Any:
 @options.reads_files
 def train_recommender(
     files: Files,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")],
+    output: options.ModelOutput,
     user: Annotated[str, _column("The users' ids.")] = "user",
     item: Annotated[str, _column("The items' ids.")] = "item",
     weight: Annotated[str | None, _column("Counts or weights, such as plays.")] = None,
@@ -27,7 +27,7 @@ def train_recommender(
         list[str] | None,
         _column("Describes the occasion. By default, text that recurs does; '' means none."),
     ] = None,
-    side_table: options.SideTables = None,
+    side_table: options.KeptSideTables = None,
     n_jobs: options.Threads = None,
     as_json: options.AsJson = False,
     quiet: options.Quiet = False,
@@ -65,26 +65,4 @@ def train_recommender(
         **{name: given[name] for name in given.keys() & recommender.get_params()}
     )
     recommender.fit(files, side_tables=sides).set_params(verbose=False).save(output)
-    if as_json:
-        print_json(description(recommender, output))
-    else:
-        print(recommender.summary())
-
-
-def description(recommender: Any, path: Path) -> dict[str, Any]:
-    """What `--json` says of a recommender. Its settings are those that are not the defaults."""
-    fit, defaults = recommender._fitted, type(recommender)().get_params()
-    ranker, parameters = fit.ranker, recommender.get_params()
-    tables = [ranker.users.vectors, ranker.users.feature_vectors, ranker.items.vectors]
-    tables += [ranker.items.feature_vectors, ranker.context and ranker.context.vectors]
-    return {
-        "task": "recommendation",
-        **dict(zip(("n_users", "n_items"), ranker.taken.shape, strict=True)),
-        "n_pairs": ranker.taken.nnz,
-        "n_weights": sum(vectors.size for vectors in tables if vectors is not None),
-        "file_bytes": path.stat().st_size,
-        "settings": {name: value for name, value in parameters.items() if value != defaults[name]},
-        "chosen": fit.settings,
-        "fields": fit.columns,
-        "history": fit.history,
-    }
+    print_model(recommender, output, as_json)

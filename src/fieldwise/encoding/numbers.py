@@ -1,6 +1,8 @@
 """Read a column as float64 numbers, with NaN for what is missing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +23,18 @@ class CellError(ValueError):
 
     def __str__(self) -> str:
         return f"column {self.column!r}, row {self.row + 1:,} (counting from 1): {self.problem}"
+
+
+@contextmanager
+def counting_all_rows(kept: np.ndarray | None, data: Any) -> Iterator[None]:
+    """For work on the `kept` rows of `data`: a bad cell's row counts the others too."""
+    try:
+        yield
+    except CellError as error:
+        # A side table has rows of its own.
+        if kept is None or error.column not in getattr(data, "column_names", ()):
+            raise
+        raise CellError(error.column, int(np.flatnonzero(kept)[error.row]), error.problem) from None
 
 
 def is_date(kind: pa.DataType) -> bool:

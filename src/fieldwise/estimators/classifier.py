@@ -3,23 +3,24 @@
 from typing import Any
 
 import numpy as np
-from sklearn.base import ClassifierMixin
 
-from fieldwise.estimators import uncertainty
-from fieldwise.estimators.base import Columns, FMEstimator
-from fieldwise.estimators.serving import ClassifierServingMethods
+from fieldwise.estimators import parameters, uncertainty
+from fieldwise.estimators.base import FMEstimator
+from fieldwise.estimators.common import Columns
+from fieldwise.estimators.predicting import ClassifierMethods, most_probable
 from fieldwise.estimators.tasks import Task
 
 
-class FMClassifier(ClassifierMixin, FMEstimator, ClassifierServingMethods):
-    """A factorization machine for two classes (logistic) or more (softmax), of any label type.
+class FMClassifier(ClassifierMethods, FMEstimator):
+    __doc__ = f"""A factorization machine for two classes (logistic) or more (softmax).
 
-    `FMEstimator` lists the parameters. The classifier adds `class_weight`: a dict of weights by
-    label, or "balanced". Its `eval_metric` may also be "auc".
+    {parameters.section(parameters.MODEL, parameters.CLASSIFIER, parameters.ROWS)}
 
-    >>> table = {"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}
+    Examples
+    --------
+    >>> table = {{"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}}
     >>> liked = ["yes", "no", "no", "yes"] * 20
-    >>> FMClassifier(random_state=0).fit(table, liked).predict({"user": ["bob"], "film": ["it"]})
+    >>> FMClassifier(random_state=0).fit(table, liked).predict({{"user": ["bob"], "film": ["it"]}})
     array(['yes'], dtype='<U3')
     """
 
@@ -58,19 +59,6 @@ class FMClassifier(ClassifierMixin, FMEstimator, ClassifierServingMethods):
     def _new_task(self, y: np.ndarray, weights: np.ndarray, classes: Any) -> Task:
         return Task.classification(y if classes is None else np.asarray(classes))
 
-    @property
-    def classes_(self) -> np.ndarray:
-        """The labels, sorted."""
-        return np.asarray(self._fitted and self._task.classes)
-
-    def predict_proba(self, X: Any, *, side_tables: Any = None) -> np.ndarray:
-        """(rows, classes) probabilities, in the order of `classes_`."""
-        return self._fitted.model.link.predictions(self._scores(X, side_tables))
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """The same as `raw_score`."""
-        return self.raw_score(X)
-
     def predict(self, X: Any, return_std: bool = False, *, side_tables: Any = None) -> Any:
         """The most probable label of each row.
 
@@ -78,16 +66,14 @@ class FMClassifier(ClassifierMixin, FMEstimator, ClassifierServingMethods):
         the model's for this call.
         """
         if not return_std:
-            return self.classes_[most_probable(self._scores(X, side_tables))]
+            return super().predict(X, side_tables=side_tables)
         scores, variances = self._scores_and_variances(X, side_tables)
-        numbers, spreads = (
-            most_probable(scores),
-            uncertainty.spread(self._fitted.model.link, scores, variances),
-        )
-        return self.classes_[numbers], spreads if spreads.ndim == 1 else spreads[
-            np.arange(len(numbers)), numbers
-        ]
+        numbers = most_probable(scores)
+        spreads = uncertainty.spread(self._fitted.model.link, scores, variances)
+        if spreads.ndim > 1:
+            spreads = spreads[np.arange(len(numbers)), numbers]
+        return self.classes_[numbers], spreads
 
-
-def most_probable(scores: np.ndarray) -> np.ndarray:
-    return (scores[:, 0] > 0).astype(np.intp) if scores.shape[1] == 1 else scores.argmax(axis=1)
+    def predict_proba_one(self, row: Any) -> np.ndarray:
+        """What `predict_proba` gives for one row, which is as `predict_one` takes it."""
+        return self._scorer().predict_proba_one(row)

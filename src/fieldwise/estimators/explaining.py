@@ -6,9 +6,8 @@ from typing import Any
 import numpy as np
 
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.estimators.fitted import FittedAttributes
 from fieldwise.estimators.frames import frame_like
-from fieldwise.estimators.tasks import Task
+from fieldwise.estimators.scoring import RowScorer
 from fieldwise.explaining import reports
 from fieldwise.explaining.reports import Output
 from fieldwise.kernels.rows import Rows
@@ -16,13 +15,7 @@ from fieldwise.kernels.threads import thread_count
 from fieldwise.serving.matrix_rows import MatrixRowEncoder
 
 
-class ExplainingMethods(FittedAttributes):
-    _task: Task
-    _prepared: Any
-    _model_with: Any
-    summary: Any
-    n_jobs: int | None
-
+class ExplainingMethods(RowScorer):
     def explain(
         self,
         X: Any,
@@ -139,17 +132,6 @@ class ExplainingMethods(FittedAttributes):
         steps = [(name, cells.get(name)) for name in explainer.players.names]
         baseline = output.sign * explainer.baseline[output.position]
         return waterfall(steps, values, baseline, self._score_name(output), n, ax)
-
-    @property
-    def _repr_html_(self) -> Any:
-        if self.__sklearn_is_fitted__():
-            return self.summary()._repr_html_
-        return super()._repr_html_  # type: ignore[misc]
-
-    def _repr_mimebundle_(self, **options: Any) -> dict[str, str]:
-        if self.__sklearn_is_fitted__():
-            return {"text/plain": repr(self), "text/html": self._repr_html_()}
-        return super()._repr_mimebundle_(**options)  # type: ignore[misc]
 
     def _rows(self, X: Any) -> Any:
         return self._prepared(X, self._fitted.model.encoder)

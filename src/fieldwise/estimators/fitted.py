@@ -3,24 +3,13 @@
 from typing import Any
 
 import numpy as np
-from sklearn.exceptions import NotFittedError
 
 from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.estimators.common import Estimator
 from fieldwise.solvers.job import Fit
 
 
-class FittedAttributes:
-    _fit: Fit
-
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_fit")
-
-    @property
-    def _fitted(self) -> Fit:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError(f"this {type(self).__name__} is not fitted yet: call fit first")
-        return self._fit
-
+class FittedAttributes(Estimator[Fit]):
     def _public(self, name: str, exists: bool = True) -> Any:
         if not exists:
             raise AttributeError(f"a {self.model_} model has no {name.replace('_', ' ')}")
@@ -29,37 +18,37 @@ class FittedAttributes:
 
     @property
     def intercept_(self) -> Any:
-        """w0."""
+        """w0, the score of an empty row."""
         return self._public("intercept")
 
     @property
     def linear_weights_(self) -> np.ndarray:
-        """w: (features,)."""
+        """The linear weights w, of shape (features,)."""
         return self._public("linear")
 
     @property
     def factors_(self) -> np.ndarray:
-        """v: (features, k), or (features, fields, k) for FFM; k is 0 for linear and Poly2."""
+        """The factors v, of shape (features, k), or (features, fields, k) for FFM; k may be 0."""
         return self._public("factors")
 
     @property
     def pair_weights_(self) -> Any:
-        """wᵢⱼ for i < j: a sparse (features, features) matrix, or a list of one per class."""
+        """wᵢⱼ for i < j, as a sparse (features, features) matrix or a list of one per class."""
         return self._public("pairs")
 
     @property
     def triples_(self) -> np.ndarray:
-        """(triples, 3): features that have a weight when a row holds all three."""
+        """Features that have a weight when a row holds all three, of shape (triples, 3)."""
         return self._fitted.model.public.triples
 
     @property
     def triple_weights_(self) -> np.ndarray:
-        """(triples,)"""
+        """The weight of each of `triples_`."""
         return self._public("triple_weights")
 
     @property
     def field_weights_(self) -> np.ndarray:
-        """FwFM's symmetric r: (fields, fields)."""
+        """FwFM's symmetric r, of shape (fields, fields)."""
         return self._public("field_weights", self._fitted.model.weights.shared.size > 0)
 
     @property
@@ -74,16 +63,19 @@ class FittedAttributes:
 
     @property
     def field_names_(self) -> list[str]:
+        """The name of each field. In a table, a field is a column."""
         return list(self._fitted.model.encoder.field_names)
 
     @property
     def feature_names_in_(self) -> np.ndarray:
+        """The columns that a table to predict must have."""
         if not isinstance(self._fitted.model.encoder, TableEncoder):
             raise AttributeError("a model fitted on a matrix has no column names")
         return np.array(self._fitted.model.encoder.inputs.field_names, dtype=object)
 
     @property
     def n_features_in_(self) -> int:
+        """The number of input columns."""
         return self._fitted.model.encoder.n_columns
 
     @property
@@ -94,15 +86,17 @@ class FittedAttributes:
 
     @property
     def solver_(self) -> str:
+        """The solver that trained the model."""
         return self._fitted.solver
 
     @property
     def history_(self) -> list[dict[str, float]]:
-        """For each epoch: `epoch`, `train_loss`, any validation figures, and `seconds`."""
+        """Each epoch's `epoch`, `train_loss`, any validation figures, and `seconds`."""
         return self._fitted.history
 
     @property
     def n_iter_(self) -> int:
+        """The number of epochs or sweeps."""
         return len(self.history_)
 
     @property

@@ -10,6 +10,7 @@ import numpy as np
 
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.estimators.labelled import unpacked
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.targets import as_counts, as_vector
 from fieldwise.estimators.tasks import Task
@@ -74,20 +75,20 @@ def able_to_grow(previous: Fit | None) -> Fit | None:
     return replace(previous, model=replace(previous.model, encoder=SparseEncoder.over(encoder)))
 
 
-def like_training_files(eval_set: Any, reader: Reader) -> Any:
+def like_training_files(eval_set: Any, reader: Reader) -> Labelled | None:
     """Paths in `eval_set` take the training files' options."""
-    X, *rest = eval_set if isinstance(eval_set, tuple) and eval_set else (eval_set,)
-    if not is_files(X):
-        return eval_set
-    return X if isinstance(X, Files) else replace(reader.files, paths=X), *rest
+    if eval_set is None:
+        return None
+    given = unpacked(eval_set, reader.request.target)
+    is_path = is_files(given.data) and not isinstance(given.data, Files)
+    return given._replace(data=replace(reader.files, paths=given.data)) if is_path else given
 
 
-def loaded_eval_set(eval_set: Any, encoder: Encoder, task: Task, n_threads: int) -> Any:
+def loaded_eval_set(eval_set: Any, encoder: Encoder, task: Task, n_threads: int) -> Labelled:
     """`eval_set` with rows in the place of any files."""
-    items = eval_set if isinstance(eval_set, tuple) and eval_set else (eval_set,)
-    if not is_files(items[0]):
-        return eval_set
-    X, y, weights = (*items, None, None)[:3]
+    X, y, weights = given = unpacked(eval_set, task.target)
+    if not is_files(X):
+        return given
     return whole(X, labelled_request(encoder, task, y, weights), n_threads)
 
 

@@ -13,25 +13,11 @@ from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import as_table, has_column_names, is_list, is_table, listed
+from fieldwise.encoding.tables import as_table, is_list, is_table
 from fieldwise.model.model import Encoder
 from fieldwise.model.terms import TERMS
 
 Data: TypeAlias = pa.Table | Matrix | SparseRows
-
-
-def split_target(X: Any, y: Any) -> tuple[Any, Any]:
-    """If `y` names a column of `X`, take that column out as the target."""
-    if not isinstance(y, str):
-        return X, y
-    if not has_column_names(X):
-        raise ValueError(f"y is the name {y!r}, but X has no named columns")
-    table = as_table(X)
-    if y not in table.column_names:
-        raise ValueError(
-            f"there is no target column {y!r}; the columns are {listed(table.column_names)}"
-        )
-    return table.drop_columns(y), table[y]
 
 
 def first_data(X: Any, settings: EncodingSettings) -> Data:

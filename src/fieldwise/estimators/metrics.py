@@ -1,12 +1,35 @@
 """How well a model's scores fit known targets."""
 
 import math
+from typing import Any
 
 import numpy as np
 from sklearn import metrics as sk
 
+from fieldwise.estimators.from_files import labelled_request
+from fieldwise.estimators.targets import as_reals
 from fieldwise.estimators.tasks import Task
+from fieldwise.files.reader import Reader
+from fieldwise.files.scoring import scored_batches
+from fieldwise.files.source import Files
+from fieldwise.model.model import Model
+from fieldwise.progress import Progress
 from fieldwise.solvers.validation import auc
+
+
+def file_metrics(
+    model: Model, task: Task, files: Files, y: Any, weight: Any, progress: Progress, n_threads: int
+) -> dict[str, float]:
+    """Of the rows, only their scores, targets and weights are held in memory."""
+    with files.opened() as found:
+        reader = Reader(found, files, labelled_request(model.encoder, task, y, weight))
+        batches = scored_batches(model, reader, progress, n_threads)
+        parts = [(one.scores, one.rows.y, one.rows.weights) for one in batches if len(one.scores)]
+    if not parts:
+        raise ValueError(f"{reader.name} has no rows")
+    scores, y, weights = zip(*parts, strict=True)
+    joined = None if weight is None else np.concatenate(weights)
+    return metrics(task, np.concatenate(scores), np.concatenate(y), joined)
 
 
 def metrics(
@@ -20,10 +43,10 @@ def metrics(
         numbers, labels = task.targets(y), np.arange(len(task.classes))
         return figures | {
             "log_loss": sk.log_loss(numbers, predictions, sample_weight=weights, labels=labels),
-            "auc": auc(predictions, numbers, weights) if np.ptp(numbers) else math.nan,
-            "accuracy": np.average(predictions.argmax(axis=1) == numbers, weights=weights),
+            "auc": float(auc(predictions, numbers, weights)) if np.ptp(numbers) else math.nan,
+            "accuracy": float(np.average(predictions.argmax(axis=1) == numbers, weights=weights)),
         }
-    y = y.astype(np.float64)
+    y = as_reals(y, "y")
     measures = {
         "rmse": sk.root_mean_squared_error,
         "mae": sk.mean_absolute_error,

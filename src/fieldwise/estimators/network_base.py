@@ -20,38 +20,7 @@ _RUN_PARAMETERS = ("loss", "class_weight", "eval_metric", "n_jobs", "random_stat
 
 
 class NetworkEstimator(EmbeddingMethods):
-    """The parameters of the FNN and DeepFM estimators. None leaves a choice to the data.
-
-    Parameters
-    ----------
-    fm : FMClassifier or FMRegressor
-        A fitted model to take the embeddings and the encoding from, or an unfitted one to train
-        for that. By default it is an FM trained by AdaGrad. `clone` keeps a model fitted only in a
-        `sklearn.frozen.FrozenEstimator`.
-    n_factors : int
-        k, the length of a factor vector.
-    hidden_layers : sizes
-        Of the perceptron's layers, each with a ReLU.
-    freeze_embeddings : bool
-        Whether the embeddings stay exactly as the FM gave them.
-    pretrain : bool
-        False starts from random embeddings, and not from an FM's.
-    dropout : float
-        The share of units and of features that each training row goes without; rare ids are left
-        out more often. By default it is up to 0.3, the more the noisier the targets are.
-    learning_rate : float
-        Adam's step at the start of an epoch, by default 0.002. The embeddings' step follows it.
-    batch_size : int
-        By default twice the square root of the number of rows, from 16 to 4,096.
-    max_iter : int
-        The most epochs.
-    early_stopping : bool
-        Whether to keep the epoch that is best on rows that the FM did not train on.
-    device : str
-        Where PyTorch trains and predicts, such as "cuda". On "cpu", predicting needs no PyTorch.
-
-    The others are those of `FMEstimator`.
-    """
+    """The methods that the FNN and DeepFM estimators share."""
 
     _adds_fm: ClassVar[bool]
     _fm_type: ClassVar[Any]
@@ -69,7 +38,7 @@ class NetworkEstimator(EmbeddingMethods):
         *,
         side_tables: Any = None,
     ) -> Self:
-        """Train from scratch. The arguments are those of `FMEstimator.fit`.
+        """Train from scratch. The arguments are those of `FMClassifier.fit`.
 
         Without an `eval_set`, rows are held out from both the network and its FM, or a twin of it.
         """
@@ -146,8 +115,11 @@ class NetworkEstimator(EmbeddingMethods):
             type(self).__name__, replace(self._fit, model=network.fm), self._task, **facts
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the network, vocabulary and settings included, to one file for `fieldwise.load`."""
+    def save(self, path: str | os.PathLike[str], *, training_state: bool = True) -> None:
+        """Write the network, vocabulary and settings included, to one file for `fieldwise.load`.
+
+        A network keeps no `training_state`, so its file is the same either way.
+        """
         from fieldwise.estimators.saving import save  # it imports the estimators
 
-        save(self, path, training_state=False)
+        save(self, path, training_state)

@@ -1,14 +1,17 @@
 """A network's rows: read, split before its FM sees them, and encoded as that FM does."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from fieldwise.encoding.numbers import counting_all_rows
 from fieldwise.estimators import from_files, inputs
-from fieldwise.estimators.base import FMEstimator, unpacked, weighted
+from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.exchange import encoded_rows, no_rows
-from fieldwise.estimators.settings import encoding_settings
+from fieldwise.estimators.labelled import EvalSetError, naming_eval_set, unpacked, weighted
 from fieldwise.estimators.targets import class_weights
 from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import Labelled
@@ -42,34 +45,24 @@ def loaded(
 ) -> tuple[Labelled, Any]:
     """The checked rows, and `eval_set` with their target's name and the options of their files."""
     previous = fm._fit if fm.__sklearn_is_fitted__() else None
-    items = eval_set if isinstance(eval_set, tuple) else (eval_set,)
-    if items and is_files(items[0]) and isinstance(y, str):
-        own_files, own_y, own_weights = (*items, None, None)[:3]
-        eval_set = own_files, y if own_y is None else own_y, own_weights
+    if eval_set is not None:
+        eval_set = unpacked(eval_set, y if isinstance(y, str) else None)
     if is_files(X) or isinstance(X, Scan):
         with from_files.scanned(fm, X, y, weights, progress, previous, side_tables) as scan:
             require_in_memory(scan.n_rows, scan.fit_in_memory)
             eval_set = from_files.like_training_files(eval_set, scan.reader)
         X, y, weights = scan.take_rows()
-    X, y = inputs.split_target(X, y)
-    data = (
-        fm._prepared(X, previous.model.encoder)
-        if previous
-        else inputs.first_data(X, encoding_settings(fm._checked_parameters()))
-    )
-    return Labelled(data, *fm._checked_targets(data, y, weights)), eval_set
+    return fm._labelled(X, y, weights, previous.model.encoder if previous else None), eval_set
 
 
-def split(
-    fm: FMEstimator, rows: Labelled, parameters: dict[str, Any]
-) -> tuple[Labelled, Labelled | None]:
-    """Rows to train on, and rows to stop early on if the parameters and the rows allow that."""
-    data, y, weights = rows
+def held_out(fm: FMEstimator, rows: Labelled, parameters: dict[str, Any]) -> np.ndarray | None:
+    """Which rows to stop early on, if the parameters and the rows allow that."""
+    _, y, weights = rows
     assert weights is not None
     task, counting = fm._new_task(y, weights, None), np.flatnonzero(weights)
     targets, stop_early = task.targets(y)[counting], parameters["early_stopping"]
     if not (len(targets) >= _LEAST_ROWS_TO_HOLD_OUT if stop_early is None else stop_early):
-        return rows, None
+        return None
     rest, held = split_rows(
         Examples(no_rows(), targets, weights[counting]),
         task.link,
@@ -85,10 +78,25 @@ def split(
         )
     is_held = np.zeros(len(y), bool)
     is_held[counting[held]] = True
-    first, second = (
-        Labelled(inputs.rows_of(data, kept), y[kept], weights[kept]) for kept in (~is_held, is_held)
-    )
-    return first, second
+    return is_held
+
+
+def part(rows: Labelled, kept: np.ndarray) -> Labelled:
+    assert rows.weights is not None
+    return Labelled(inputs.rows_of(rows.data, kept), rows.y[kept], rows.weights[kept])
+
+
+@contextmanager
+def as_one_table(rows: Labelled, is_held: np.ndarray | None) -> Iterator[None]:
+    """While rows that were held out serve as an `eval_set`, errors speak of the user's table."""
+    try:
+        with counting_all_rows(None if is_held is None else ~is_held, rows.data):
+            yield
+    except EvalSetError as error:
+        if is_held is None or error.__cause__ is None:
+            raise
+        with counting_all_rows(is_held, rows.data):
+            raise error.__cause__ from None
 
 
 @dataclass(frozen=True)
@@ -119,10 +127,6 @@ class Encoding:
 
     def of_eval_set(self, eval_set: Any) -> Examples:
         encoder = self.model.encoder
-        eval_set = from_files.loaded_eval_set(eval_set, encoder, self.task, self.n_threads)
-        X, y, weights = unpacked(eval_set)
-        try:
-            data = self.fm._prepared(X, encoder)
-            return self.examples(Labelled(data, *self.fm._checked_targets(data, y, weights)))
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"eval_set: {error}") from None
+        given = from_files.loaded_eval_set(eval_set, encoder, self.task, self.n_threads)
+        with naming_eval_set():
+            return self.examples(self.fm._labelled(*given, encoder))

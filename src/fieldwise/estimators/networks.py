@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from sklearn.base import ClassifierMixin, RegressorMixin
-
-from fieldwise.estimators.base import Columns
-from fieldwise.estimators.classifier import FMClassifier, most_probable
+from fieldwise.estimators import parameters
+from fieldwise.estimators.classifier import FMClassifier
+from fieldwise.estimators.common import Columns
 from fieldwise.estimators.network_base import NetworkEstimator
+from fieldwise.estimators.predicting import ClassifierMethods, RegressorMethods
 from fieldwise.estimators.regressor import FMRegressor
 
+_CLASSIFIER = parameters.section(parameters.NETWORK, parameters.CLASSIFIER, parameters.ROWS)
+_REGRESSOR = parameters.section(parameters.NETWORK, parameters.REGRESSOR, parameters.ROWS)
 
-class _NetworkClassifier(ClassifierMixin, NetworkEstimator):
+
+class _NetworkClassifier(ClassifierMethods, NetworkEstimator):
     _fm_type = FMClassifier
 
     def __init__(
@@ -46,27 +48,9 @@ class _NetworkClassifier(ClassifierMixin, NetworkEstimator):
     ) -> None:
         self._keep_parameters(locals())
 
-    @property
-    def classes_(self) -> np.ndarray:
-        """The labels, sorted."""
-        return np.asarray(self._fitted and self._task.classes)
 
-    def predict_proba(self, X: Any, *, side_tables: Any = None) -> np.ndarray:
-        """(rows, classes) probabilities, in the order of `classes_`."""
-        return self._fitted.model.link.predictions(self._scores(X, side_tables))
-
-    def decision_function(self, X: Any) -> np.ndarray:
-        """The same as `raw_score`."""
-        return self.raw_score(X)
-
-    def predict(self, X: Any, *, side_tables: Any = None) -> np.ndarray:
-        """The most probable label of each row."""
-        return self.classes_[most_probable(self._scores(X, side_tables))]
-
-
-class _NetworkRegressor(RegressorMixin, NetworkEstimator):
+class _NetworkRegressor(RegressorMethods, NetworkEstimator):
     _fm_type = FMRegressor
-    loss: str
 
     def __init__(
         self,
@@ -99,22 +83,17 @@ class _NetworkRegressor(RegressorMixin, NetworkEstimator):
     ) -> None:
         self._keep_parameters(locals())
 
-    def predict(self, X: Any, *, side_tables: Any = None) -> np.ndarray:
-        """The expected value of each row."""
-        return self._fitted.model.link.predictions(self._scores(X, side_tables))
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self.loss == "poisson"
-        return tags
-
 
 class FNNClassifier(_NetworkClassifier):
-    """A perceptron on the embeddings of an FM. `NetworkEstimator` lists the parameters.
+    __doc__ = f"""A classifier whose score is a perceptron's, on the embeddings of an FM.
 
-    >>> table = {"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}
+    {_CLASSIFIER}
+
+    Examples
+    --------
+    >>> table = {{"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}}
     >>> liked = ["yes", "no", "no", "yes"] * 20
-    >>> FNNClassifier(random_state=0).fit(table, liked).predict({"user": ["bob"], "film": ["it"]})
+    >>> FNNClassifier(random_state=0).fit(table, liked).predict({{"user": ["bob"], "film": ["it"]}})
     array(['yes'], dtype='<U3')
     """
 
@@ -122,19 +101,28 @@ class FNNClassifier(_NetworkClassifier):
 
 
 class FNNRegressor(_NetworkRegressor):
-    """A perceptron on the embeddings of an FM. `NetworkEstimator` lists the parameters."""
+    __doc__ = f"""A regressor whose score is a perceptron's, on the embeddings of an FM.
+
+    {_REGRESSOR}
+    """
 
     _adds_fm = False
 
 
 class DeepFMClassifier(_NetworkClassifier):
-    """An FM's score plus that of a perceptron on its embeddings: see `NetworkEstimator`."""
+    __doc__ = f"""A classifier whose score is an FM's plus a perceptron's on that FM's embeddings.
+
+    {_CLASSIFIER}
+    """
 
     _adds_fm = True
 
 
 class DeepFMRegressor(_NetworkRegressor):
-    """An FM's score plus that of a perceptron on its embeddings: see `NetworkEstimator`."""
+    __doc__ = f"""A regressor whose score is an FM's plus a perceptron's on that FM's embeddings.
+
+    {_REGRESSOR}
+    """
 
     _adds_fm = True
 

@@ -4,20 +4,18 @@ import os
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 
-from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.numbers import counting_all_rows
 from fieldwise.encoding.tables import listed
-from fieldwise.estimators.base import Columns
+from fieldwise.estimators.common import Columns, Estimator
 from fieldwise.estimators.frames import frame_like
-from fieldwise.estimators.recommender_settings import checked_settings, column_names
-from fieldwise.estimators.summary import Summary, aligned
+from fieldwise.estimators.recommender_settings import checked_settings
+from fieldwise.estimators.settings import column_names, encoding_settings, plain_settings
+from fieldwise.estimators.summary import Summary
 from fieldwise.files.sides import loaded_sides, own_settings
 from fieldwise.files.whole_tables import loaded
 from fieldwise.kernels.threads import thread_count
@@ -44,7 +42,7 @@ _JOB_PARAMETERS = [
 ]
 
 
-class FMRecommender(BaseEstimator):
+class FMRecommender(Estimator[facts.Fit]):
     """Top-N lists from implicit feedback: who took what, with no ratings and no negatives.
 
     It fits ALS over all pairs of users and items. Settings left at None are chosen on pairs that
@@ -72,13 +70,17 @@ class FMRecommender(BaseEstimator):
     validation_fraction : float
         The share of a measured user's pairs that the search holds out.
     categorical, numeric, continuous, lists : column names
-        How to read contexts, and columns of side tables such as "item.genres": see `FMEstimator`.
+        How to read contexts, and columns of side tables such as "item.genres", as for
+        `FMClassifier`.
     n_jobs : int
         Threads. They do not change the result.
     random_state : int
+        A seed, so that a fit repeats.
     verbose : bool
         Show progress on standard error.
 
+    Examples
+    --------
     >>> plays = {"user": ["ann", "ann", "bob", "bob", "cy"], "item": ["up", "it", "up", "it", "up"]}
     >>> FMRecommender(random_state=0).fit(plays).recommend(["cy"])["item"].tolist()
     ['it']
@@ -87,9 +89,6 @@ class FMRecommender(BaseEstimator):
     user: str
     item: str
     weight: str | None
-    n_jobs: int | None
-    verbose: bool
-    _fit: facts.Fit
 
     def __init__(
         self,
@@ -113,9 +112,7 @@ class FMRecommender(BaseEstimator):
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
-        arguments = locals()
-        for name in self._get_param_names():
-            setattr(self, name, arguments[name])
+        self._keep_parameters(locals())
 
     def fit(self, interactions: Any, y: None = None, *, side_tables: Any = None) -> Self:
         """Train on a table, or on files, with a row for each interaction.
@@ -127,8 +124,7 @@ class FMRecommender(BaseEstimator):
             raise TypeError("a recommender takes no y: name a column of counts as weight")
         parameters = checked_settings(self.get_params())
         names, weight = [str(self.user), str(self.item)], parameters["weight"]
-        roles: Any = {role: column_names(parameters[role]) for role in ROLES}
-        settings, n_threads = EncodingSettings(**roles), thread_count(self.n_jobs)
+        settings, n_threads = encoding_settings(parameters), thread_count(self.n_jobs)
         sides = _checked_sides(side_tables, names)
         with showing_progress(self.verbose) as progress:
             reading = own_settings(settings, names)
@@ -146,9 +142,9 @@ class FMRecommender(BaseEstimator):
                 n_threads=n_threads,
                 progress=progress,
             )
-            ranker, solution = trained(
-                data, context, loaded_sides(sides, settings), settings, job_on
-            )
+            sides = loaded_sides(sides, settings)
+            with counting_all_rows(data.kept, table):
+                ranker, solution = trained(data, context, sides, settings, job_on)
         unused = [name for name in others if name not in context]
         self._fit = facts.Fit(ranker, weight, unused, solution.n_sweeps, solution.history)
         return self
@@ -250,15 +246,6 @@ class FMRecommender(BaseEstimator):
         """NDCG at 10, for scikit-learn's model selection."""
         return self.evaluate(held_out)["ndcg"]
 
-    def __sklearn_is_fitted__(self) -> bool:
-        return hasattr(self, "_fit")
-
-    @property
-    def _fitted(self) -> facts.Fit:
-        if not self.__sklearn_is_fitted__():
-            raise NotFittedError("this FMRecommender is not fitted yet: call fit first")
-        return self._fit
-
     @property
     def users_(self) -> np.ndarray:
         """The users that were trained on, the most active first."""
@@ -277,28 +264,22 @@ class FMRecommender(BaseEstimator):
 
     @property
     def history_(self) -> list[dict[str, float]]:
-        """For each trial of the search: its settings, and its `validation_ndcg` at 20."""
+        """Each trial of the search, with its settings and its `validation_ndcg` at 20."""
         return self._fitted.history
 
     @property
     def n_iter_(self) -> int:
+        """The number of sweeps over all pairs."""
         return self._fitted.n_sweeps
 
     def summary(self) -> Summary:
         """What was fitted, the settings, and how each column was read."""
-        fit = self._fitted
-        return Summary(
-            "\n".join([ESTIMATOR, *aligned(fit.overview), "Columns", *aligned(fit.columns)])
-        )
+        return Summary.of(ESTIMATOR, self._fitted.overview, self._fitted.columns)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file for `fieldwise.load`. It records who took what."""
-        fit, parameters = self._fitted._asdict(), checked_settings(self.get_params())
-        for name in (*ROLES, "context"):
-            if not isinstance(parameters[name], str | None):
-                parameters[name] = column_names(parameters[name])
-        if not isinstance(parameters["random_state"], Integral):
-            parameters["random_state"] = None
+        fit = self._fitted._asdict()
+        parameters = plain_settings(checked_settings(self.get_params()), ["context"])
         ranker = ranker_content(fit.pop("ranker"))
         write_archive(
             path, {"estimator": ESTIMATOR, "parameters": parameters, "fit": fit, **ranker}

@@ -3,10 +3,18 @@
 from numbers import Integral
 from typing import Any
 
-from fieldwise.estimators.settings import COLUMNS, FLAG, checked_parameters, optional, real
+from fieldwise.estimators.settings import (
+    COLUMNS,
+    FLAG,
+    Rule,
+    check_rules,
+    checked_parameters,
+    optional,
+    real,
+)
 
 _NAME = ("a column's name", lambda value: isinstance(value, str | Integral))
-_RULES = {
+_RULES: dict[str, Rule] = {
     "user": _NAME,
     "item": _NAME,
     "weight": optional(_NAME),
@@ -22,18 +30,10 @@ _RESULTS = ("score", "similar")
 
 def checked_settings(parameters: dict[str, Any]) -> dict[str, Any]:
     parameters = checked_parameters(parameters, metrics=())
-    for name, (description, holds) in _RULES.items():
-        if not holds(parameters[name]):
-            raise ValueError(f"{name} must be {description}, not {parameters[name]!r}")
+    check_rules(parameters, _RULES)
     user, item, weight = (parameters[name] for name in ("user", "item", "weight"))
     if len({user, item, weight}) < 3:
         raise ValueError("user, item and weight must be different columns")
     for name in {user, item} & set(_RESULTS):
         raise ValueError(f"a column of ids cannot be called {name!r}, as a result is: rename it")
     return parameters | {"weight": None if weight is None else str(weight)}
-
-
-def column_names(columns: Any) -> tuple[str, ...]:
-    if isinstance(columns, str | Integral):
-        return (str(columns),)
-    return () if columns is None else tuple(map(str, columns))

@@ -3,26 +3,26 @@
 from typing import Any
 
 import numpy as np
-from sklearn.base import RegressorMixin
 
-from fieldwise.estimators import uncertainty
-from fieldwise.estimators.base import Columns, FMEstimator
+from fieldwise.estimators import parameters, uncertainty
+from fieldwise.estimators.base import FMEstimator
+from fieldwise.estimators.common import Columns
+from fieldwise.estimators.predicting import RegressorMethods
 from fieldwise.estimators.tasks import Task
 
 
-class FMRegressor(RegressorMixin, FMEstimator):
-    """A factorization machine for numbers.
+class FMRegressor(RegressorMethods, FMEstimator):
+    __doc__ = f"""A factorization machine for numbers and counts.
 
-    `FMEstimator` lists the parameters. The regressor adds `loss`: "squared", or "poisson" for
-    counts, which predicts exp(raw score).
+    {parameters.section(parameters.MODEL, parameters.REGRESSOR, parameters.ROWS)}
 
-    >>> table = {"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}
+    Examples
+    --------
+    >>> table = {{"user": ["ann", "ann", "bob", "bob"] * 20, "film": ["up", "it"] * 40}}
     >>> model = FMRegressor(random_state=0).fit(table, [5, 1, 2, 4] * 20)
-    >>> model.predict({"user": ["bob"], "film": ["it"]}).round()
+    >>> model.predict({{"user": ["bob"], "film": ["it"]}}).round()
     array([4.])
     """
-
-    loss: str
 
     def __init__(
         self,
@@ -63,13 +63,8 @@ class FMRegressor(RegressorMixin, FMEstimator):
         `return_std` adds the standard deviation of the row's target around it: noise and the
         model's own doubt together. `side_tables` replace the model's for this call.
         """
-        link = self._fitted.model.link
         if not return_std:
-            return link.predictions(self._scores(X, side_tables))
+            return super().predict(X, side_tables=side_tables)
+        link = self._fitted.model.link
         scores, variances = self._scores_and_variances(X, side_tables)
         return link.predictions(scores), uncertainty.spread(link, scores, variances)
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.positive_only = self.loss == "poisson"
-        return tags

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.estimators.fitted import FittedAttributes
-from fieldwise.estimators.tasks import Task
+from fieldwise.estimators.scoring import RowScorer
 from fieldwise.serving.scorer import Scorer
 from fieldwise.solvers.job import IMPORTED, Fit
 
@@ -18,10 +17,7 @@ def require_training_state(fit: Fit) -> None:
         )
 
 
-class ServingMethods(FittedAttributes):
-    _task: Task
-    _prepared: Any
-
+class ServingMethods(RowScorer):
     def _scorer(self) -> Scorer:
         return self._fitted.model.derived("scorer", lambda model: Scorer(model, self._task.classes))
 
@@ -35,7 +31,7 @@ class ServingMethods(FittedAttributes):
         return self._scorer().predict_one(row)
 
     def raw_score_one(self, row: Any) -> Any:
-        """What `raw_score` gives for one row: see `predict_one`."""
+        """What `raw_score` gives for one row, which is as `predict_one` takes it."""
         return self._scorer().raw_score_one(row)
 
     def to_onnx(self, path: str | os.PathLike[str], *, sparse: bool = False) -> None:
@@ -53,9 +49,3 @@ class ServingMethods(FittedAttributes):
 
         model = self._fitted.model
         return feeds(model, self._prepared(X, model.encoder), sparse)
-
-
-class ClassifierServingMethods(ServingMethods):
-    def predict_proba_one(self, row: Any) -> np.ndarray:
-        """What `predict_proba` gives for one row: see `predict_one`."""
-        return self._scorer().predict_proba_one(row)

@@ -1,7 +1,7 @@
 """Check an estimator's parameters."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -89,23 +89,39 @@ def checked_parameters(parameters: dict[str, Any], metrics: tuple[str, ...]) -> 
         name: value.item() if isinstance(value, np.generic) else value
         for name, value in parameters.items()
     }
-    for name, (description, holds) in (_RULES | {"eval_metric": _one_of(*metrics)}).items():
-        if name in parameters and not holds(parameters[name]):
-            raise ValueError(f"{name} must be {description}, not {parameters[name]!r}")
+    check_rules(parameters, _RULES | {"eval_metric": _one_of(*metrics)})
     if parameters.get("user_history") is not None:
         History.of(parameters["user_history"])
     return parameters
 
 
-def encoding_settings(parameters: dict[str, Any]) -> EncodingSettings:
-    def names(columns: Any) -> tuple[str, ...]:
-        if columns is None or isinstance(columns, str | Integral):
-            return () if columns is None else (str(columns),)
-        return tuple(map(str, columns))
+def check_rules(parameters: dict[str, Any], rules: dict[str, Rule]) -> None:
+    for name, (description, holds) in rules.items():
+        if name in parameters and not holds(parameters[name]):
+            raise ValueError(f"{name} must be {description}, not {parameters[name]!r}")
 
-    roles: dict[str, Any] = {role: names(parameters[role]) for role in ROLES}
+
+def column_names(columns: Any) -> tuple[str, ...]:
+    if isinstance(columns, str | Integral):
+        return (str(columns),)
+    return () if columns is None else tuple(map(str, columns))
+
+
+def encoding_settings(parameters: dict[str, Any]) -> EncodingSettings:
+    roles: dict[str, Any] = {role: column_names(parameters[role]) for role in ROLES}
     return EncodingSettings(
         **roles,
-        min_frequency=parameters["min_frequency"],
-        hash_size=parameters["hash_size"],
+        min_frequency=parameters.get("min_frequency"),
+        hash_size=parameters.get("hash_size"),
     )
+
+
+def plain_settings(parameters: dict[str, Any], more_columns: Iterable[str] = ()) -> dict[str, Any]:
+    """The parameters, with lists of columns and a seed that a model file can hold."""
+    plain = dict(parameters)
+    for name in (*ROLES, *more_columns):
+        if not isinstance(plain[name], str | None):
+            plain[name] = column_names(plain[name])
+    if not isinstance(plain["random_state"], Integral):
+        plain["random_state"] = None
+    return plain

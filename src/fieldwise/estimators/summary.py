@@ -12,7 +12,22 @@ _MOST_COLUMNS = 100
 class Summary(str):
     """Text that shows as itself at a prompt, and as tables in a notebook."""
 
-    html = ""
+    html: str
+
+    @classmethod
+    def of(cls, estimator: str, facts: dict[str, str], readings: dict[str, str]) -> "Summary":
+        """`readings` tell how each column was read."""
+        columns = dict(list(readings.items())[:_MOST_COLUMNS])
+        if len(readings) > _MOST_COLUMNS:
+            columns["..."] = f"and {len(readings) - _MOST_COLUMNS:,} more"
+        summary = cls("\n".join([estimator, *aligned(facts), "Columns", *aligned(columns)]))
+        summary.html = (
+            # The classes keep notebooks from reading text between two `$` as a formula.
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(estimator)}</b>{_table(facts)}'
+            f"<details{' open' * (len(columns) <= 12)}><summary>{len(readings):,} columns</summary>"
+            f"{_table(columns)}</details></div>"
+        )
+        return summary
 
     def __repr__(self) -> str:
         return str(self)
@@ -46,18 +61,7 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
         if name.startswith(("train", "validation")):
             label = name.replace("_", " ").replace("loss", link.reported_name)
             facts[label.replace("auc", "AUC")] = f"{value:.5g}"
-    readings = fit.model.encoder.describe()
-    columns = dict(list(readings.items())[:_MOST_COLUMNS])
-    if len(readings) > _MOST_COLUMNS:
-        columns["..."] = f"and {len(readings) - _MOST_COLUMNS:,} more"
-    summary = Summary("\n".join([estimator, *aligned(facts), "Columns", *aligned(columns)]))
-    summary.html = (
-        # The classes keep notebooks from reading text between two `$` as a formula.
-        f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(estimator)}</b>{_table(facts)}'
-        f"<details{' open' * (len(columns) <= 12)}><summary>{len(readings):,} columns</summary>"
-        f"{_table(columns)}</details></div>"
-    )
-    return summary
+    return Summary.of(estimator, facts, fit.model.encoder.describe())
 
 
 def _table(facts: dict[str, str]) -> str:

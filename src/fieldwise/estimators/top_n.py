@@ -2,18 +2,13 @@
 
 from typing import Any
 
-from fieldwise.estimators.fitted import FittedAttributes
 from fieldwise.estimators.frames import frame_like
-from fieldwise.estimators.tasks import Task
-from fieldwise.files.sides import loaded_sides
+from fieldwise.estimators.scoring import RowScorer
 from fieldwise.kernels.threads import thread_count
 from fieldwise.ranking.predicted import top_columns
 
 
-class TopN(FittedAttributes):
-    _task: Task
-    n_jobs: int | None
-
+class TopN(RowScorer):
     def recommend(
         self,
         users: Any,
@@ -44,10 +39,9 @@ class TopN(FittedAttributes):
         side_tables : dict, optional
             They replace the model's for this call.
         """
-        if isinstance(users, list) and users and isinstance(users[0], str):
+        if isinstance(users, list) and users and isinstance(users[0], str | int):
             raise TypeError("users must be a table that names its columns, such as {'user': ids}")
-        model = self._fitted.model
-        model = model.with_side_tables(loaded_sides(side_tables, model.encoder))
+        model = self._model_with(side_tables)
         classes, n_threads = self._task.classes, thread_count(self.n_jobs)
         columns = top_columns(
             model, classes, users, candidates, n, exclude, context, label, n_threads

@@ -11,7 +11,7 @@ try:
     import onnx
     from onnx import helper, numpy_helper
 except ModuleNotFoundError:
-    raise ModuleNotFoundError("exporting needs onnx: install fieldwise[onnx]") from None
+    raise ModuleNotFoundError("exporting needs onnx: pip install 'fieldwise[onnx]'") from None
 
 _OPSETS = {"": 20, "ai.onnx.ml": 4}
 """The first with operators on strings, and with tensors as a `LabelEncoder`'s keys."""

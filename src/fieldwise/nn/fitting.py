@@ -55,17 +55,19 @@ def fit_network(
             fm, X, y, sample_weight, eval_set, side_tables, progress
         )
     rest = rows
-    if eval_set is None:
-        rest, eval_set = network_rows.split(fm, rows, parameters)
-    if not is_given:
-        fm.fit(rest.data, rest.y, rest.weights, eval_set, side_tables=side_tables)
-        fm._task = replace(fm._task, target=target)
-    start = _start(fm, adds_fm, parameters, side_tables if is_given else None)
-    task = replace(fm._task, link=start.link, target=target or fm._task.target)
-    encoding = network_rows.Encoding(fm, start, task, thread_count(parameters["n_jobs"]))
-    encoding = encoding.weighting_classes(parameters.get("class_weight"), rows)
-    train = encoding.examples(rest)
-    held = None if eval_set is None else encoding.of_eval_set(eval_set)
+    is_held = network_rows.held_out(fm, rows, parameters) if eval_set is None else None
+    if is_held is not None:
+        rest, eval_set = network_rows.part(rows, ~is_held), network_rows.part(rows, is_held)
+    with network_rows.as_one_table(rows, is_held):
+        if not is_given:
+            fm.fit(rest.data, rest.y, rest.weights, eval_set, side_tables=side_tables)
+            fm._task = replace(fm._task, target=target)
+        start = _start(fm, adds_fm, parameters, side_tables if is_given else None)
+        task = replace(fm._task, link=start.link, target=target or fm._task.target)
+        encoding = network_rows.Encoding(fm, start, task, thread_count(parameters["n_jobs"]))
+        encoding = encoding.weighting_classes(parameters.get("class_weight"), rows)
+        train = encoding.examples(rest)
+        held = None if eval_set is None else encoding.of_eval_set(eval_set)
 
     with showing_progress(parameters["verbose"]) as progress:
         # A given FM may have trained on the held-out rows, so a twin that has not stands in for it.

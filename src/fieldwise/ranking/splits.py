@@ -9,13 +9,14 @@ import pyarrow as pa
 
 from fieldwise.encoding.numbers import CellError, as_numbers, as_seconds
 from fieldwise.encoding.tables import contiguous, is_text
+from fieldwise.files.whole_tables import loaded
 from fieldwise.ranking.columns import checked_ids, numbered, require_columns, table_of
 
 
 def random_split(
     table: Any, test_fraction: float = 0.2, *, user: str | None = None, random_state: Any = None
 ) -> tuple[Any, Any]:
-    """(train, test), each in the library and the order of `table`.
+    """(train, test), each in the library and the order of `table`. Files give Arrow tables.
 
     Given the column `user`, the share is taken from each user's rows, and one stays in train.
 
@@ -23,7 +24,7 @@ def random_split(
     >>> len(train), len(test)
     (3, 2)
     """
-    rows = table_of(table, "table")
+    rows = table_of(loaded(table, [user] if user else []), "table")
     order = np.random.default_rng(random_state).permutation(rows.num_rows)
     return _split(table, rows, order, test_fraction, user)
 
@@ -36,7 +37,7 @@ def time_split(
     `time` is a column of dates or numbers. Rows of one time stay together, so test may be smaller
     than asked. Given the column `user`, each user's rows are cut at a time of their own.
     """
-    rows = table_of(table, "table")
+    rows = table_of(loaded(table, [user] if user else []), "table")
     require_columns(rows, [time], "the table")
     cells = contiguous(rows[time])
     if pa.types.is_integer(cells.type) and not cells.null_count:

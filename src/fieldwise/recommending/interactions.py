@@ -25,6 +25,8 @@ class Interactions(NamedTuple):
     user_places: np.ndarray
     item_places: np.ndarray
     weights: np.ndarray | None
+    kept: np.ndarray | None
+    """Which of the given rows these are."""
 
     @classmethod
     def of(
@@ -34,12 +36,13 @@ class Interactions(NamedTuple):
         require_columns(table, [*names, *([] if weight is None else [weight])], subject)
         ids = {name: checked_ids(table[name], name) for name in names}
         weights = None if weight is None else _checked_weights(table[weight], weight)
-        if weights is not None and not (kept := weights > 0).all():
+        kept = None if weights is None or weights.all() else weights > 0
+        if weights is not None and kept is not None:
             table, weights = table.filter(kept), weights[kept]
             ids = {name: cells.filter(kept) for name, cells in ids.items()}
         n_threads = n_threads if table.num_rows > 50_000 else 1
         users, items = run_all(lambda name: numbered(ids[name], name), names, n_threads)
-        return cls(table, users[0], items[0], users[1], items[1], weights)
+        return cls(table, users[0], items[0], users[1], items[1], weights, kept)
 
     def counts(self, unit: float) -> np.ndarray:
         """Each row's weight over `unit`."""
