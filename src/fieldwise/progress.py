@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from fieldwise.interrupts import stop_if_abandoned
+
 _COMPILING = "compiling kernels, on first use only"
 
 
@@ -16,6 +18,7 @@ class Progress:
 
     def advance(self, steps: int) -> None:
         """Count steps of the stage; called from any thread."""
+        stop_if_abandoned()
 
     def report(self, figures: dict[str, float]) -> None:
         """Show an entry of the history."""
@@ -59,6 +62,7 @@ class _Bar(Progress):
         )
 
     def advance(self, steps: int) -> None:
+        super().advance(steps)
         self.display.advance(self.task, steps)
 
     def report(self, figures: dict[str, float]) -> None:

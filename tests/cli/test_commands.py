@@ -12,6 +12,7 @@ from sklearn.datasets import load_svmlight_file
 from sklearn.metrics import log_loss, roc_auc_score, root_mean_squared_error
 from support.samples import classifier, clicks, counts, grades, ratings
 
+import fieldwise
 from fieldwise import load
 
 OTHER_TOOLS = Path(__file__).parents[1] / "files" / "other_tools"
@@ -218,3 +219,7 @@ def test_an_interval_comes_before_the_prediction(run, sample, bounded):
         ["lower", "upper"], load("m.fm").predict_interval(table, 0.8), strict=True
     ):
         assert_allclose(scores[[name + end for end in bounded]].squeeze(), bounds, rtol=1e-6)
+
+
+def test_the_version(run):
+    assert run("--version") == (0, f"fieldwise {fieldwise.__version__}\n", "")

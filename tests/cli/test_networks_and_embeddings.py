@@ -110,3 +110,14 @@ def test_without_the_extras_a_network_predicts_and_training_says_what_to_install
     assert process.stdout.startswith("(600, 2)\n1\n")
     assert "pip install 'fieldwise[keras]'" in process.stdout
     assert "pip install 'fieldwise[torch]'" in process.stderr
+
+
+def test_a_network_starts_from_a_saved_fm(run, trained):
+    command = "train clicks.csv -t click -o n.fm --model fnn --fm m.fm --freeze-embeddings"
+    assert main(f"{command} --max-iter 1".split()) == 0
+    assert_array_equal(load("n.fm").transform("clicks.csv"), load("m.fm").transform("clicks.csv"))
+
+
+def test_a_network_refuses_a_history(run, capfd):
+    assert main(f"{TRAIN} --model fnn --user-history user,item".split()) == 1
+    assert "--user-history does not apply to --model fnn" in capfd.readouterr().err

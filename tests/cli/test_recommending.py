@@ -106,3 +106,10 @@ def test_failures_name_their_cause(run, fitted, command, message):
     outcome = run(command)
     assert outcome.status == 1 and message in outcome.err
     assert not list(Path().glob("x.*"))
+
+
+def test_options_for_another_kind_of_model_are_refused(run, trained):
+    plays().to_csv("plays.csv", index=False)
+    assert run(TRAIN).status == 0
+    assert "--known-only does not apply" in run("evaluate m.fm clicks.csv --known-only").err
+    assert "is a recommender" in run("train clicks.csv --continue-from r.fm -o n.fm").err

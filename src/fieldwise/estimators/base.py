@@ -14,9 +14,12 @@ from fieldwise.estimators.jobs import JobMethods
 from fieldwise.estimators.serving import ServingMethods, require_training_state
 from fieldwise.estimators.settings import checked_parameters
 from fieldwise.estimators.summary import Summary, summarise
+from fieldwise.estimators.tasks import Task
 from fieldwise.estimators.top_n import TopN
+from fieldwise.interrupts import interruptible
 from fieldwise.kernels.threads import thread_count
-from fieldwise.progress import showing_progress
+from fieldwise.progress import Progress, showing_progress
+from fieldwise.solvers.job import Fit
 from fieldwise.solvers.table import SOLVERS
 
 
@@ -59,11 +62,16 @@ class FMEstimator(EmbeddingMethods, ExplainingMethods, ServingMethods, TopN, Job
         checkpoint : path, optional
             A folder to save each epoch in. The same fit then goes on where a killed one stopped.
         """
-        with showing_progress(self.verbose) as progress:
+
+        @interruptible
+        def trained(progress: Progress) -> tuple[Fit, Task]:
             job, task, _ = self._job(
                 X, y, sample_weight, eval_set, side_tables, progress, checkpoint=checkpoint
             )
-            self._fit, self._task = with_background(SOLVERS[job.solver].fit(job), job), task
+            return with_background(SOLVERS[job.solver].fit(job), job), task
+
+        with showing_progress(self.verbose) as progress:
+            self._fit, self._task = trained(progress)
         return self
 
     def partial_fit(
@@ -88,12 +96,17 @@ class FMEstimator(EmbeddingMethods, ExplainingMethods, ServingMethods, TopN, Job
         if previous:
             require_training_state(previous)
             previous = replace(previous, model=self._model_with(side_tables))
-        with showing_progress(self.verbose) as progress:
+
+        @interruptible
+        def trained(progress: Progress) -> tuple[Fit, Task]:
             job, task, origins = self._job(
                 X, y, sample_weight, eval_set, side_tables, progress, True, classes, previous
             )
             fit = SOLVERS[job.solver].resume(job, previous, origins)
-            self._fit, self._task = with_background(fit, job, previous, origins), task
+            return with_background(fit, job, previous, origins), task
+
+        with showing_progress(self.verbose) as progress:
+            self._fit, self._task = trained(progress)
         return self
 
     def _scores_and_variances(self, X: Any, side_tables: Any) -> tuple[np.ndarray, np.ndarray]:

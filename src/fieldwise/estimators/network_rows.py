@@ -17,6 +17,7 @@ from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import Labelled
 from fieldwise.files.scan import Scan
 from fieldwise.files.source import is_files
+from fieldwise.interrupts import interruptible
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
@@ -34,6 +35,7 @@ def require_in_memory(n_rows: int, are_in_memory: bool) -> None:
         )
 
 
+@interruptible
 def loaded(
     fm: FMEstimator,
     X: Any,
@@ -55,6 +57,7 @@ def loaded(
     return fm._labelled(X, y, weights, previous.model.encoder if previous else None), eval_set
 
 
+@interruptible
 def held_out(fm: FMEstimator, rows: Labelled, parameters: dict[str, Any]) -> np.ndarray | None:
     """Which rows to stop early on, if the parameters and the rows allow that."""
     _, y, weights = rows
@@ -81,6 +84,7 @@ def held_out(fm: FMEstimator, rows: Labelled, parameters: dict[str, Any]) -> np.
     return is_held
 
 
+@interruptible
 def part(rows: Labelled, kept: np.ndarray) -> Labelled:
     assert rows.weights is not None
     return Labelled(inputs.rows_of(rows.data, kept), rows.y[kept], rows.weights[kept])
@@ -115,6 +119,7 @@ class Encoding:
         by_class = class_weights(class_weight, self.task.classes, targets, rows.weights)
         return replace(self, by_class=by_class)
 
+    @interruptible
     def examples(self, rows: Labelled) -> Examples:
         assert rows.weights is not None
         targets = self.task.targets(rows.y)
@@ -125,6 +130,7 @@ class Encoding:
             examples = examples.take(np.flatnonzero(weights))
         return replace(examples, importances=examples.importances / examples.importances.mean())
 
+    @interruptible
     def of_eval_set(self, eval_set: Any) -> Examples:
         encoder = self.model.encoder
         given = from_files.loaded_eval_set(eval_set, encoder, self.task, self.n_threads)

@@ -18,9 +18,10 @@ from fieldwise.estimators.settings import column_names, encoding_settings, plain
 from fieldwise.estimators.summary import Summary
 from fieldwise.files.sides import loaded_sides, own_settings
 from fieldwise.files.whole_tables import loaded
+from fieldwise.interrupts import interruptible
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.archive import write_archive
-from fieldwise.progress import showing_progress
+from fieldwise.progress import Progress, showing_progress
 from fieldwise.ranking.columns import require_columns, table_of
 from fieldwise.recommending import facts
 from fieldwise.recommending.context import guessed_columns
@@ -123,30 +124,8 @@ class FMRecommender(Estimator[facts.Fit]):
         if y is not None:
             raise TypeError("a recommender takes no y: name a column of counts as weight")
         parameters = checked_settings(self.get_params())
-        names, weight = [str(self.user), str(self.item)], parameters["weight"]
-        settings, n_threads = encoding_settings(parameters), thread_count(self.n_jobs)
-        sides = _checked_sides(side_tables, names)
         with showing_progress(self.verbose) as progress:
-            reading = own_settings(settings, names)
-            reading = replace(reading, numeric=(*reading.numeric, *filter(None, [weight])))
-            table = table_of(loaded(interactions, settings=reading), "interactions")
-            data = Interactions.of(table, names, weight, "the table of interactions", n_threads)
-            if data.table.num_rows == 0:
-                raise ValueError("every weight is zero" if len(table) else "the table has no rows")
-            others = [name for name in table.column_names if name not in (*names, weight)]
-            context = _context_columns(parameters["context"], data, others)
-            job_on = partial(
-                Job,
-                **{name: parameters[name] for name in _JOB_PARAMETERS},
-                seed=int(check_random_state(parameters["random_state"]).randint(2**30)),
-                n_threads=n_threads,
-                progress=progress,
-            )
-            sides = loaded_sides(sides, settings)
-            with counting_all_rows(data.kept, table):
-                ranker, solution = trained(data, context, sides, settings, job_on)
-        unused = [name for name in others if name not in context]
-        self._fit = facts.Fit(ranker, weight, unused, solution.n_sweeps, solution.history)
+            self._fit = _trained(parameters, interactions, side_tables, progress)
         return self
 
     def _request(self, side_tables: Any) -> Request:
@@ -291,6 +270,35 @@ def recommender_from(content: dict[str, Any]) -> FMRecommender:
     recommender = FMRecommender(**checked_settings(content["parameters"]))
     recommender._fit = facts.Fit.stored_in(content)
     return recommender
+
+
+@interruptible
+def _trained(
+    parameters: dict[str, Any], interactions: Any, side_tables: Any, progress: Progress
+) -> facts.Fit:
+    names, weight = [str(parameters["user"]), str(parameters["item"])], parameters["weight"]
+    settings, n_threads = encoding_settings(parameters), thread_count(parameters["n_jobs"])
+    sides = _checked_sides(side_tables, names)
+    reading = own_settings(settings, names)
+    reading = replace(reading, numeric=(*reading.numeric, *filter(None, [weight])))
+    table = table_of(loaded(interactions, settings=reading), "interactions")
+    data = Interactions.of(table, names, weight, "the table of interactions", n_threads)
+    if data.table.num_rows == 0:
+        raise ValueError("every weight is zero" if len(table) else "the table has no rows")
+    others = [name for name in table.column_names if name not in (*names, weight)]
+    context = _context_columns(parameters["context"], data, others)
+    job_on = partial(
+        Job,
+        **{name: parameters[name] for name in _JOB_PARAMETERS},
+        seed=int(check_random_state(parameters["random_state"]).randint(2**30)),
+        n_threads=n_threads,
+        progress=progress,
+    )
+    sides = loaded_sides(sides, settings)
+    with counting_all_rows(data.kept, table):
+        ranker, solution = trained(data, context, sides, settings, job_on)
+    unused = [name for name in others if name not in context]
+    return facts.Fit(ranker, weight, unused, solution.n_sweeps, solution.history)
 
 
 def _checked_sides(side_tables: Any, names: list[str]) -> dict[str, Any]:

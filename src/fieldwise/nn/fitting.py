@@ -10,6 +10,7 @@ from fieldwise.estimators import network_rows
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.exchange import factor_model
 from fieldwise.estimators.tasks import Task
+from fieldwise.interrupts import interruptible
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Model
 from fieldwise.model.network import NETWORK_SOLVER
@@ -128,6 +129,7 @@ def _start(fm: FMEstimator, adds_fm: bool, parameters: dict[str, Any], side_tabl
     return Model(model.encoder, model.weights, model.link.trainable())
 
 
+@interruptible
 def _twin(
     fm: FMEstimator,
     model: Model,
