@@ -4,14 +4,17 @@ Arrow splits the rows, since DuckDB's reader either refuses mixed line ends or, 
 mode, drops cells without a word.
 """
 
+import atexit
 import csv
 import io
 import re
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from itertools import islice
 from typing import Any
+from weakref import WeakSet
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -32,6 +35,17 @@ from fieldwise.files.source import DataFile, DataFileError, Files, option
 from fieldwise.files.streams import opened
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_HELD_BY_ARROW: WeakSet[Callable[[Any], str]] = WeakSet()
+_MOST_SECONDS_AT_EXIT = 0.5
+"""A reader that was left unfinished is never let go."""
+
+
+@atexit.register
+def _wait_for_arrow() -> None:
+    """Its threads let go of a reader's callback late, which aborts a Python that is ending."""
+    deadline = time.monotonic() + _MOST_SECONDS_AT_EXIT
+    while _HELD_BY_ARROW and time.monotonic() < deadline:
+        time.sleep(0.001)
 
 
 def csv_batches(file: DataFile, files: Files, wanted: Wanted) -> Iterator[Batch]:
@@ -55,20 +69,24 @@ def csv_batches(file: DataFile, files: Files, wanted: Wanted) -> Iterator[Batch]
         warnings.warn(f"{file.name}: skipped {n_blank:,} rows of empty cells", stacklevel=2)
 
 
-def _tables(file: DataFile, files: Files, layout: Layout) -> Iterator[tuple[pa.Table, int]]:
+def _parsing(layout: Layout) -> pyarrow.csv.ParseOptions:
     def on_other_width(row: Any) -> str:
         return "skip" if is_blank(row.text.replace(layout.separator, "")) else "error"
 
-    names = list(map(str, range(layout.n_columns)))
-    reading = pyarrow.csv.ReadOptions(
-        column_names=names, block_size=MAX_ROW_BYTES, use_threads=False
-    )
-    parsing = pyarrow.csv.ParseOptions(
+    _HELD_BY_ARROW.add(on_other_width)
+    return pyarrow.csv.ParseOptions(
         delimiter=layout.separator,
         quote_char=layout.quote or False,
         escape_char=layout.escape or False,
         newlines_in_values=True,
         invalid_row_handler=on_other_width,
+    )
+
+
+def _tables(file: DataFile, files: Files, layout: Layout) -> Iterator[tuple[pa.Table, int]]:
+    names = list(map(str, range(layout.n_columns)))
+    reading = pyarrow.csv.ReadOptions(
+        column_names=names, block_size=MAX_ROW_BYTES, use_threads=False
     )
     converting = pyarrow.csv.ConvertOptions(
         column_types=dict.fromkeys(names, pa.string()), strings_can_be_null=True, null_values=[""]
@@ -77,7 +95,9 @@ def _tables(file: DataFile, files: Files, layout: Layout) -> Iterator[tuple[pa.T
         stream.content.read(layout.n_bytes_before)
         pending, position = [], 0
         try:
-            for block in pyarrow.csv.open_csv(stream.content, reading, parsing, converting):
+            for block in pyarrow.csv.open_csv(
+                stream.content, reading, _parsing(layout), converting
+            ):
                 pending.append(block)
                 if len(pending) * MAX_ROW_BYTES >= files.batch_bytes:
                     n_file_bytes, position = stream.position() - position, stream.position()
