@@ -7,10 +7,12 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+WORK = Path.home() / ".cache" / "fieldwise-benchmarks"
+
 
 def cached(path: Path, compute: Callable[[], T], refresh: bool = False) -> T:
     if refresh or not path.exists():
         text = json.dumps(compute())
-        path.parent.mkdir(exist_ok=True)
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
     return json.loads(path.read_text())

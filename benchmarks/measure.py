@@ -1,19 +1,42 @@
 """Timing, memory and loss, taken the same way for every tool. Memory is read from Linux's /proc."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
+import resource
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 T = TypeVar("T")
 
 MAX_REPEATS = 5
 _REPEAT_SECONDS = 1.0
+# A process starts with its parent's peak memory, so a command gets a small parent.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.perf_counter()
+status = subprocess.call([sys.executable, "-m", "fieldwise", *sys.argv[1:]], stdout=2)
+used = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - start, used.ru_utime, used.ru_maxrss * 1024 / 1e6)
+sys.exit(status)
+"""
+
+
+class Usage(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    """In user mode, over all threads."""
+    megabytes: float
+    """Peak resident memory."""
 
 
 def in_fresh_process(function: Callable[..., T], *arguments: object, threads: int) -> T:
@@ -62,6 +85,28 @@ class PeakMemory:
     def _peak_bytes() -> int:
         status = Path("/proc/self/status").read_text()
         return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def usage_of(function: Callable[[], object]) -> Usage:
+    """Memory that earlier calls freed is first given back, so that it hides nothing."""
+    gc.collect()
+    pa.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
+    memory, before = PeakMemory(), resource.getrusage(resource.RUSAGE_SELF).ru_utime
+    seconds, _ = timed(function)
+    cpu_seconds = resource.getrusage(resource.RUSAGE_SELF).ru_utime - before
+    return Usage(seconds, cpu_seconds, memory.megabytes())
+
+
+def run_fieldwise(arguments: list) -> Usage:
+    """Run a command, from the interpreter's start to its exit."""
+    # An installed package has its bytecode on disk.
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    command = [sys.executable, "-c", _LAUNCHER, *map(str, arguments)]
+    process = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if process.returncode:
+        raise RuntimeError(process.stderr)
+    return Usage(*map(float, process.stdout.split()))
 
 
 def log_loss(labels: np.ndarray, probabilities: np.ndarray) -> float:

@@ -34,12 +34,14 @@ def ndcg_of(
     return ranking_measures(lists, test)["ndcg"]
 
 
-def fitted_als(pairs: sparse.csr_matrix, threads: int, **settings: Any) -> Any:
+def fitted_als(
+    pairs: sparse.csr_matrix, threads: int, iterations: int = SWEEPS, **settings: Any
+) -> Any:
     from implicit.cpu.als import AlternatingLeastSquares
 
     with threadpool_limits(1, "blas"):  # as implicit asks
         model = AlternatingLeastSquares(
-            iterations=SWEEPS, num_threads=threads, random_state=0, **settings
+            iterations=iterations, num_threads=threads, random_state=0, **settings
         )
         model.fit(pairs, show_progress=False)
     return model

@@ -19,7 +19,7 @@ MODELS = {"fm", "ffm"}
 STARTS = [Setting(step=0.2, l2=2e-5), Setting(step=0.05, l2=2e-3, normalized=False)]
 
 _UNNORMALIZED_INIT = 0.05  # the default, 0.66, starts such rows at scores in the tens
-_NO_MODEL_FILE = "none"
+NO_MODEL_FILE = "none"
 _HEADER_OR_EPOCH = r"\] Epoch |^\[\s*\d+%"
 _VALIDATION_LOSS = r"^\[\s*\d+%\s*\]\s+\d+\s+\S+\s+(\S+)"
 
@@ -88,11 +88,15 @@ def _scoring_pass_seconds(case: Case, setting: Setting, model_file: Path) -> flo
     return float(np.diff(printout.times(_HEADER_OR_EPOCH)).min())
 
 
-def _learner(case: Case, setting: Setting):
+def new_learner(model: str):
     os.environ.setdefault("USER", "benchmark")  # xLearn aborts without it
     import xlearn
 
-    learner = xlearn.create_ffm() if case.model == "ffm" else xlearn.create_fm()
+    return xlearn.create_ffm() if model == "ffm" else xlearn.create_fm()
+
+
+def _learner(case: Case, setting: Setting):
+    learner = new_learner(case.model)
     if not setting.normalized:
         learner.disableNorm()
     return learner
@@ -103,7 +107,7 @@ def _options(setting: Setting, epochs: int) -> dict:
     return options if setting.normalized else {**options, "init": _UNNORMALIZED_INIT}
 
 
-def _fit(learner, case: Case, options: dict, model_file: str = _NO_MODEL_FILE) -> Printout:
+def _fit(learner, case: Case, options: dict, model_file: str = NO_MODEL_FILE) -> Printout:
     with tempfile.TemporaryDirectory() as logs:
         shared = {"task": "binary", "k": case.n_factors, "nthread": case.threads}
         options = {**shared, "log": f"{logs}/log", **options}
@@ -124,7 +128,7 @@ def train_file(case: Case, setting: Setting, epochs: int, text: Path, model_file
     """Return the seconds from libffm text to a saved model, without the import."""
     learner = _learner(case, setting)
     learner.setTrain(str(text))
-    with _without_cache(text):
+    with without_cache(text):
         return timed(lambda: _fit(learner, case, _options(setting, epochs), str(model_file)))[0]
 
 
@@ -132,12 +136,12 @@ def predict_file(case: Case, setting: Setting, model_file: Path, text: Path, out
     learner = _learner(case, setting)
     learner.setTest(str(text))
     learner.setSigmoid()
-    with _without_cache(text), _on_cores(case.threads):
+    with without_cache(text), _on_cores(case.threads):
         return recorded(lambda: timed(lambda: learner.predict(str(model_file), str(output))))[1][0]
 
 
 @contextmanager
-def _without_cache(text: Path) -> Iterator[None]:
+def without_cache(text: Path) -> Iterator[None]:
     """xLearn leaves parsed rows beside the text, and would read those the next time."""
     try:
         yield
