@@ -8,7 +8,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from narwhals.dependencies import is_pandas_like_dataframe
+from narwhals.dependencies import is_into_series, is_pandas_like_dataframe, is_pandas_like_series
 
 _UNCONVERTIBLE = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
 _NOT_IN_ARROW = (nw.Object, nw.Int128, nw.UInt128)
@@ -120,8 +120,9 @@ def as_column(cells: Any, name: str) -> pa.Array | pa.ChunkedArray:
         raise ValueError(f"column {name!r} is one value, not a column; pass one row as [row]")
     if isinstance(cells, Mapping | Set):
         raise TypeError(f"column {name!r} is a {type(cells).__name__}; pass its cells as a list")
-    series = nw.from_native(cells, allow_series=True, pass_through=True)
-    if isinstance(series, nw.Series) and not series.implementation.is_pandas_like():
+    # Arrow takes a list or a pandas series sooner than narwhals would tell what it is.
+    if not (isinstance(cells, list) or is_pandas_like_series(cells)) and is_into_series(cells):
+        series = nw.from_native(cells, series_only=True)
         if series.dtype not in _NOT_IN_ARROW:
             return series.to_arrow()
         cells = series.to_list()

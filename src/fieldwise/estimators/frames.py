@@ -6,6 +6,7 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
+from narwhals.dependencies import is_pandas_like_dataframe, is_polars_dataframe
 
 
 def frame_like(
@@ -15,19 +16,14 @@ def frame_like(
 
     In pandas, `keep_index` takes the index of `given`, and `index` names the column to be that.
     """
-    frame = nw.from_native(given, pass_through=True, eager_only=True)
-    is_frame = isinstance(frame, nw.DataFrame)
-    if is_frame and frame.implementation.is_polars():
+    if is_polars_dataframe(given):
         return nw.from_arrow(pa.table(columns), backend="polars").to_native()
     if isinstance(given, pa.Table | pa.RecordBatch) or not find_spec("pandas"):
         return pa.table(columns)
     import pandas as pd
 
-    columns = {
-        name: cells.to_pandas().array if isinstance(cells, pa.Array | pa.ChunkedArray) else cells
-        for name, cells in columns.items()
-    }
-    labels = nw.maybe_get_index(frame) if is_frame and keep_index else None
+    columns = {name: _for_pandas(cells) for name, cells in columns.items()}
+    labels = given.index if keep_index and is_pandas_like_dataframe(given) else None
     if index:
         labels = pd.Index(columns.pop(index), name=index)
     if len(columns) < 100:  # from there on, a block for each column is slow, and pandas warns
@@ -35,3 +31,11 @@ def frame_like(
     if all(isinstance(cells, np.ndarray) and cells.dtype == float for cells in columns.values()):
         return pd.DataFrame(np.array(list(columns.values())).T, labels, list(columns), copy=False)
     return pd.DataFrame(columns, index=labels)
+
+
+def _for_pandas(cells: Any) -> Any:
+    if not isinstance(cells, pa.Array | pa.ChunkedArray):
+        return cells
+    if pa.types.is_integer(cells.type):  # as `to_pandas` would give them, without making a series
+        return np.require(cells.to_numpy(zero_copy_only=False), requirements="W")
+    return cells.to_pandas().array

@@ -32,9 +32,8 @@ def feature_pairs(model: Model, rows: Rows, min_rows: int) -> FeaturePairs:
     matrix = rows._replace(features=places).to_matrix(len(slots)).astype(np.float64)
     matrix.sum_duplicates()
     matrix.eliminate_zeros()
-    held, squares = (matrix != 0).astype(np.float64), matrix.power(2)
-    counts = sparse.triu(held.T @ held, k=1, format="coo")
-    kept = (counts.data >= min_rows) & _may_pair(model, features[counts.row], features[counts.col])
+    counts = _summed_products(matrix.power(2).sign())
+    kept = (counts.data >= min_rows) & _may_pair(model, features, counts.row, counts.col)
     first, second, n_rows = counts.row[kept], counts.col[kept], counts.data[kept]
     effects = np.zeros((len(first), model.weights.n_outputs))
     if len(first):
@@ -44,24 +43,32 @@ def feature_pairs(model: Model, rows: Rows, min_rows: int) -> FeaturePairs:
             effects += _by_factors(model, slots, centring, first, second)
         for output, pairs in enumerate(_by_weights(model, features, means)):
             effects[:, output] += centring.of_pairs(pairs, first, second)
-        sizes = np.sqrt((squares.T @ squares).tocsr()[first, second] / n_rows)
-        effects *= model.link.scale * sizes[:, None]
+        effects *= model.link.scale
+        if rows.values is not None:  # the same pairs, in the same order as `counts`
+            effects *= np.sqrt(_summed_products(matrix.power(2)).data[kept] / n_rows)[:, None]
     return FeaturePairs(features[first], features[second], n_rows.astype(np.int64), effects)
+
+
+def _summed_products(matrix: sparse.csr_array) -> sparse.coo_array:
+    """Of each pair of columns, once."""
+    return sparse.triu(matrix.T.tocsr() @ matrix, k=1, format="coo")
 
 
 def _parts_of(encoder: TableEncoder, features: np.ndarray) -> np.ndarray:
     return np.searchsorted(encoder.offsets, features, "right") - 1
 
 
-def _may_pair(model: Model, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def _may_pair(
+    model: Model, features: np.ndarray, first: np.ndarray, second: np.ndarray
+) -> np.ndarray:
     """Features that one cell decides together, such as an id and its side features, are no pair."""
     encoder = model.encoder
     if not isinstance(encoder, TableEncoder):
-        return first != second
-    parts = _parts_of(encoder, first), _parts_of(encoder, second)
-    sources = source_columns(encoder)[encoder.part_fields]
-    is_in_one_list = (parts[0] == parts[1]) & (parts[0] < len(encoder.inputs.parts))
-    return (sources[parts[0]] != sources[parts[1]]) | is_in_one_list
+        return features[first] != features[second]
+    parts = _parts_of(encoder, features).astype(np.int32)
+    sources = source_columns(encoder)[encoder.part_fields][parts].astype(np.int32)
+    is_in_one_list = (parts[first] == parts[second]) & (parts < len(encoder.inputs.parts))[first]
+    return (sources[first] != sources[second]) | is_in_one_list
 
 
 class _Centring:
@@ -99,11 +106,11 @@ def _by_factors(
     by_fields = weights.term.field_weights_in(weights.shared)
     strengths = np.empty((len(first), weights.n_outputs))
     for span in spans(len(first), 1 << 14):
-        i, j = first[slice(*span)], second[slice(*span)]
+        i, j = first[slice(*span)].astype(np.intp), second[slice(*span)].astype(np.intp)
         left, right = (
             (factors[i, :, fields[j]], factors[j, :, fields[i]])
             if factors.ndim == 4
-            else (factors[i], factors[j])
+            else (factors.take(i, axis=0), factors.take(j, axis=0))
         )
         scales = 1 if by_fields is None else by_fields[:, fields[i], fields[j]].T
         strengths[slice(*span)] = scales * np.einsum("pck,pck->pc", left, right)

@@ -163,9 +163,7 @@ def strongest_pairs(
     rows = _sampled(model, prepared, max(10, int(_MOST_PAIRS / pairs_per_row)))
     pairs = feature_pairs(model, rows, min_rows)
     effects = pairs.effects if output is None else output.sign * pairs.effects[:, [output.position]]
-    order = np.argsort(-np.abs(effects).ravel(), kind="stable")[:n]
-    order = order[effects.ravel()[order] != 0]
-    chosen, outputs = np.divmod(order, effects.shape[1])
+    chosen, outputs = np.divmod(_largest(np.abs(effects).ravel(), n), effects.shape[1])
     names = _feature_names(model, np.concatenate([pairs.first[chosen], pairs.second[chosen]]))
     columns: dict[str, Any] = {
         "pair": [f"{names[at]} × {names[len(chosen) + at]}" for at in range(len(chosen))]
@@ -173,6 +171,13 @@ def strongest_pairs(
     if output is None and classes is not None:
         columns["class"] = classes[outputs]
     return columns | {"effect": effects[chosen, outputs], "rows": pairs.n_rows[chosen]}
+
+
+def _largest(sizes: np.ndarray, n: int) -> np.ndarray:
+    """The positions of up to `n` sizes above zero, largest first; sorting them all is slow."""
+    least = np.partition(sizes, -n)[-n] if n < len(sizes) else 0
+    hopeful = np.flatnonzero((sizes >= least) & (sizes > 0))
+    return hopeful[np.argsort(-sizes[hopeful], kind="stable")[:n]]
 
 
 def _feature_names(model: Model, features: np.ndarray) -> list[str]:

@@ -4,13 +4,13 @@ A *table* has a row of numbers for each feature: for each output in turn, w and 
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
-from fieldwise.encoding.parts import FIRST_ID, Part, Vocabulary
+from fieldwise.encoding.parts import Part, Vocabulary
 from fieldwise.encoding.tables import listed
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import require_memory
@@ -77,8 +77,10 @@ def field_table(model: Model, field: str, with_linear: bool) -> tuple[list[int |
 
 
 def _labels(part: Part) -> list[Any]:
-    labels = [name.removeprefix(f"{part.column}=") for name in part.names()]
-    return labels[:FIRST_ID] + part.ids.to_pylist() if isinstance(part, Vocabulary) else labels
+    ids = []
+    if isinstance(part, Vocabulary):
+        part, ids = replace(part, ids=part.ids[:0]), part.ids.to_numpy(False).tolist()
+    return [name.removeprefix(f"{part.column}=") for name in part.names()] + ids
 
 
 def with_fields(model: Model, rows: Rows) -> Rows:

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import scipy  # it imports `special` on first use, which spares a scorer's start
 from numba import float32
-from scipy.special import ndtr, softmax
 
 from fieldwise.kernels.compiling import kernel, piece
 from fieldwise.kernels.elementary import exp, log
@@ -123,23 +123,26 @@ class Link:
         return impurity / 2 if self.loss == "logistic" else impurity
 
     def raw_scores(self, scores: np.ndarray) -> np.ndarray:
-        return self.offset + self.scale * scores.astype(np.float64)
+        raw = np.multiply(scores, self.scale, dtype=np.float64)
+        raw += self.offset
+        return raw
 
     def predictions(self, scores: np.ndarray) -> np.ndarray:
         """Expected values (n,) or class probabilities (n, classes), from kernel scores."""
         raw = self.raw_scores(scores)
         if self.is_probit:
-            return ndtr(raw * [-1, 1])
+            return scipy.special.ndtr(raw * [-1, 1])
         if self.low is not None:
             return np.clip(raw[:, 0], self.low, self.high)
         if self.loss == "logistic":
             # NumPy's exp is vectorised, and SciPy's expit is not.
-            probabilities = np.empty((len(raw), 2))
-            np.reciprocal(1 + np.exp(np.minimum(-raw[:, 0], 700)), out=probabilities[:, 1])
+            probabilities, odds = np.empty((len(raw), 2)), np.negative(raw, out=raw)[:, 0]
+            np.exp(np.minimum(odds, 700, out=odds), out=odds)
+            np.reciprocal(np.add(odds, 1, out=odds), out=probabilities[:, 1])
             np.subtract(1, probabilities[:, 1], out=probabilities[:, 0])
             return probabilities
         if self.loss == "softmax":
-            return softmax(raw, axis=1)
+            return scipy.special.softmax(raw, axis=1)
         return np.exp(np.minimum(raw[:, 0], 700)) if self.loss == "poisson" else raw[:, 0]
 
     def row_losses(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:

@@ -54,6 +54,13 @@ class Queries(NamedTuple):
     """float32 (queries, candidates), added to the dot products."""
 
 
+class Excluded(NamedTuple):
+    """All that `top_n` reads of a sparse matrix, which takes longer to build than one list."""
+
+    indptr: np.ndarray
+    indices: np.ndarray
+
+
 class Top(NamedTuple):
     """Each query's list, best first. Of equal scores, the earlier candidate comes first."""
 
@@ -79,7 +86,7 @@ def top_n(
     n_queries: int,
     candidates: Candidates,
     n: int,
-    excluded: sparse.csr_array | None,
+    excluded: sparse.csr_array | Excluded | None,
     n_threads: int,
     n_dense: int = 0,
 ) -> Top:
