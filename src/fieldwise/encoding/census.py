@@ -46,10 +46,8 @@ class TableCensus(_Census):
     @classmethod
     def from_sample(cls, encoder: TableEncoder, most_ids: int) -> "TableCensus":
         """Take the roles and bins of an encoder fitted on a sample, but not its ids."""
-        no_ids = pa.array([], pa.int64())
         parts = [
-            replace(part, ids=no_ids) if isinstance(part, Vocabulary) else part
-            for part in encoder.parts
+            part.without_ids() if isinstance(part, Vocabulary) else part for part in encoder.parts
         ]
         return cls(replace(encoder, parts=parts), most_ids)
 

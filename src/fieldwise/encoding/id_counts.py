@@ -39,15 +39,22 @@ class IdCounts:
         return pa.concat_arrays([pa.array([], kind), *(ids.cast(kind) for ids in self._spellings)])
 
     def add(
-        self, keys: np.ndarray, values: np.ndarray | None = None, ids: pa.Array | None = None
+        self,
+        keys: np.ndarray,
+        values: np.ndarray | None = None,
+        ids: pa.Array | None = None,
+        times: np.ndarray | None = None,
     ) -> None:
-        """Count `keys`; give `ids`, their spellings, always or never."""
+        """Count `keys`, each once or `times`; give `ids`, their spellings, always or never."""
         n_known, numbers = len(self), self.index.insert(keys)
         if len(self) > len(self._counts):
             padding = (0, 3 * len(self) // 2 - len(self._counts))
             self._counts = np.pad(self._counts, padding)
             self._excess_squares = np.pad(self._excess_squares, padding)
-        count_features(frozen(numbers), self._counts)
+        if times is None:
+            count_features(frozen(numbers), self._counts)
+        else:
+            np.add.at(self._counts, numbers, times)
         if values is not None:
             np.add.at(self._excess_squares, numbers, values * values - 1)
         if ids is not None and len(self) > n_known:

@@ -110,6 +110,9 @@ class Vocabulary(Categories):
     def __getstate__(self) -> dict[str, Any]:
         return {"column": self.column, "is_list": self.is_list, "ids": self.ids}
 
+    def without_ids(self) -> "Vocabulary":
+        return replace(self, ids=pa.array([], pa.int64()))
+
     def codes_of(self, ids: pa.Array) -> np.ndarray:
         keys, present = id_keys(ids)
         return (self._index.find(keys) + FIRST_ID) * present  # -1, not found, becomes RARE

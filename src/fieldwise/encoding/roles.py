@@ -11,7 +11,7 @@ from fieldwise.encoding.parts import Bins, Hashed, Part, Scaled, Vocabulary, bin
 from fieldwise.encoding.tables import is_list, listed
 
 N_BINS = 32
-_SAMPLE = 200_000
+SAMPLE_ROWS = 200_000
 """Rows that suffice for quantiles and for a guess."""
 _ID_NAME = re.compile(r"(^|[\W_])(?i:ids?|key|uid|zip)$|[a-z](Id|ID)$")
 ROLES = ("categorical", "numeric", "continuous", "lists")
@@ -47,7 +47,7 @@ def plan_column(
     """The parts of one column. `targets` has a number for each row that tells of its target."""
     reading = "time" if is_date(cells.type) else "number"
     chosen = _sample(len(cells))
-    if role in ("numeric", "continuous") or (role is None and _could_be_quantity(cells.type)):
+    if may_be_quantity(cells.type, role):
         numbers = READINGS[reading](cells, name)
         finite = np.isfinite(numbers)
         if role == "continuous":
@@ -69,15 +69,15 @@ def plan_column(
     return [empty.extended(cells, settings.min_frequency)]
 
 
-def _could_be_quantity(kind: pa.DataType) -> bool:
-    return is_number(kind) or is_date(kind)
+def may_be_quantity(kind: pa.DataType, role: str | None) -> bool:
+    return role in ("numeric", "continuous") if role else is_number(kind) or is_date(kind)
 
 
 def _sample(n_rows: int) -> np.ndarray:
-    if n_rows <= _SAMPLE:
+    if n_rows <= SAMPLE_ROWS:
         return np.arange(n_rows)
     # One row from each stretch: an even stride could fall in step with the data.
-    edges = np.arange(_SAMPLE + 1) * n_rows // _SAMPLE
+    edges = np.arange(SAMPLE_ROWS + 1) * n_rows // SAMPLE_ROWS
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 

@@ -87,7 +87,10 @@ class Weights:
 
     def row_cost(self, rows: Rows) -> float:
         """Rough vector operations that one of `rows` takes."""
-        return self.n_outputs * (10 + self.term.cost(len(rows.features) / max(1, rows.n_rows)))
+        return self.cost_of_length(len(rows.features) / max(1, rows.n_rows))
+
+    def cost_of_length(self, n_entries: float) -> float:
+        return self.n_outputs * (10 + self.term.cost(n_entries))
 
     def are_finite(self) -> bool:
         """Whether the weights are so far from overflowing that sums of their products are too."""

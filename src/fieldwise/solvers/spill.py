@@ -44,7 +44,7 @@ class Spill:
         return int(self.sizes.sum())
 
     def window(self, index: int) -> Examples:
-        return _joined([self._spool[at] for at in self._windows[index].slices])
+        return joined([self._spool[at] for at in self._windows[index].slices])
 
     def _dealt_in_rounds(self, batches: Iterable[Examples], shares: np.ndarray) -> list[_Pile]:
         """Pile i gets the rows from `shares[i]` up to `shares[i + 1]`, which run from 0 to 1."""
@@ -84,13 +84,13 @@ def _in_hands(batches: Iterable[Examples], n_rows: int) -> Iterator[Examples]:
     for batch in batches:
         waiting.append(batch)
         if (n_waiting := n_waiting + len(batch)) >= n_rows:
-            hand, waiting, n_waiting = _joined(waiting), [], 0
+            hand, waiting, n_waiting = joined(waiting), [], 0
             yield hand
     if waiting:
-        yield _joined(waiting)
+        yield joined(waiting)
 
 
-def _joined(parts: list[Examples]) -> Examples:
+def joined(parts: list[Examples]) -> Examples:
     parts = [part for part in parts if len(part)] or parts[:1]
     return Examples(
         gathered((part.rows for part in parts), sum(map(len, parts))),
