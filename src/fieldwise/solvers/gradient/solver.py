@@ -45,16 +45,16 @@ def fit_from(
     given: Validation | None,
 ) -> Fit:
     """`split` gives rows to train on and rows to hold out, for want of `given` ones."""
-    job, weights = start.job, start.weights
+    job = start.job
     stop_early = job.early_stopping
     if stop_early is None:
         stop_early = given is not None or start.can_spare_rows
-    _require_memory(job, weights, n_snapshots=stop_early)
     # A constant target is fitted already: random factors could only spoil that.
     if job.spill is None and np.ptp(job.train.targets) == 0:
         start = replace(start, fresh=start.fresh[:0])
-    tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear)
     if not stop_early:
+        _require_memory(job, start.weights, n_snapshots=0)
+        tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear)
         n_epochs = job.max_iter or int(np.clip(20_000 // len(everything), 10, 100))
         return _fit_of(start, _run(start, tuning, everything, n_epochs, given, False))
 
@@ -67,11 +67,14 @@ def fit_from(
                 "or set early_stopping=False"
             )
         validation = held.as_validation()
-    best = _best_run(start, tuning, chosen, validation)
-    if given is not None:
-        return _fit_of(start, best)
+    best = best_run(start, chosen, validation)
+    return _fit_of(start, best) if given is not None else completed(start, best, everything, held)
+
+
+def completed(start: Start, best: Run, everything: Feed, held: Feed) -> Fit:
+    """Learn the rows too that the `best` run held out."""
     if len(held) > 0.03 * len(everything):
-        best.weights = weights  # frees the pilot's
+        best.weights = start.weights  # frees the pilot's
         final = _run(start, best.schedule.tuning, everything, best.epoch, None, False)
     else:  # too few rows to be worth a second run
         start = replace(
@@ -165,10 +168,14 @@ def _run(
             del workspace
 
 
-def _best_run(start: Start, tuning: Tuning, chosen: Feed, validation: Validation) -> Run:
+def best_run(start: Start, chosen: Feed, validation: Validation) -> Run:
     """Stop early at the default settings, then at their neighbours for as long as that pays."""
     job = start.job
-    n_epochs = job.max_iter or 100
+    _require_memory(job, start.weights, n_snapshots=1)
+    n_epochs, tuning = (
+        job.max_iter or 100,
+        Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear),
+    )
     best = _run(start, tuning, chosen, n_epochs, validation, True)
     if start.epoch_cost > _SEARCH_COST or start.weights.vectors.nbytes > 1 << 27:
         return best
