@@ -141,8 +141,9 @@ class Weights:
 
 def heirs_of(origins: np.ndarray) -> np.ndarray:
     """The first new feature that comes from each old one."""
-    olds, firsts = np.unique(origins, return_index=True)
-    return firsts[olds >= 0]
+    firsts = np.full(origins.max(initial=-1) + 2, len(origins))  # the last is for -1
+    np.minimum.at(firsts, origins, np.arange(len(origins)))
+    return firsts[:-1]
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
