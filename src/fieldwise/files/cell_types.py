@@ -17,6 +17,7 @@ from fieldwise.files.source import DataFileError, Files, option
 
 _MISSING_WORDS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null"]
 _MISSING_WORDS += ["None", r"\N"]
+_EXACT_DIGITS = 15
 _SPACES = " \t\xa0\u202f"
 _MISSING = "|".join(word.replace("\\", r"\\") for word in _MISSING_WORDS)
 _TIME = r"(?:[ T]\d\d?:\d\d(?::\d\d(?:\.\d{1,6})?)?)?"
@@ -25,10 +26,12 @@ _TIME = r"(?:[ T]\d\d?:\d\d(?::\d\d(?:\.\d{1,6})?)?)?"
 class Spelling(NamedTuple):
     pattern: str
     convert: Callable[[pa.Array], pa.Array]
-    """Takes trimmed cells that match; raises `ArrowInvalid` for such as the 30th of February."""
+    """Takes trimmed cells that match."""
+    may_fail: bool = True
+    """Whether `convert` may raise `ArrowInvalid`, as for the 30th of February."""
 
 
-def _real(mark: str, group: str, digits: str = r"0|[1-9]\d{0,14}") -> Spelling:
+def _real(mark: str, group: str, digits: str = rf"0|[1-9]\d{{0,{_EXACT_DIGITS - 1}}}") -> Spelling:
     groups = f"[{group}'{_SPACES[0]}{_SPACES[2:]}]"
     whole = rf"(?:{digits}|[1-9]\d{{0,2}}(?:{groups}\d{{3}}){{1,4}})"
     power = r"(?:[eE][-+]?\d{1,3})?"
@@ -39,7 +42,7 @@ def _real(mark: str, group: str, digits: str = r"0|[1-9]\d{0,14}") -> Spelling:
             cells = pc.replace_substring_regex(cells, groups, "")
         return (cells if mark == "." else pc.replace_substring(cells, mark, ".")).cast(pa.float64())
 
-    return Spelling(pattern, convert)
+    return Spelling(pattern, convert, may_fail=False)
 
 
 def _date(pattern: str, as_iso: str, zone: str | None = None) -> Spelling:
@@ -117,13 +120,13 @@ class ColumnType:
         if not self.open or cells.null_count == len(cells):
             return
         before, joined = self.open, _joined(cells)
-        if "integer" in before and _fits(cells, joined, before["integer"]) and _has_digit(joined):
-            self.open = {name: before[name] for name in before if name in _NUMBERS}
-        else:
-            self.open = {name: one for name, one in before.items() if _fits(cells, joined, one)}
-            if len(self.open) > 1 and not self.example:
-                row = pc.index(pc.match_substring_regex(cells, r"\d[-.,/]\d"), True).as_py()
-                self.example = self._cell(batch, row) if row >= 0 else None
+        self.open = {}
+        for name, spelling in before.items():
+            if _is_implied(name, self.open, cells) or _fits(cells, joined, spelling):
+                self.open[name] = spelling
+        if len(self.open) > 1 and "integer" not in self.open and not self.example:
+            row = pc.index(pc.match_substring_regex(cells, r"\d[-.,/]\d"), True).as_py()
+            self.example = self._cell(batch, row) if row >= 0 else None
         if not self.open:
             self._find_misfit(batch, before)
         self.n_cells += len(cells) - cells.null_count
@@ -190,8 +193,11 @@ def _cell_pattern(pattern: str) -> str:
     return f"[{_SPACES}]*(?:{pattern}|{_MISSING})[{_SPACES}]*"
 
 
-def _has_digit(joined: pa.Array) -> bool:
-    return pc.match_substring_regex(joined, r"\d")[0].as_py()
+def _is_implied(name: str, fitting: dict[str, Spelling], cells: pa.ChunkedArray) -> bool:
+    """Whether the spelling need not be tried, since it takes all that a `fitting` one does."""
+    if name in _NUMBERS and "integer" in fitting:
+        return pc.max(pc.binary_length(cells)).as_py() <= _EXACT_DIGITS
+    return name == "year first" and "ISO" in fitting
 
 
 def _fits(cells: pa.ChunkedArray, joined: pa.Array, spelling: Spelling) -> bool:
@@ -199,7 +205,8 @@ def _fits(cells: pa.ChunkedArray, joined: pa.Array, spelling: Spelling) -> bool:
     if not pc.match_substring_regex(joined, f"^{cell}(?:\\x00{cell})*$")[0].as_py():
         return False
     try:
-        converted(cells, spelling)
+        if spelling.may_fail or holds_byte(cells, b"\0"):  # such a cell matched as two
+            converted(cells, spelling)
     except pa.ArrowInvalid:
         return False
     return True

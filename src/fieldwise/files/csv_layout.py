@@ -97,8 +97,9 @@ def _dialect(lines: list[str], files: Files, wanted: Wanted, file: DataFile) -> 
         rows = Layout(separator, files.quote, None).records(lines)
         return max((_fitness(cells, wanted) for cells in rows if len(cells) > 1), default=(0,))[0]
 
-    likeliest = max(_SEPARATORS, key=n_names)
-    separator = files.separator or (likeliest if n_names(likeliest) else None)
+    counts = {separator: n_names(separator) for separator in _SEPARATORS}
+    likeliest = max(counts, key=counts.__getitem__)
+    separator = files.separator or (likeliest if counts[likeliest] else None)
     if separator and not any(f"\\{files.quote}" in line for line in lines):
         return Layout(separator, files.quote, None)
     return _sniffed(lines, separator, files.quote, file)
