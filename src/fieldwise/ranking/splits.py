@@ -59,10 +59,19 @@ def _split(
         groups = numbered(checked_ids(rows[user], user), user)[1]
     sizes = np.bincount(groups)
     n_train = np.maximum(sizes - np.floor(fraction * sizes + 0.5).astype(np.int64), 1)
-    last_in_train = np.lexsort((times, groups))[np.cumsum(sizes) - sizes + n_train - 1]
-    is_test = times > times[last_in_train][groups]
+    last_in_train = _ranked_times(times, groups, np.cumsum(sizes) - sizes + n_train - 1)
+    is_test = times > last_in_train[groups]
     if not is_test.any():
         raise ValueError("no row is left to test on: there are too few, or they have one time")
     frame = nw.from_native(table, pass_through=True)
     frame = frame if isinstance(frame, nw.DataFrame) else nw.from_native(rows)
     return frame[np.flatnonzero(~is_test)].to_native(), frame[np.flatnonzero(is_test)].to_native()
+
+
+def _ranked_times(times: np.ndarray, groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """The times at `ranks`, in order of group and then time. `np.lexsort` is far slower."""
+    if len(ranks) == 1:
+        return np.partition(times, ranks)[ranks]
+    by_time = np.argsort(times)
+    keys = np.sort(groups[by_time].astype(np.int64) * len(times) + np.arange(len(times)))
+    return times[by_time[keys[ranks] % len(times)]]
