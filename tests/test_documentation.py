@@ -1,12 +1,16 @@
-"""The examples in the README and in docstrings run as written."""
+"""The examples in the README, the manual and docstrings run as written."""
 
 import doctest
 import importlib
+import inspect
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+from support.pages import blocks_of, run_blocks
 from support.processes import run_python
 
 import fieldwise
@@ -17,6 +21,11 @@ MODULES_WITH_EXAMPLES = sorted(
     for path in PACKAGE.rglob("*.py")
     if ">>> " in path.read_text("utf-8")
 )
+PAGES_WITH_EXAMPLES = [
+    page
+    for page in sorted(ROOT.glob("docs/*.md"))
+    if blocks_of(page.read_text("utf-8")) and page.name != "spark.md"  # the Spark tests run that
+]
 
 
 @pytest.mark.parametrize("name", MODULES_WITH_EXAMPLES)
@@ -26,22 +35,58 @@ def test_docstring_examples(name):
 
 
 def test_the_readmes_python_example(tmp_path):
+    """`.ci/run` runs its shell commands, which install the package."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)
-    summary, _, probabilities = run_python(example, folder=tmp_path).stdout.rpartition("[")
-    assert re.search(r"item_id +30 ids", summary)
-    assert [0 < float(text) < 1 for text in probabilities.strip("]\n").split()] == [True] * 20
+    text = (ROOT / "README.md").read_text("utf-8")
+    [example] = [code for language, code in blocks_of(text) if language == "python"]
+    shown = run_python(example, folder=tmp_path).stdout
+    assert re.search(r"item_id +30 ids", shown)
+    assert float(re.search(r"'auc': ([\d.]+)", shown)[1]) > 0.75
 
 
-def test_the_example_of_uncertainty():
-    [example] = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/bayesian.md").read_text("utf-8"), re.S
-    )
-    exec(example, names := {})
-    assert (names["lower"] < names["mean"]).all()
+@pytest.mark.parametrize("page", PAGES_WITH_EXAMPLES, ids=lambda page: page.name)
+def test_a_pages_examples_run_in_order(page, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    code = f"""
+    import pathlib, sys
+    sys.path.append({str(ROOT / "tests")!r})
+    from support.pages import run_blocks
+    run_blocks(pathlib.Path(sys.argv[1]).read_text("utf-8"))
+    """
+    run_python(code, page, folder=tmp_path, MPLBACKEND="agg", KERAS_BACKEND="torch", PYTHONUTF8="1")
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+@pytest.mark.parametrize(
+    "block", ["python\nassert 0", "pycon\n>>> 1\n2", "sh\nfieldwise inspect no.fm", "sh\nexit 1"]
+)
+def test_a_broken_example_is_noticed(block):
+    with pytest.raises((AssertionError, subprocess.CalledProcessError)):
+        run_blocks(f"```{block}\n```")
+
+
+@pytest.mark.parametrize("seed", [1, 2, 3])
+def test_the_seven_ratings_hold_on_other_seeds(seed):
+    text = (ROOT / "docs/seven-ratings.md").read_text("utf-8")
+    text, n_seeds = re.subn("random_state=0", f"random_state={seed}", text)
+    assert n_seeds == 1
+    run_blocks(text)
+
+
+@pytest.mark.parametrize("module", ["fieldwise", "fieldwise.nn"])
+def test_every_public_name_is_documented(module):
+    reference, missing = (ROOT / "docs/api.md").read_text("utf-8"), []
+    for name in importlib.import_module(module).__all__:
+        assert f":: {module}.{name}\n" in reference
+        public = getattr(sys.modules[module], name)
+        for own, member in [(name, public), *inspect.getmembers_static(public)]:
+            home = getattr(getattr(member, "fget", member), "__module__", None) or ""
+            if home.startswith("fieldwise") and not own.startswith("_") and not member.__doc__:
+                missing.append(f"{name}.{own}")
+    assert missing == []
+
+
+@pytest.mark.parametrize("page", sorted(ROOT.glob("*.md")), ids=lambda page: page.name)
 def test_links_lead_to_files(page):
+    """Building the site checks those of the manual."""
     links = re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []

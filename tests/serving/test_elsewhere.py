@@ -81,16 +81,3 @@ def test_the_example_service(tmp_path):
     assert_allclose(found, estimator.predict_proba(new)[:, 1], atol=1e-6)
     assert [status for status, _ in refusals] == [400] * 4
     assert "lacks the columns 'item'" in refusals[0][1]["error"]
-
-
-@pytest.mark.parametrize("page", ["explaining.md", "serving.md"])
-def test_the_manuals_examples_run(page, tmp_path):
-    shutil.copytree(EXAMPLES, tmp_path / "examples")
-    text = (EXAMPLES.parent / "docs" / page).read_text("utf-8")
-    [example] = re.findall(r"```python\n(.*?)```", text, re.S)
-    shown = run_python(example, folder=tmp_path, MPLBACKEND="agg", PYTHONUTF8="1").stdout
-    if page == "serving.md":
-        ours, runtimes = (list(map(float, line.strip("[]").split())) for line in shown.splitlines())
-        assert_allclose(ours, runtimes, atol=1e-5)
-    else:
-        assert "(baseline)" in shown and (tmp_path / "why.png").stat().st_size > 0
