@@ -10,6 +10,7 @@ project, release = "fieldwise", fieldwise.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 html_theme = "furo"
 html_show_copyright = False
+smartquotes = False  # it would turn --option into a dash
 myst_heading_anchors = 3
 default_role = "code"  # docstrings mark code as Markdown does
 autodoc_typehints = "none"

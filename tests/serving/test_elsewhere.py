@@ -2,8 +2,6 @@
 
 import http.client
 import json
-import re
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor

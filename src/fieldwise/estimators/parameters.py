@@ -94,5 +94,5 @@ validation_fraction : float
 
 def section(*parts: str) -> str:
     """For a class's docstring, whose lines are indented by four spaces."""
-    opening = ["A parameter left at None is chosen from the data.\n", "Parameters", "----------"]
+    opening = ["None leaves a choice to the data, or an addition off.\n", "Parameters", "----------"]
     return "\n    ".join([*opening, *parts])

@@ -106,6 +106,7 @@ class Files:
         return min(self.memory_bytes // 64, 8 << 20)
 
     def expanded(self) -> list[Path]:
+        """The files that `paths` match, in the order that they are read in."""
         patterns = [self.paths] if isinstance(self.paths, str | os.PathLike) else self.paths
         if not patterns:
             raise ValueError("the list of files is empty")

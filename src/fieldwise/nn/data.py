@@ -13,7 +13,11 @@ from fieldwise.nn.layers import FieldEmbedding
 
 
 class Batch(NamedTuple):
-    """The arguments of a module: `module(*batch)`. `layers.py` explains the two forms."""
+    """The arguments of a module: `module(*batch)`.
+
+    With one entry in each field, `ids` is (rows, fields) and `lengths` is None. Otherwise `ids` is
+    flat, and `lengths` (rows, fields) counts each field's entries. `values` is None if all are 1.
+    """
 
     ids: Tensor
     values: Tensor | None

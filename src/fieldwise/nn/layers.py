@@ -21,7 +21,7 @@ def _owners(lengths: Tensor, n_entries: int) -> Tensor:
 
 
 def sum_by_field(entries: Tensor, lengths: Tensor | None = None) -> Tensor:
-    """(rows, fields, ...)"""
+    """The sums of each field's entries, of shape (rows, fields, ...)."""
     if lengths is None:
         return entries
     flat = entries.reshape(len(entries), entries.shape[1:].numel())  # index_add is fast on matrices
@@ -43,10 +43,11 @@ class FieldEmbedding(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draw small random vectors."""
         nn.init.normal_(self.weight, std=0.01)
 
     def entries(self, ids: Tensor, values: Tensor | None = None) -> Tensor:
-        """Each entry's vector times its value: (*ids.shape, *shape)."""
+        """Each entry's vector times its value, of shape `(*ids.shape, *shape)`."""
         vectors = nn.functional.embedding(ids, self.weight, sparse=self.sparse)
         vectors = vectors if values is None else vectors * values[..., None]
         return vectors.unflatten(-1, self.shape)
@@ -54,14 +55,15 @@ class FieldEmbedding(nn.Module):
     def forward(
         self, ids: Tensor, values: Tensor | None = None, lengths: Tensor | None = None
     ) -> Tensor:
-        """(rows, fields, *shape)"""
+        """Each field's embedding, of shape `(rows, fields, *shape)`."""
         return sum_by_field(self.entries(ids, values), lengths)
 
 
 class FMInteraction(nn.Module):
-    """Σ over i<j of ⟨vᵢxᵢ, vⱼxⱼ⟩ = (|Σ vᵢxᵢ|² − Σ |vᵢxᵢ|²) / 2. Vectors are (..., k)."""
+    """Σ over i<j of ⟨vᵢxᵢ, vⱼxⱼ⟩ = (‖Σ vᵢxᵢ‖² − Σ ‖vᵢxᵢ‖²) / 2. Vectors are (..., k)."""
 
     def forward(self, vectors: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The sum for each row, from its entries' vectors times their values."""
         sums = sum_by_field(vectors, lengths).sum(1)
         squares = sum_by_field((vectors * vectors).sum(-1), lengths).sum(1)
         return ((sums * sums).sum(-1) - squares) / 2
@@ -76,13 +78,15 @@ class FwFMInteraction(nn.Module):
         self.weight = nn.Parameter(torch.ones(*outputs, n_fields, n_fields))
 
     def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)  # an FM
+        """Set r to 1, which makes it an FM."""
+        nn.init.ones_(self.weight)
 
     def field_weights(self) -> Tensor:
         """r, which is symmetric."""
         return (self.weight + self.weight.mT) / 2
 
     def forward(self, vectors: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The sum for each row, from its entries' vectors times their values."""
         weights = self.field_weights()
         sums = sum_by_field(vectors, lengths).movedim(1, -2)
         squares = sum_by_field((vectors * vectors).sum(-1), lengths).movedim(1, -1)
@@ -94,6 +98,7 @@ class FFMInteraction(nn.Module):
     """Σ over i<j of ⟨v[i, f(j)]xᵢ, v[j, f(i)]xⱼ⟩. Vectors are (..., fields, k)."""
 
     def forward(self, vectors: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """The sum for each row, from its entries' vectors times their values."""
         sums = sum_by_field(vectors, lengths).movedim(1, -3)
         pairs = (sums * sums.transpose(-3, -2)).sum((-3, -2, -1))
         squares = sum_by_field((vectors * vectors).sum(-1), lengths)

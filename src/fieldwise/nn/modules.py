@@ -63,6 +63,7 @@ class FactorizationMachine(nn.Module):
     def forward(
         self, ids: Tensor, values: Tensor | None = None, lengths: Tensor | None = None
     ) -> Tensor:
+        """The raw scores of a `Batch`."""
         return self.score_entries(*self.entries(ids, values), lengths).squeeze(-1)
 
     def entries(self, ids: Tensor, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -92,6 +93,7 @@ class FactorizationMachine(nn.Module):
 
     @classmethod
     def from_weights(cls, weights: Weights, sparse: bool = False) -> Self:
+        """A module with a copy of the kernels' weights."""
         sizes = weights.n_features, weights.n_fields, weights.n_factors
         with torch.random.fork_rng(devices=[]):  # the draws are overwritten
             module = cls(*sizes, weights.kind, weights.n_outputs, sparse)
@@ -103,6 +105,7 @@ class FactorizationMachine(nn.Module):
         return module
 
     def to_weights(self) -> Weights:
+        """A copy of the weights, as the kernels take them."""
         weights = Weights.zeros(
             self.model, self.n_factors, self.n_fields, *self.linear.weight.shape
         )
