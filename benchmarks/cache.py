@@ -7,8 +7,6 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-WORK = Path.home() / ".cache" / "fieldwise-benchmarks"
-
 
 def cached(path: Path, compute: Callable[[], T], refresh: bool = False) -> T:
     if refresh or not path.exists():

@@ -24,7 +24,6 @@ that it is set against.
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -33,10 +32,11 @@ import numpy as np
 
 from benchmarks.cache import cached
 from benchmarks.cases import MODELS, Case
-from benchmarks.data.click_files import FIELDWISE, ClickFiles
+from benchmarks.data.click_files import ClickFiles
 from benchmarks.data.click_log import TARGET
 from benchmarks.data.encoded import Dataset
-from benchmarks.measure import in_fresh_process, log_loss, timed
+from benchmarks.measure import in_fresh_process, log_loss, run_fieldwise, timed
+from benchmarks.options import WORK, new_parser
 from benchmarks.peers import PEERS, libffm, xlearn
 from benchmarks.report import print_table
 
@@ -89,7 +89,7 @@ class Benchmark:
         rows = [[f"FM k=16, {_FILE_OVER_CAP * cap:.0f} MB of CSV", "peak MB", "test loss"]]
         for memory in [_STREAMED_MEMORY, "1TB"]:
             options = ["--memory", memory, "--hash-size", _CAPPED_HASH_SIZE]
-            _, peak = _run([*self._training("fm16", train), *options])
+            peak = run_fieldwise([*self._training("fm16", train), *options]).megabytes
             losses.append(self._test_loss(files.csv("test")))
             rows.append([f"--memory {memory}", f"{peak:.0f}", f"{losses[-1]:.4f}"])
             if memory == _STREAMED_MEMORY and peak > cap:
@@ -111,11 +111,11 @@ class Benchmark:
 
     def _beside(self, peers: dict[str, dict], part: str, command: list) -> str:
         """Our time, and the faster peer's over it."""
-        seconds = min(_run(command)[0] for _ in range(self.options.repeats))
+        seconds = min(run_fieldwise(command).seconds for _ in range(self.options.repeats))
         return f"{seconds:.2f} ({min(peer[part] for peer in peers.values()) / seconds:.1f}x)"
 
     def _test_loss(self, test: Path) -> float:
-        _run(["predict", self._model, test, "--output", self.scratch / "out"])
+        run_fieldwise(["predict", self._model, test, "--output", self.scratch / "out"])
         return log_loss(self.files.test_labels(), np.loadtxt(self.scratch / "out", skiprows=1))
 
     def _check(self, loss: float, other: float) -> None:
@@ -133,7 +133,7 @@ class Benchmark:
         def measure() -> dict[str, float]:
             figures = {"train": run(PEERS[name].train_file, _EPOCHS, train, model)}
             if name == "libffm":  # imported, it predicts as libffm does
-                _run(["import", model, "--tool", "libffm", "--output", self._model])
+                run_fieldwise(["import", model, "--tool", "libffm", "--output", self._model])
                 return figures | {
                     "predict": self._libffm_parse_seconds(),
                     "loss": self._test_loss(test),
@@ -153,25 +153,6 @@ class Benchmark:
         return cached(path, measure, refresh=not self.options.reuse_peers)
 
 
-def _run(arguments: list) -> tuple[float, float]:
-    """Return the seconds and the peak resident megabytes of a fieldwise command."""
-
-    def wait() -> float:
-        command = [*FIELDWISE, *map(str, arguments)]
-        # An installed package has its bytecode on disk.
-        environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
-        process = subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, env=environment
-        )
-        messages = process.stderr.read().decode()
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            sys.exit(messages)
-        return usage.ru_maxrss * 1024 / 1e6
-
-    return timed(wait)
-
-
 def _parse(text: Path) -> float:
     from fieldwise.files.source import DataFile, Files
     from fieldwise.files.sparse_text import sparse_batches
@@ -185,15 +166,9 @@ def _parse(text: Path) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.files",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = new_parser(_PARTS, WORK)
     add = parser.add_argument
-    add("--work", type=Path, default=Path.home() / ".cache" / "fieldwise-benchmarks")
     add("--rows", type=int, default=2_000_000)
-    add("--parts", nargs="+", choices=_PARTS, default=_PARTS)
     add("--models", nargs="+", choices=MODELS, default=["fm16", "ffm4"])
     add("--repeats", type=int, default=3)
     add("--capped-rows", type=int, default=14_000_000, help="their fit in memory takes 12 GB")

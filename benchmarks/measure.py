@@ -24,7 +24,7 @@ _REPEAT_SECONDS = 1.0
 _LAUNCHER = """
 import resource, subprocess, sys, time
 start = time.perf_counter()
-status = subprocess.call([sys.executable, "-m", "fieldwise", *sys.argv[1:]], stdout=2)
+status = subprocess.call([sys.executable, *sys.argv[1:]], stdout=2)
 used = resource.getrusage(resource.RUSAGE_CHILDREN)
 print(time.perf_counter() - start, used.ru_utime, used.ru_maxrss * 1024 / 1e6)
 sys.exit(status)
@@ -100,8 +100,16 @@ def usage_of(function: Callable[[], object]) -> Usage:
 
 def run_fieldwise(arguments: list) -> Usage:
     """Run a command, from the interpreter's start to its exit."""
+    return _run_python(["-m", "fieldwise", *arguments], {})
+
+
+def run_script(code: str, **variables: str) -> Usage:
+    return _run_python(["-c", code], variables)
+
+
+def _run_python(arguments: list, variables: dict[str, str]) -> Usage:
     # An installed package has its bytecode on disk.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""} | variables
     command = [sys.executable, "-c", _LAUNCHER, *map(str, arguments)]
     process = subprocess.run(command, capture_output=True, text=True, env=environment)
     if process.returncode:

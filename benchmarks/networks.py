@@ -7,7 +7,6 @@
 deepctr    Our default DeepFM beside DeepCTR-Torch's, with our 16 factors and with its own 4.
 table      An FM, and each kind of network on it.
 modules    FM and FFM trained and scored through the PyTorch modules, beside the kernels.
-transform  Embedding and predicting a table at its size and at ten times that.
 
 Each figure comes from a process of its own, after imports and a small fit to load the kernels.
 The loss is log loss, or RMSE on ml100k; loss and time are means over `--seeds`.
@@ -23,10 +22,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.measure import PeakMemory, best_seconds, in_fresh_process, log_loss, timed
+from benchmarks.data.tables import PUBLIC_TARGETS
+from benchmarks.measure import in_fresh_process, log_loss, timed
+from benchmarks.options import add_data, new_parser
 from benchmarks.report import print_table
 
-TARGETS = {"frappe": "used", "criteo": "click", "ml100k": "rating"}
+_SETS = ("frappe", "criteo", "ml100k")
 _INTEGER_IDS = ("user", "movie")
 _MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "FM (AdaGrad)": ("FM", {"model": "fm", "solver": "adagrad"}),
@@ -42,7 +43,7 @@ Predict = Callable[[pa.Table, np.ndarray, pa.Table, int], np.ndarray]
 
 
 def _load(folder: Path, split: str) -> tuple[pa.Table, np.ndarray]:
-    table, target = pq.read_table(folder / f"{split}.parquet"), TARGETS[folder.name]
+    table, target = pq.read_table(folder / f"{split}.parquet"), PUBLIC_TARGETS[folder.name]
     return table.drop_columns(target), table[target].to_numpy()
 
 
@@ -136,33 +137,11 @@ def modules(options: argparse.Namespace) -> None:
         )
 
 
-def _scaling(folder: Path, copies: int) -> list[str]:
-    train, y = _load(folder, "train")
-    model = _estimator("DeepFM", y, max_iter=1, early_stopping=False).fit(train, y)
-    rows, memory = pa.concat_tables([train] * copies), PeakMemory()
-    seconds = [best_seconds(partial(method, rows)) for method in (model.transform, model.predict)]
-    sizes = [4e-6 * len(rows) * len(model.get_feature_names_out()), memory.megabytes()]
-    return [f"{len(rows):,}", *(f"{one:.3f}" for one in seconds), *(f"{one:.0f}" for one in sizes)]
-
-
-def transform(options: argparse.Namespace) -> None:
-    header = ["", "rows", "transform s", "DeepFM predict s", "result MB", "peak MB"]
-    rows = [
-        [name, *in_fresh_process(_scaling, options.data / name, copies, threads=options.threads)]
-        for name in options.datasets
-        for copies in (1, 10)
-    ]
-    print_table([header, *rows])
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (deepctr, table, modules, transform)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--data", type=Path, required=True, help="holds NAME/train.parquet")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--datasets", nargs="+", choices=TARGETS, default=list(TARGETS))
+    parts = {part.__name__: part for part in (deepctr, table, modules)}
+    parser = new_parser(parts)
+    add_data(parser)
+    parser.add_argument("--datasets", nargs="+", choices=_SETS, default=_SETS)
     parser.add_argument("--peer-factors", nargs="+", type=int, default=[16, 4])
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--threads", type=int, default=2)

@@ -1,12 +1,11 @@
 """Recommend beside implicit's ALS and LightFM's WARP.
 
     pip install -r benchmarks/requirements.txt
-    python -m benchmarks.ranking DATA
-    python -m benchmarks.ranking DATA --parts speed
+    python -m benchmarks.ranking --data FOLDER
+    python -m benchmarks.ranking --data FOLDER --parts speed
 
-DATA holds lastfm, ml100k, ml1m and frappe, each as train.parquet and test.parquet. fieldwise runs
-on its defaults, and its NDCG@10 is the mean of three seeds. The peers are tuned on the test rows,
-and `--work` keeps their results.
+fieldwise runs on its defaults, and its NDCG@10 is the mean of three seeds. The peers are tuned on
+the test rows, and `--work` keeps their results.
 
 accuracy  Every pair counts as 1, training items are excluded, and test users and items are those
           seen in training.
@@ -19,7 +18,6 @@ speed     On ml1m's pairs, with two threads: the best of three runs. fieldwise s
 import argparse
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +27,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.cache import cached
 from benchmarks.data import feedback
 from benchmarks.measure import timed
+from benchmarks.options import WORK, add_data, new_parser
 from benchmarks.peers import recommenders as peers
 from benchmarks.report import print_table
 from fieldwise import FMRecommender
@@ -182,15 +181,9 @@ class Benchmark:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", type=Path, nargs="?")
-    parser.add_argument("--parts", nargs="+", choices=_PARTS, default=_PARTS)
+    parser = new_parser(_PARTS, WORK)
+    add_data(parser, required=False)
     parser.add_argument("--sets", nargs="+", choices=_SETS, default=_SETS, help="for accuracy")
-    parser.add_argument(
-        "--work", type=Path, default=Path.home() / ".cache" / "fieldwise-benchmarks"
-    )
     options = parser.parse_args()
     for part in options.parts:
         getattr(Benchmark(options), part)()

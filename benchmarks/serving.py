@@ -1,6 +1,6 @@
 """Time scoring and explaining, and check ONNX graphs, on the public tables.
 
-    pip install catboost lightgbm onnx onnxruntime pandas
+    pip install -r benchmarks/requirements.txt
     python -m benchmarks.serving --data FOLDER
     python -m benchmarks.serving --data FOLDER --parts onnx --runtime /other/venv/bin/python
 
@@ -9,14 +9,12 @@ Models are fitted once, at their defaults or if named for five epochs, and kept 
 score     frappe's test rows beside CatBoost and LightGBM: one row at a time, as a pandas batch on
           all cores, and from the start of a process to its first score.
 explain   `explain` beside `raw_score`, after a first call of each.
-baseline  The share of a fit that goes to the statistics for explanations, and their error.
 onnx      The largest difference between ONNX Runtime and fieldwise, on test rows of which a tenth
           of the cells are null and a tenth of the ids unseen. `--runtime` is a Python without
           fieldwise. The exit status is 1 if a difference passes 1e-5.
 """
 
 import argparse
-import os
 import pickle
 import subprocess
 import sys
@@ -24,21 +22,19 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 
-from benchmarks import accuracy
-from benchmarks.data.click_log import TARGET, click_table
-from benchmarks.measure import best_seconds, log_loss, timed
+from benchmarks.data.tables import PUBLIC_TARGETS
+from benchmarks.measure import best_seconds, log_loss, run_script, timed
+from benchmarks.options import WORK, add_data, new_parser
 from benchmarks.peers import boosting
 from benchmarks.report import print_table
 from fieldwise import FMClassifier, FMRegressor, load
-from fieldwise.estimators import base
 from fieldwise.kernels.threads import thread_count
 
-TARGETS = accuracy.TARGETS | {"lastfm": "plays"}
+TARGETS = PUBLIC_TARGETS | {"lastfm": "plays"}
 NAMED_MODELS = ("linear", "poly2", "fm", "ffm", "fwfm")
 _TOLERANCE, _N_SINGLE_ROWS, _N_STARTS = 1e-5, 5000, 5
 _FIVE_EPOCHS = {"solver": "adagrad", "max_iter": 5, "early_stopping": False}
@@ -119,12 +115,9 @@ def score(options: argparse.Namespace) -> list[list[str]]:
     def first_score(tool: str) -> float:
         code = _FIRST_SCORE[tool].format(path=str(paths[tool]), row=rows[0])
         # Every tool starts from compiled modules, however it was installed.
-        compiled = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(options.work / "pyc")}
-        run = partial(
-            subprocess.run, [sys.executable, "-c", code], check=True, env=os.environ | compiled
-        )
+        run = partial(run_script, code, PYTHONPYCACHEPREFIX=str(options.work / "pyc"))
         run()
-        return float(np.median([timed(run)[0] for _ in range(_N_STARTS)]))
+        return float(np.median([run().seconds for _ in range(_N_STARTS)]))
 
     figures, lines = {}, [["", "row µs", "p99 µs", "batch ms", "first score s", "test loss"]]
     for tool, (one, inputs, batch) in tools.items():
@@ -151,54 +144,14 @@ def explain(options: argparse.Namespace) -> list[list[str]]:
         path, table = model_path(options, name, model), split(options, name, "test")[0]
         load(path).explain(table[:1])  # reads the kernels
         estimator = load(path)
-        first = timed(lambda: estimator.explain(table))[0]  # noqa: B023
+        first = timed(partial(estimator.explain, table))[0]
         predicting, explaining = (
-            min(timed(lambda: method(table))[0] for _ in range(9))  # noqa: B023
+            min(timed(partial(method, table))[0] for _ in range(9))
             for method in (estimator.raw_score, estimator.explain)
         )
         times = [f"{1000 * seconds:.1f}" for seconds in (predicting, explaining, first)]
         lines.append(
             [f"{name} {estimator.model_}", *times[:2], f"{explaining / predicting:.1f}x", times[2]]
-        )
-    return lines
-
-
-def baseline(options: argparse.Namespace) -> list[list[str]]:
-    clicks = click_table(500_000)
-    large, y = clicks.drop_columns(TARGET), clicks[TARGET].to_numpy()
-    fits = {
-        "500,000 x 39, FM, 5 epochs": (FMClassifier("fm", **_FIVE_EPOCHS), large, y),
-        "500,000 x 39, FFM, 5 epochs": (FMClassifier("ffm", **_FIVE_EPOCHS), large, y),
-        "1,000 x 39, FM, 5 epochs": (FMClassifier("fm", **_FIVE_EPOCHS), large[:1000], y[:1000]),
-        "amazon, default": (FMClassifier(), *split(options, "amazon", "train")),
-    }
-    lines, spent, keep = (
-        [["", "fit s", "statistics ms", "share", "error", "sd of scores"]],
-        [],
-        base.with_background,
-    )
-
-    def timed_keep(*arguments: object) -> object:
-        seconds, fit = timed(lambda: keep(*arguments))
-        spent.append(seconds)
-        return fit
-
-    for name, (estimator, rows, labels) in fits.items():
-        estimator.fit(rows[:3000], labels[:3000])  # reads the kernels
-        with mock.patch.object(base, "with_background", timed_keep):
-            seconds = timed(lambda: estimator.fit(rows, labels))[0]  # noqa: B023
-        scores = estimator.raw_score(rows)
-        error = abs(np.asarray(estimator.explain(rows[:1])["(baseline)"])[0] - scores.mean())
-        share = f"{spent[-1] / seconds:.2%}"
-        lines.append(
-            [
-                name,
-                f"{seconds:.2f}",
-                f"{1000 * spent[-1]:.1f}",
-                share,
-                f"{error:.1e}",
-                f"{scores.std():.2f}",
-            ]
         )
     return lines
 
@@ -220,7 +173,7 @@ def onnx(options: argparse.Namespace) -> list[list[str]]:
     for name, model in cases():
         estimator, test = load(model_path(options, name, model)), split(options, name, "test")[0]
         table, path = pd.concat([test[:3000], with_gaps(test)]), options.work / "model.onnx"
-        seconds = timed(lambda: estimator.to_onnx(path))[0]  # noqa: B023
+        seconds = timed(partial(estimator.to_onnx, path))[0]
         output = subprocess.check_output(
             [options.runtime, "-I", "-c", _RUN_GRAPH, path],
             input=pickle.dumps(estimator.onnx_inputs(table)),
@@ -234,18 +187,12 @@ def onnx(options: argparse.Namespace) -> list[list[str]]:
     return lines
 
 
-PARTS = {part.__name__: part for part in (score, explain, baseline, onnx)}
+PARTS = {part.__name__: part for part in (score, explain, onnx)}
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument(
-        "--work", type=Path, default=Path.home() / ".cache" / "fieldwise-benchmarks" / "serving"
-    )
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser = new_parser(PARTS, WORK / "serving")
+    add_data(parser)
     parser.add_argument("--runtime", default=sys.executable)
     options = parser.parse_args(namespace=argparse.Namespace(differences=[]))
     options.work.mkdir(parents=True, exist_ok=True)

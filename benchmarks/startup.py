@@ -3,12 +3,9 @@
 python -m benchmarks.startup
 """
 
-import os
-import subprocess
-import sys
 import tempfile
 
-from benchmarks.measure import timed
+from benchmarks.measure import run_script
 from benchmarks.report import print_table
 
 _IMPORTS = "import pandas, sklearn.linear_model"
@@ -20,8 +17,7 @@ fieldwise.FMClassifier({}, random_state=0).fit(table, "click").predict_proba(tab
 
 
 def seconds(program: str, cache: str) -> float:
-    command, variables = [sys.executable, "-c", program], os.environ | {"NUMBA_CACHE_DIR": cache}
-    return timed(lambda: subprocess.run(command, env=variables, check=True))[0]
+    return run_script(program, NUMBA_CACHE_DIR=cache).seconds
 
 
 if __name__ == "__main__":
@@ -29,10 +25,8 @@ if __name__ == "__main__":
     for settings in ("solver='auto'", "model='fm', solver='adagrad'", "model='ffm'"):
         with tempfile.TemporaryDirectory() as cache:
             first = seconds(_FIT.format(settings), cache)
-            pairs = [
-                [seconds(text, cache) for text in (_FIT.format(settings), _IMPORTS)]
-                for _ in range(3)
-            ]
+            programs = _FIT.format(settings), _IMPORTS
+            pairs = [[seconds(program, cache) for program in programs] for _ in range(3)]
         warm, imports = map(min, zip(*pairs, strict=True))
         rows.append([settings, f"{first:.1f}", f"{warm:.2f}", f"{warm - imports:.2f}"])
     print_table(rows)

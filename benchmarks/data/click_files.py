@@ -1,7 +1,5 @@
 """The generated click log as files: CSV, and libffm text from `fieldwise convert`."""
 
-import subprocess
-import sys
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -10,8 +8,8 @@ import numpy as np
 import pyarrow.csv
 
 from benchmarks.data.click_log import TARGET, click_batches
+from benchmarks.measure import run_fieldwise
 
-FIELDWISE = [sys.executable, "-m", "fieldwise"]
 _TEST_ROWS = 200_000
 
 
@@ -47,8 +45,7 @@ class ClickFiles:
         path = self.csv(split).with_suffix(".ffm")
         if not path.exists():
             like = ["--like", self.csv("train")] if split == "test" else []
-            command = ["convert", self.csv(split), "--target", TARGET, "--output", path, *like]
-            subprocess.run([*FIELDWISE, *command], check=True)
+            run_fieldwise(["convert", self.csv(split), "--target", TARGET, "--output", path, *like])
         return path
 
     def test_labels(self) -> np.ndarray:

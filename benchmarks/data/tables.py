@@ -8,7 +8,17 @@ import pyarrow.parquet as pq
 from benchmarks.data import click_log
 
 GENERATED = "clicks"
-TARGETS = {"frappe": "used", "criteo": "click", GENERATED: click_log.TARGET}
+PUBLIC_TARGETS = {
+    "ml100k": "rating",
+    "ml1m": "rating",
+    "criteo": "click",
+    "amazon": "ACTION",
+    "frappe": "used",
+}
+TARGETS = {name: PUBLIC_TARGETS[name] for name in ("frappe", "criteo")} | {
+    GENERATED: click_log.TARGET
+}
+"""Of the sets that `load_tables` splits."""
 
 
 def load_tables(name: str, data: Path | None) -> dict[str, pa.Table]:

@@ -9,15 +9,15 @@ Results are kept in `--work`, so a run does only what is missing, and prints all
 Shapes   mixed (10 raw columns), ratings (2 ids), dense (a matrix of 10 reals), ids (10 million
          distinct texts) and plays (implicit feedback) have 5 million rows when large. wide (200
          fields), lists (100 ids a row) and classes (20 classes, 10 fields) have 50 million cells.
-         A tenth of that shows the growth, and small is 1,000 rows.
+         A tenth of that shows the growth, and small is 1,000 rows. Whatever takes over 5 CPU
+         seconds on the tenth is not run on the large input.
 Passes   2 epochs or 6 sweeps, with 7 factors; networks get 1 epoch, and recommenders 23 factors.
-         Lists and single rows are for 2,000 users, items or rows; a batch has 20,000 rows.
+         Lists and single rows are for 2,000 users, items or rows.
 Seconds  Wall-clock on all cores with the kernels loaded: the best of up to five runs in a second.
          Each run has a freshly loaded model. Names with `$` are commands, timed as whole processes.
 MB       Peak resident memory beyond the rows and the model; for a command, of its process.
 Peers    Their time over ours, always within a running process. xLearn starts from libffm text, and
          myFM and implicit from a ready matrix. CatBoost has 100 trees, a tenth of its default.
-         A peer that takes over 5 CPU seconds on the tenth is not run on the large input.
 
 The exit status is 1 if an operation fails, or if its CPU time or memory grows over 20 times for
 10 times the input.
@@ -26,9 +26,7 @@ The exit status is 1 if an operation fails, or if its CPU time or memory grows o
 import argparse
 import re
 import sys
-from pathlib import Path
 
-from benchmarks.cache import WORK
 from benchmarks.data.shapes import SHAPES
 from benchmarks.measure import in_fresh_process
 from benchmarks.operations import running
@@ -36,6 +34,7 @@ from benchmarks.operations.catalogue import OPERATIONS
 from benchmarks.operations.reporting import print_results
 from benchmarks.operations.running import Case
 from benchmarks.operations.workload import SIZES
+from benchmarks.options import WORK, new_parser
 from fieldwise.kernels.threads import thread_count
 
 _TOOLS = ("fieldwise", "peers")
@@ -63,7 +62,7 @@ def main() -> None:
                     for case in by_tool[tool]
                     if case.shape == shape
                     and (options.redo or not case.result(options.work, size))
-                    and not case.is_hopeless(options.work, size)
+                    and not case.is_too_slow(options.work, size)
                 ]
                 if due:
                     arguments = due, size, options.work
@@ -73,11 +72,7 @@ def main() -> None:
 
 
 def _parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.operations",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = new_parser(work=WORK / "operations")
     add = parser.add_argument
     add("--only", default="", help="a regular expression for the operations' names")
     add("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
@@ -85,7 +80,6 @@ def _parse_options() -> argparse.Namespace:
     add("--tools", nargs="+", choices=_TOOLS, default=_TOOLS)
     add("--redo", action="store_true", help="measure again what has a result")
     add("--prepare", action="store_true", help="write the rows and the models, and time nothing")
-    add("--work", type=Path, default=WORK / "operations")
     return parser.parse_args()
 
 

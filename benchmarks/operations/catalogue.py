@@ -11,12 +11,13 @@ import numpy as np
 
 import fieldwise
 from benchmarks.data.shapes import TARGET
-from benchmarks.operations.workload import SETTINGS, Workload
+from benchmarks.operations.workload import N_ASKED, SETTINGS, Workload
 from benchmarks.peers import operations as peers
 from benchmarks.peers.operations import Call
+from fieldwise.kernels.threads import spans
 
 Prepare = Callable[[Workload], Call | list]
-_BATCH_ROWS, _N_CALLS = 20_000, 200
+_N_CALLS = 200
 
 
 class Peer(NamedTuple):
@@ -47,18 +48,17 @@ def _fit_sparse(load: Workload) -> Call:
     return partial(load.new("ffm", fields=model.encoded_fields_).fit, model.encode(load.X), load.y)
 
 
-def _batches(load: Workload) -> list[tuple]:
-    spans = [slice(start, start + _BATCH_ROWS) for start in range(0, load.n_rows, _BATCH_ROWS)]
-    return [(load.X[span], load.y[span]) for span in spans]
+def _batches(load: Workload, n_rows: int) -> list[tuple]:
+    return [(load.X[slice(*span)], load.y[slice(*span)]) for span in spans(load.n_rows, n_rows)]
 
 
-def _stream(name: str, load: Workload) -> Call:
+def _stream(name: str, n_rows: int, load: Workload) -> Call:
     def stream() -> None:
         model = load.new(name)
         for X, y in batches:
             model.partial_fit(X, y)
 
-    batches = _batches(load)
+    batches = _batches(load, n_rows)
     return stream
 
 
@@ -95,7 +95,7 @@ def _run_onnx(load: Workload) -> Call:
 
     model = load.model("fm")
     model.to_onnx(path := load.output(".onnx"))
-    session, (rows, _) = InferenceSession(path), _batches(load)[0]
+    session, rows = InferenceSession(path), load.X[:N_ASKED]
     return lambda: session.run(None, model.onnx_inputs(rows))
 
 
@@ -191,14 +191,14 @@ _TRAINING = [
     Operation("partial_fit default", _train_on("default"), _on("ratings")),
     Operation("partial_fit fm", _train_on("fm"), _on("mixed ids")),
     Operation(
-        "partial_fit fm, in batches",
-        partial(_stream, "fm"),
+        "partial_fit fm, batches of 100,000",
+        partial(_stream, "fm", 100_000),
         _on("mixed ids"),
     ),
     Operation(
-        "partial_fit linear, in batches",
-        partial(_stream, "linear"),
-        _on("dense", _sklearn(lambda load: peers.linear_stream(_batches(load)))),
+        "partial_fit linear, batches of 20,000",
+        partial(_stream, "linear", 20_000),
+        _on("dense", _sklearn(lambda load: peers.linear_stream(_batches(load, 20_000)))),
     ),
 ]
 
@@ -258,7 +258,7 @@ _MODEL_FILES = [
     Operation("load_scorer", _opening("load_scorer", "fm"), _on("ids")),
     Operation("to_onnx", _writing("to_onnx", "fm", ".onnx"), _on("ids wide")),
     Operation("to_onnx default", _writing("to_onnx", "default", ".onnx"), _on("mixed")),
-    Operation("ONNX Runtime, one batch", _run_onnx, _on("mixed")),
+    Operation("ONNX Runtime", _run_onnx, _on("mixed")),
     Operation(
         "import_model",
         lambda load: partial(fieldwise.import_model, load.libffm_model, tool="libffm"),

@@ -16,7 +16,7 @@ from benchmarks.operations.catalogue import OPERATIONS, Peer, Prepare
 from benchmarks.operations.workload import SIZES, Workload
 from benchmarks.peers.operations import Call
 
-_MOST_PEER_SECONDS = 5
+_MOST_TENTH_SECONDS = 5
 
 
 class Case(NamedTuple):
@@ -32,10 +32,9 @@ class Case(NamedTuple):
     def prepare(self) -> Prepare:
         return self.peer.prepare if self.is_peer else OPERATIONS[self.operation].prepare
 
-    def is_hopeless(self, work: Path, size: str) -> bool:
-        """Whether this is a peer that would take minutes."""
-        tenth = self.is_peer and size == "large" and self.result(work, "tenth")
-        return bool(tenth) and tenth.cpu_seconds > _MOST_PEER_SECONDS
+    def is_too_slow(self, work: Path, size: str) -> bool:
+        tenth = size == "large" and self.result(work, "tenth")
+        return bool(tenth) and tenth.cpu_seconds > _MOST_TENTH_SECONDS
 
     def path(self, work: Path, size: str) -> Path:
         tool = self.peer.name if self.is_peer else "fieldwise"

@@ -34,8 +34,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
         solver: {"model": "fm", "solver": solver, "n_factors": N_FACTORS, "max_iter": SWEEPS}
         for solver in ("als", "mcmc")
     },
-    "deepfm": _GRADIENT | {"max_iter": 1},
-    "fnn": _GRADIENT | {"max_iter": 1},
+    **{network: {"max_iter": 1, "early_stopping": False} for network in ("deepfm", "fnn")},
     "recommender": {"weight": TARGET, "n_factors": 23, "max_iter": SWEEPS, "search": False},
 }
 
@@ -153,7 +152,8 @@ class Workload:
         if name in ("deepfm", "fnn"):
             from fieldwise import nn
 
-            return getattr(nn, {"deepfm": "DeepFM", "fnn": "FNN"}[name] + task)(**settings)
+            kind = getattr(nn, {"deepfm": "DeepFM", "fnn": "FNN"}[name] + task)
+            return kind(fm=self.new("fm"), **SETTINGS[name])
         return getattr(fieldwise, f"FM{task}")(**settings)
 
     def model_file(self, name: str) -> Path:
