@@ -153,8 +153,8 @@ class MatrixEncoder:
         return [f"x{column}" for column in range(self.n_features)]
 
     def describe(self) -> dict[str, str]:
-        counts = np.bincount(self.fields).tolist()
-        readings = [f"{count:,} real values" if count > 1 else "a real value" for count in counts]
+        counts = np.bincount(self.fields, minlength=len(self.field_names)).tolist()
+        readings = [f"{count:,} real values" if count != 1 else "a real value" for count in counts]
         return dict(zip(self.field_names, readings, strict=True))
 
     def prepare(self, data: Any) -> Matrix:

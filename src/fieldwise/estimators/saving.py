@@ -9,6 +9,7 @@ import numpy as np
 from sklearn.base import is_classifier
 
 from fieldwise.encoding.history import History
+from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.roles import ROLES
 from fieldwise.estimators.classifier import FMClassifier
 from fieldwise.estimators.networks import NETWORKS
@@ -18,7 +19,8 @@ from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.stored import content_of, model_and_task
 from fieldwise.model.archive import write_archive
 from fieldwise.model.network import NETWORK_SOLVER, Network, stored_content
-from fieldwise.model.storage import require
+from fieldwise.model.storage import are_numbers, require
+from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import IMPORTED, Fit
 from fieldwise.solvers.table import SOLVERS
 
@@ -66,8 +68,8 @@ def load(path: str | os.PathLike[str], *, memory_map: bool = False) -> Any:
         require((content["estimator"] in NETWORKS) == isinstance(model, Network), "the estimator")
         _check_fit(estimator._fit)
         estimator._checked_parameters()
-    if not isinstance(model, Network):
-        estimator._scorer()  # so that scoring a row opens no file
+        if not isinstance(model, Network):
+            estimator._scorer()  # so that scoring a row opens no file
     return estimator
 
 
@@ -79,9 +81,28 @@ def _check_fit(fit: Fit) -> None:
     require(fit.solver in solvers, "the solver")
     figures = [figure for entry in fit.history for figure in entry.values()]
     require(all(isinstance(figure, int | float) for figure in figures), "the history")
-    require(fit.best_iteration in range(1, len(fit.history) + 1), "best_iteration")
-    require(isinstance(fit.chosen, dict), "the chosen settings")
+    require(type(fit.best_iteration) is int, "best_iteration")
+    require(1 <= fit.best_iteration <= len(fit.history), "best_iteration")
+    require(_are_sound(fit), "the chosen settings")
     require(all(isinstance(array, np.ndarray) for array in fit.state.values()), "the state")
+
+
+def _are_sound(fit: Fit) -> bool:
+    """Whether `partial_fit` can go on with the settings that the solver chose."""
+    chosen, encoder = fit.chosen, fit.model.encoder
+    if fit.solver in RULES:
+        rate, l2 = chosen["multipliers"]
+        return are_numbers(rate, l2) and min(rate, l2) >= 0
+    if fit.solver not in SOLVERS:
+        return isinstance(chosen, dict)
+    penalties = [chosen["linear l2"], chosen["l2"]] if fit.solver == "als" else [0]
+    sides = [side.name for side in encoder.sides] if isinstance(encoder, JoinedEncoder) else []
+    return (
+        chosen["model"] in ("auto", *SOLVERS[fit.solver].models)
+        and set(chosen["left_out"]) <= set(sides)
+        and are_numbers(*penalties)
+        and min(penalties) >= 0
+    )
 
 
 def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any]:

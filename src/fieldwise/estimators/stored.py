@@ -44,9 +44,9 @@ def model_and_task(content: dict[str, Any], may_be_network: bool = False) -> tup
         )
     model: Any = network_from(content["network"]) if "network" in content else model_from(content)
     labels = content["classes"]
-    classes = labels and np.array(labels["labels"], dtype=labels["dtype"])
+    classes = None if labels is None else np.array(labels["labels"], dtype=str(labels["dtype"]))
     n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
-    require(n_classes == (0 if classes is None else len(classes)), "the list of classes")
+    require(np.shape(classes) == ((n_classes,) if n_classes else ()), "the list of classes")
     return model, Task(model.link, classes, content.get("target"))
 
 
@@ -54,4 +54,4 @@ def load_scorer(path: str | os.PathLike[str], *, memory_map: bool = False) -> Sc
     """Open a model file to score one row at a time. It starts sooner than `load`."""
     with content_of(path, memory_map) as content:
         model, task = model_and_task(content)
-    return Scorer(model, task.classes)
+        return Scorer(model, task.classes)

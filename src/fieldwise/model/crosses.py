@@ -50,9 +50,6 @@ class Crosses:
         _find_crosses(lows, offsets[self.parts + 1], frozen(members), numbers)
         return numbers
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Crosses, (self.parts.copy(), self.members.copy(), self.weights.copy())
-
 
 def features_by_part(rows: Rows, offsets: np.ndarray) -> np.ndarray:
     """int32 (parts + 1, rows): each row's feature in each part, then the -1 that padding picks."""

@@ -1,7 +1,7 @@
 """A whole model: from users' data to scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -114,5 +114,7 @@ class Model:
         return np.array(self.encoder.names(), dtype=object)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Without the cached copies.
-        return Model, tuple(getattr(self, member.name) for member in fields(self))
+        """A pickle holds what a model file does, and passes the same checks."""
+        from fieldwise.model.storage import model_content, model_from  # it imports this module
+
+        return model_from, (model_content(self),)

@@ -103,7 +103,7 @@ class Network:
         return panels
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Network, (self.fm, self.layers, self.fm_share)  # without the cached copies
+        return network_from, (stored_content(self)["network"],)
 
 
 @kernel

@@ -1,5 +1,6 @@
 """A model as the content of an archive, and back, checked before any kernel sees it."""
 
+import math
 from dataclasses import asdict, fields, replace
 from typing import Any
 
@@ -14,7 +15,8 @@ from fieldwise.encoding.parts import PARTS, Bins, Hashed, Part, Quantity, Scaled
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
-from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
+from fieldwise.kernels.vectors import LINE
 from fieldwise.model.background import Background, slots_per_feature
 from fieldwise.model.crosses import MAX_ARITY, Crosses
 from fieldwise.model.losses import LOSSES, Link
@@ -22,7 +24,7 @@ from fieldwise.model.model import Encoder, Model
 from fieldwise.model.spread import Spread
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
-from fieldwise.model.weights import MAX_FACTORS, Weights
+from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
 
 
 def model_content(model: Model) -> dict[str, Any]:
@@ -59,14 +61,14 @@ def side_content(side: Side) -> dict[str, Any]:
 
 def model_from(content: dict[str, Any]) -> Model:
     """Raises `ValueError`, `KeyError` or `TypeError` if the content is not a whole model."""
-    link = Link(**content["link"])
-    require(link.loss in LOSSES and np.isfinite([link.offset, link.scale]).all(), "the link")
-    require(link.scale > 0 and type(link.n_outputs) is int, "the link")
-    require(link.n_outputs > 2 if link.loss == "softmax" else link.n_outputs == 1, "the link")
+    link = _link_from(content["link"])
     encoder = _encoder_from(content["encoder"])
     weights = _weights_from(content["weights"], encoder, link.n_outputs)
-    crosses = content["crosses"] and _crosses_from(content["crosses"], encoder, link.n_outputs)
-    spread = content["spread"] and _spread_from(content["spread"], weights, crosses)
+    crosses = spread = None
+    if content["crosses"] is not None:
+        crosses = _crosses_from(content["crosses"], encoder, link.n_outputs)
+    if content["spread"] is not None:
+        spread = _spread_from(content["spread"], weights, crosses)
     model = Model(encoder, weights, link, crosses, spread)
     if content.get("background"):
         model = replace(model, background=_background_from(content["background"], model))
@@ -82,6 +84,21 @@ def _members(instance: Any) -> dict[str, Any]:
     return {field.name: getattr(instance, field.name) for field in fields(instance)}
 
 
+def are_numbers(*values: Any) -> bool:
+    return all(isinstance(value, int | float) and math.isfinite(value) for value in values)
+
+
+def _link_from(content: dict[str, Any]) -> Link:
+    link, subject = Link(**content), "the link"
+    require(link.loss in LOSSES and are_numbers(link.offset, link.scale), subject)
+    require(link.scale > 0 and type(link.n_outputs) is int, subject)
+    require(link.n_outputs > 2 if link.loss == "softmax" else link.n_outputs == 1, subject)
+    require(link.is_probit is False or link.loss == "logistic", subject)
+    if (link.low, link.high) != (None, None):
+        require(link.loss == "squared" and content["low"] - content["high"] <= 0, subject)
+    return link
+
+
 def _encoder_from(content: dict[str, Any]) -> Encoder:
     if "parts" in content:
         encoder = table_encoder_from(content)
@@ -89,6 +106,7 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
             sides = [side_from(side, encoder) for side in content["sides"]]
             encoder = JoinedEncoder.joining(encoder, sides)
         require(encoder.parts and (np.diff(encoder.part_fields) >= 0).all(), "the list of columns")
+        require(len(encoder.field_names) <= MAX_FIELDS, "the list of columns")
         return encoder
     kind = SparseEncoder if "keys" in content else MatrixEncoder
     matrix = (ImportedEncoder if "normalization" in content else kind)(**content)
@@ -98,7 +116,8 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
     require(np.isfinite([matrix.centres, matrix.scales]).all(), "scaling")
     require(all(isinstance(name, str) for name in matrix.field_names), "fields")
     require(matrix.fields.dtype == np.int16 and matrix.fields.min() >= 0, "fields")
-    require(matrix.fields.max() < len(matrix.field_names), "fields")
+    require(matrix.fields.max() < len(matrix.field_names) <= MAX_FIELDS, "fields")
+    require(len(set(matrix.field_names)) == len(matrix.field_names), "fields")
     return matrix
 
 
@@ -204,6 +223,8 @@ def _weights_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> 
         require(content[name].shape == shape and content[name].dtype == np.float32, name)
     # No copy, so that the arrays of a mapped file stay in the map.
     arrays = {name: np.require(content[name], requirements=["C", "A", "W"]) for name in shapes}
+    if arrays["vectors"].ctypes.data % (4 * LINE):  # as from a pickle
+        arrays["vectors"] = aligned_copy(arrays["vectors"])
     weights = Weights(content["kind"], n_factors, n_fields, pairs=pairs, **arrays)
     require(weights.are_finite(), "a weight that is not finite")
     return weights

@@ -5,7 +5,7 @@ user's is 1 if nothing is known of them, so that strangers get the popular items
 just large enough to order the list of a user whose factors have all been shrunk away.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -53,7 +53,10 @@ class Ranker:
         return self.items.vectors.shape[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Ranker, tuple(getattr(self, one.name) for one in fields(self))  # without the caches
+        """A pickle holds what a model file does, and passes the same checks."""
+        from fieldwise.recommending import storage  # it imports this module
+
+        return storage.ranker_from, (storage.ranker_content(self),)
 
     @cached_property
     def _popularity(self) -> np.ndarray:
