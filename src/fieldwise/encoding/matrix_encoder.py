@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
+from fieldwise.encoding import dense_cells
 from fieldwise.encoding.tables import as_table, has_column_names
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import frozen
@@ -105,6 +106,9 @@ class MatrixEncoder:
     def _scaled_for(self, matrix: Matrix, centre: bool) -> "MatrixEncoder":
         moments, ones = np.zeros((self.n_features, 3)), np.zeros(self.n_features, np.int64)
         for span in spans(matrix.shape[0], self.chunk_rows(matrix)):
+            if isinstance(matrix, np.ndarray):
+                dense_cells.add_moments(matrix, span, moments)
+                continue
             _, columns, values = _entries(matrix, span)
             if values is None:
                 count_features(frozen(columns), ones)
@@ -164,17 +168,24 @@ class MatrixEncoder:
         return self.encode_span(matrix, (0, matrix.shape[0]), with_fields)
 
     def encode_span(self, matrix: Matrix, span: tuple[int, int], with_fields: bool) -> Rows:
+        starts, features, values = self._scaled_entries(matrix, span)
+        fields = NO_FIELDS
+        if with_fields and not _is_regular(starts, features, self.fields, len(self.field_names)):
+            fields = self.fields[features]
+        return Rows(starts, features, values, fields)
+
+    def _scaled_entries(
+        self, matrix: Matrix, span: tuple[int, int]
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        if isinstance(matrix, np.ndarray):
+            return dense_cells.scaled_entries(matrix, span, self.centres, self.multipliers)
         starts, features, values = _entries(matrix, span, self.centres, self.centred)
         if not self._is_identity:
             values = self.multipliers[features] * (1 if values is None else values)
         if values is not None:
             with np.errstate(over="ignore"):  # an infinite value gives a score that is refused
                 values = values.astype(np.float32)
-        features = np.require(features, np.int32, ["C", "W"])
-        fields = NO_FIELDS
-        if with_fields and not _is_regular(starts, features, self.fields, len(self.field_names)):
-            fields = self.fields[features]
-        return Rows(starts, features, values, fields)
+        return starts, np.require(features, np.int32, ["C", "W"]), values
 
     def chunk_rows(self, matrix: Matrix) -> int:
         """Rows whose entries stay in the cache between checking and scoring."""
@@ -183,23 +194,16 @@ class MatrixEncoder:
 
 
 def _entries(
-    matrix: Matrix,
+    matrix: sparse.csr_array | sparse.csr_matrix,
     span: tuple[int, int],
     centres: np.ndarray | None = None,
     centred: np.ndarray | tuple[()] = (),
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """The checked (starts, columns, values) of some rows; values are None if all are 1."""
     first, stop = span
-    if isinstance(matrix, np.ndarray):
-        cells = matrix[first:stop] - centres if len(centred) else matrix[first:stop]
-        used = cells != 0
-        starts = np.concatenate([[0], np.cumsum(used.sum(axis=1))])
-        columns = np.broadcast_to(np.arange(cells.shape[1], dtype=np.int32), cells.shape)[used]
-        values = cells[used]
-    else:
-        entries = slice(matrix.indptr[first], matrix.indptr[stop])
-        starts = matrix.indptr[first : stop + 1].astype(np.int64) - entries.start
-        columns, values = matrix.indices[entries], matrix.data[entries]
+    entries = slice(matrix.indptr[first], matrix.indptr[stop])
+    starts = matrix.indptr[first : stop + 1].astype(np.int64) - entries.start
+    columns, values = matrix.indices[entries], matrix.data[entries]
     n_outside, n_unsorted, n_not_one = _survey(
         starts, frozen(columns), frozen(values), matrix.shape[1]
     )
@@ -207,12 +211,9 @@ def _entries(
         raise ValueError("X is a damaged sparse matrix: an index lies outside its columns")
     if n_not_one and not np.isfinite(values).all():
         entry = np.argmin(np.isfinite(values))
-        raise ValueError(
-            f"X holds {'NaN' if np.isnan(values[entry]) else 'infinity'} at "
-            f"[{first + np.searchsorted(starts, entry, 'right') - 1}, {columns[entry]}]. A matrix "
-            "must be finite; a table with named columns may have missing cells"
-        )
-    if n_unsorted or (len(centred) and sparse.issparse(matrix)):
+        row = first + int(np.searchsorted(starts, entry, "right")) - 1
+        raise dense_cells.not_finite(values[entry], row, columns[entry])
+    if n_unsorted or len(centred):
         shape = (stop - first, matrix.shape[1])
         tidy = sparse.csr_array((values, columns, starts), shape, dtype=np.float64, copy=True)
         tidy.sum_duplicates()

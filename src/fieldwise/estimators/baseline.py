@@ -8,7 +8,6 @@ from scipy import sparse
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
 from fieldwise.explaining.census import background_of, even_sample, joined, slot_shape
-from fieldwise.interrupts import interruptible
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import spans
 from fieldwise.solvers.gradient.rules import RULES
@@ -22,7 +21,6 @@ _LEAST_ROWS = 1000
 _CHUNK_ENTRIES = 1 << 18
 
 
-@interruptible
 def with_background(
     fit: Fit, job: Job, previous: Fit | None = None, origins: np.ndarray | None = None
 ) -> Fit:

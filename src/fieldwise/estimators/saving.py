@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import asdict, replace
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,12 +9,11 @@ from sklearn.base import is_classifier
 
 from fieldwise.encoding.history import History
 from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.encoding.roles import ROLES
 from fieldwise.estimators.classifier import FMClassifier
 from fieldwise.estimators.networks import NETWORKS
 from fieldwise.estimators.recommender import recommender_from
 from fieldwise.estimators.regressor import FMRegressor
-from fieldwise.estimators.settings import encoding_settings
+from fieldwise.estimators.settings import plain_settings
 from fieldwise.estimators.stored import content_of, model_and_task
 from fieldwise.model.archive import write_archive
 from fieldwise.model.network import NETWORK_SOLVER, Network, stored_content
@@ -106,10 +104,7 @@ def _are_sound(fit: Fit) -> bool:
 
 
 def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any]:
-    plain, settings = dict(parameters), encoding_settings(parameters)
-    plain |= {
-        role: getattr(settings, role) for role in ROLES if not isinstance(plain[role], str | None)
-    }
+    plain = plain_settings(parameters)
     if history := plain.get("user_history"):
         plain["user_history"] = asdict(History.of(history))
     if plain["fields"] is not None:
@@ -119,8 +114,6 @@ def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any
         plain["class_weight"] = [weights.get(label, 1) for label in classes.tolist()]
     if "device" in plain:  # a network's file opens anywhere, and holds no second model
         plain |= {"device": "cpu", "fm": None}
-    if not isinstance(plain["random_state"], Integral):
-        plain["random_state"] = None
     return plain
 
 

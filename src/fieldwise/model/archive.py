@@ -92,7 +92,9 @@ def _unpacked(value: Any, tensors: dict[str, np.ndarray]) -> Any:
     if "$tensor" in items:
         return tensors[items["$tensor"]]
     if "$integers" in items:
-        return pa.array(items["$integers"], pa.int64())
+        # `pa.array` would import pandas, which takes as long as all else that a scorer needs.
+        integers = items["$integers"].astype(np.int64, casting="safe", copy=False)
+        return pa.Array.from_buffers(pa.int64(), integers.size, [None, pa.py_buffer(integers)])
     if "$texts" in items:
         offsets, text = items["$texts"]["offsets"].astype(np.int64), items["$texts"]["utf8"]
         buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]

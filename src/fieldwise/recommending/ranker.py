@@ -16,7 +16,7 @@ from scipy import sparse
 from fieldwise.kernels.vectors import aligned_zeros, padded_width
 from fieldwise.ranking.columns import places_in, positions_among
 from fieldwise.ranking.pairs import owners, pair_matrix, rows_at
-from fieldwise.ranking.top import Candidates, Queries, Top, top_n
+from fieldwise.ranking.top import Candidates, Excluded, Queries, Top, top_n
 from fieldwise.recommending.context import Context
 from fieldwise.recommending.interactions import Interactions, Weighting
 from fieldwise.recommending.tower import Asked, Found, Tower
@@ -155,6 +155,12 @@ class Ranker:
         return top_n(
             lambda span: Queries(vectors[span]), len(vectors), candidates, n, seen, n_threads
         )
+
+    def top_of_trained(self, place: int, n: int, exclude_seen: bool) -> Top:
+        """As `top` for one user of whom the call says nothing, with less work around the kernel."""
+        query = Queries(np.append(self.users.vectors[place], _TIE_BREAK)[None])
+        seen = Excluded(self.taken.indptr[place : place + 2], self.taken.indices)
+        return top_n(lambda span: query, 1, self._catalogue, n, seen if exclude_seen else None, 1)
 
     def similar(self, asked: Asked, offered: Asked | None, n: int, n_threads: int) -> Top:
         """By the cosine of the factors; no item is listed for itself."""

@@ -13,7 +13,6 @@ from fieldwise.encoding.parts import Vocabulary
 from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import contiguous
-from fieldwise.interrupts import interruptible
 from fieldwise.ranking.columns import distinct_rows
 from fieldwise.ranking.pairs import owners, pair_matrix, values_at
 from fieldwise.recommending.context import Context
@@ -26,7 +25,6 @@ from fieldwise.solvers.implicit.fitting import Job, Solution, fit
 from fieldwise.solvers.implicit.problem import Problem
 
 
-@interruptible
 def trained(
     data: Interactions,
     context: list[str],
