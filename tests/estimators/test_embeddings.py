@@ -32,7 +32,9 @@ def slow_embeddings(model, X):
 def test_each_field_is_the_sum_of_its_features(name):
     model, X, _ = case(name)
     expected, embedded = slow_embeddings(model, X[:40]), model.transform(X[:40])
-    assert_allclose(embedded, expected.reshape(40, -1), rtol=1e-5, atol=1e-5)
+    # A column far from zero is centred, so its small sums are differences of large float32s.
+    tolerance = max(1e-5, 2e-7 * np.abs(expected).max())
+    assert_allclose(embedded, expected.reshape(40, -1), rtol=1e-5, atol=tolerance)
     assert embedded.dtype == np.float32
     assert len(set(model.get_feature_names_out())) == embedded.shape[1]
     without = copy.copy(model).set_params(embed_linear=False)

@@ -46,7 +46,8 @@ def model_and_task(content: dict[str, Any], may_be_network: bool = False) -> tup
     labels = content["classes"]
     classes = None if labels is None else np.array(labels["labels"], dtype=str(labels["dtype"]))
     n_classes = max(2, model.link.n_outputs) if model.link.is_classifier else 0
-    require(np.shape(classes) == ((n_classes,) if n_classes else ()), "the list of classes")
+    shape = (0,) if classes is None else classes.shape
+    require(shape == (n_classes,) and (classes is None or n_classes), "the list of classes")
     return model, Task(model.link, classes, content.get("target"))
 
 
