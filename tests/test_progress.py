@@ -1,5 +1,6 @@
 import numba
 
+from fieldwise import progress
 from fieldwise.progress import showing_progress
 
 
@@ -9,3 +10,12 @@ def test_a_wait_for_the_compiler_is_explained_once_and_only_if_verbose(capfd):
             for _ in range(2):
                 numba.njit(lambda: 1)()
         assert capfd.readouterr().err.count("Compiling kernels") == verbose
+
+
+def test_a_long_stage_prints_how_far_it_is(capfd, monkeypatch):
+    with showing_progress(True) as shown:
+        shown.start("Sampling", 10)
+        shown.advance(1)
+        monkeypatch.setattr(progress, "_MOST_SILENT_SECONDS", 0)
+        shown.advance(3)
+    assert capfd.readouterr().err == "Sampling: 40%\n"

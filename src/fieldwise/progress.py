@@ -1,13 +1,14 @@
 """Tell the user how a fit is going, on standard error."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from fieldwise.interrupts import stop_if_abandoned
 
-_COMPILING = "compiling kernels, on first use only"
+_MOST_SILENT_SECONDS = 5
 
 
 class Progress:
@@ -40,15 +41,25 @@ class _Lines(Progress):
     has_compiled = False
 
     def start(self, label: str, total: int, unit: str = "") -> None:
-        self.label = label
+        self.label, self.total, self.done, self.last_line = label, total, 0, time.monotonic()
+
+    def advance(self, steps: int) -> None:
+        super().advance(steps)
+        self.done += steps
+        if time.monotonic() - self.last_line >= _MOST_SILENT_SECONDS:
+            self._say(f"{self.label}: {min(1, self.done / max(1, self.total)):.0%}")
 
     def report(self, figures: dict[str, float]) -> None:
-        print(f"{self.label}: {_as_text(figures)}", file=sys.stderr)
+        self._say(f"{self.label}: {_as_text(figures)}")
 
     def compiling(self, is_under_way: bool) -> None:
         if not self.has_compiled:
-            print(_COMPILING.capitalize(), file=sys.stderr)
+            self._say("Compiling kernels, on first use only")
         self.has_compiled = True
+
+    def _say(self, line: str) -> None:
+        self.last_line = time.monotonic()
+        print(line, file=sys.stderr)
 
 
 class _Bar(Progress):
@@ -70,7 +81,7 @@ class _Bar(Progress):
         self.display.update(self.task, figures=_as_text(shown))
 
     def compiling(self, is_under_way: bool) -> None:
-        self.display.update(self.task, note=_COMPILING if is_under_way else "")
+        self.display.update(self.task, note="compiling for first use" if is_under_way else "")
 
 
 @contextmanager
@@ -94,7 +105,7 @@ def _told_of_compiling(progress: Progress) -> Iterator[Progress]:
 
 @contextmanager
 def showing_progress(verbose: bool | int, label: str = "Reading columns") -> Iterator[Progress]:
-    """A bar on a terminal, a line per epoch elsewhere, or nothing unless `verbose`."""
+    """A bar on a terminal, lines of text elsewhere, or nothing unless `verbose`."""
     if not verbose:
         yield Progress()
     elif not sys.stderr.isatty():

@@ -94,5 +94,5 @@ validation_fraction : float
 
 def section(*parts: str) -> str:
     """For a class's docstring, whose lines are indented by four spaces."""
-    opening = ["None leaves a choice to the data, or an addition off.\n", "Parameters", "----------"]
-    return "\n    ".join([*opening, *parts])
+    opening = "None leaves a choice to the data, or an addition off.\n"
+    return "\n    ".join([opening, "Parameters", "----------", *parts])
