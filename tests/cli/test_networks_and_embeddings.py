@@ -116,6 +116,7 @@ def test_a_network_starts_from_a_saved_fm(run, trained):
     command = "train clicks.csv -t click -o n.fm --model fnn --fm m.fm --freeze-embeddings"
     assert main(f"{command} --max-iter 1".split()) == 0
     assert_array_equal(load("n.fm").transform("clicks.csv"), load("m.fm").transform("clicks.csv"))
+    assert main(f"{command} --task regression".split()) == 1
 
 
 def test_a_network_refuses_a_history(run, capfd):

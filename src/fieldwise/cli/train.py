@@ -105,7 +105,10 @@ def train(
         prepare_checkpoints(checkpoint)
     task = task or ("regression" if loss else "classification" if class_weight else None)
     if start := given.get("fm"):
-        task = task or ("classification" if hasattr(start, "classes_") else "regression")
+        own = "classification" if hasattr(start, "classes_") else "regression"
+        if given.get("task", own) != own:
+            raise ValueError(f"--task is {task}, but {fm} is a model for {own}")
+        task = own
     eval_set = held_out and (held_out, target, weight)
     is_shown = verbose or options.shows_bar(quiet)
     if continue_from:
