@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from support import samples
 from support.quality import constant_loss, loss_of
 
@@ -36,11 +37,43 @@ def test_new_ids_with_far_larger_targets_are_learned():
     assert np.median(estimator.predict(later)) == pytest.approx(1000, abs=20)
 
 
-def test_a_column_that_stops_following_its_id_is_named():
-    table, y, _ = samples.films(4000)
-    estimator = FMRegressor(max_iter=20).fit(table.assign(plan=table["user"] % 3), y)
-    with pytest.raises(ValueError, match="'plan' had one value for each 'user'"):
-        estimator.partial_fit(table.assign(plan=np.arange(4000) % 3), y)
+def test_a_column_that_stops_following_its_id_is_learned_from_the_rows():
+    table, y, _ = samples.films(12_000)
+    plan = np.where(np.arange(12_000) < 3000, table["user"], np.arange(12_000)) % 3
+    table, y = table.assign(plan=plan), y + plan
+    estimator, test = FMRegressor(n_factors=3, random_state=0), (table[9000:], y[9000:])
+    at_once = loss_of(estimator.fit(table[:9000], y[:9000]), *test)
+    estimator.fit(table[:3000], y[:3000])
+    for batch in (slice(3000, 6000), slice(6000, 8997), slice(8997, 9000)):
+        estimator.partial_fit(table[batch], y[batch])
+    assert loss_of(estimator, *test) < 1.06 * at_once
+
+
+@pytest.mark.parametrize("solver", ["mcmc", "als"])
+def test_a_one_hot_field_may_be_empty_in_later_rows(solver):
+    rng = np.random.default_rng(0)
+    X = np.hstack([np.eye(n)[rng.integers(n, size=9000)] for n in (12, 10)])
+    X[3000::4, 12:] = 0
+    y = X @ rng.normal(size=22) + (X[:, :12] @ rng.normal(size=12)) * X[:, 12:17].sum(axis=1)
+    y += rng.normal(0, 0.5, 9000)
+    estimator = samples.regressor(solver=solver, fields=[0] * 12 + [1] * 10)
+    X, test = sparse.csr_array(X), (sparse.csr_array(X[7000:]), y[7000:])
+    estimator.fit(X[:3000], y[:3000])
+    for batch in (slice(3000, 5000), slice(5000, 7000)):
+        estimator.partial_fit(X[batch], y[batch])
+    assert loss_of(estimator, *test) < 1.15 * 0.5**2
+
+
+@pytest.mark.parametrize("solver", ["mcmc", "als"])
+@pytest.mark.parametrize("weight", [0.2, 5])
+def test_weights_mean_the_same_in_every_call(solver, weight):
+    rng = np.random.default_rng(0)
+    table, noise = pd.DataFrame({"id": rng.integers(5, size=2000)}), rng.normal(size=2000)
+    estimator = FMRegressor("linear", solver=solver, random_state=0)
+    estimator.fit(table, noise, np.full(2000, 10))
+    estimator.partial_fit(table, noise + 0.3, np.full(2000, 10 * weight))
+    shift = estimator.predict(table).mean() - noise.mean()
+    assert shift == pytest.approx(0.3 * weight / (1 + weight), abs=0.02)
 
 
 def test_one_huge_weight_is_one_row_of_evidence():

@@ -12,6 +12,7 @@ from fieldwise.solvers.bayes.memory import Memory
 from fieldwise.solvers.bayes.rates import N_INPUTS, RateModel, Tally, logistic_ridge
 from fieldwise.solvers.bayes.runners_up import runners_up, with_idle_crosses
 from fieldwise.solvers.bayes.screening import Cross
+from fieldwise.solvers.examples import Examples
 
 _NO_BLEND = np.array([0.0, 1.0, 0.0])
 _PULL_TO_EVEN = 100
@@ -31,14 +32,16 @@ def finished(
 
     `gains` has what candidate crosses promised, or is None for a model without target rates.
     """
-    train, earlier = chain.job.train, memory.state if memory else {}
+    train = replace(chain.job.train, importances=chain.importances.astype(np.float64))
+    earlier = memory.state if memory else {}
     calibration = earlier.get("calibration", np.append(1.0, np.zeros(len(chain.outputs))))
     blend, n_events = earlier.get("blend", _NO_BLEND), 0
     if held:
         labels, weights = train.targets[held.rows], train.importances[held.rows]
         calibration = np.append(*fitted_scale(held.scores, held.chances, labels, weights))
         n_events = min(labels.sum(), len(labels) - labels.sum())
-    rates = _rate_model(chain, memory) if gains is not None and len(chain.outputs) == 1 else None
+    has_rates = gains is not None and len(chain.outputs) == 1
+    rates = _rate_model(chain, train, memory) if has_rates else None
     if rates and held and n_events >= _LEAST_EVENTS_FOR_RATES:
         added = runners_up(chain, gains) if gains and not memory else {}
         tallies = [Tally.of(keys, train, np.zeros((0, 2))) for keys in added.values()]
@@ -73,16 +76,17 @@ def _in_saved_order(tally: Tally) -> np.ndarray:
     return tally.sums[np.argsort(members[:, 0])] if members.shape[1] == 1 else tally.sums[:-1]
 
 
-def _rate_model(chain: Chain, memory: Memory | None) -> RateModel | None:
+def _rate_model(chain: Chain, train: Examples, memory: Memory | None) -> RateModel | None:
     all_keys = [column.keys for column in chain.design.one_hot] + list(chain.cross_keys.values())
     if not all_keys or (memory and "rate_sums" not in memory.state):
         return None
     state = (
         memory.state if memory else {"rate_sums": np.zeros((0, 2)), "rate_sizes": np.zeros(0, int)}
     )
-    earlier = np.split(state["rate_sums"], np.cumsum(state["rate_sizes"]))  # ends with an empty one
+    sums = state["rate_sums"] * (memory.worth if memory else 1)
+    earlier = np.split(sums, np.cumsum(state["rate_sizes"]))  # ends with an empty one
     tallies = [
-        Tally.of(keys, chain.job.train, earlier[min(position, len(earlier) - 1)])
+        Tally.of(keys, train, earlier[min(position, len(earlier) - 1)])
         for position, keys in enumerate(all_keys)
     ]
     rows, positives = tallies[0].sums.sum(axis=0, dtype=np.float64)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from fieldwise.solvers.bayes.factors import Factors
 from fieldwise.solvers.bayes.keyed import KeyedWeights, Prior
 from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.likelihoods import Gaussian, Logistic, Working
-from fieldwise.solvers.bayes.loose import DenseWeights, SparseWeights
+from fieldwise.solvers.bayes.loose import DenseWeights, DepartureWeights, SparseWeights
 from fieldwise.solvers.bayes.noise import new_seed
 from fieldwise.solvers.bayes.parents import Parents
 from fieldwise.solvers.bayes.screening import Cross
@@ -31,11 +32,19 @@ class Output:
     dense: DenseWeights
     sparse: SparseWeights
     columns: list[KeyedWeights]
+    are_bins: list[bool]
     factors: Factors | None = None
     crosses: dict[Cross, KeyedWeights] = field(default_factory=dict)
+    departures: dict[int, DepartureWeights] = field(default_factory=dict)
+    """By the part of their id."""
+
+    @cached_property
+    def ids_and_bins(self) -> tuple[list[KeyedWeights], list[KeyedWeights]]:
+        pairs = list(zip(self.columns, self.are_bins, strict=False))
+        return [own for own, it in pairs if not it], [own for own, it in pairs if it]
 
     def linear_effects(self) -> list[Any]:
-        return [self.dense, self.sparse, *self.keyed_effects()]
+        return [self.dense, self.sparse, *self.departures.values(), *self.keyed_effects()]
 
     def keyed_effects(self) -> list[KeyedWeights]:
         return [*self.columns, *self.crosses.values()]
@@ -45,9 +54,10 @@ class Chain:
     def __init__(self, job: Job, design: Design, prior: Prior, is_noisy: bool) -> None:
         self.job, self.design, self.is_noisy = job, design, is_noisy
         self.rng = np.random.default_rng(job.seed)
-        self.importances = job.train.importances.astype(np.float32)
-        if is_noisy:  # uneven weights tell as much as fewer even ones would, not more
-            self.importances /= np.mean(self.importances**2)
+        importances = job.train.importances
+        self.weight_unit = job.train.mean_weight * (np.mean(importances**2) if is_noisy else 1)
+        """The weight that counts as one row. Uneven ones tell as much as fewer even ones would."""
+        self.importances = (importances * (job.train.mean_weight / self.weight_unit)).astype("f4")
         self.weights = self.importances.copy()
         """A row's importance, or 0 while it is held out."""
         self.likelihood: Gaussian | Logistic = Gaussian(job.train.targets, np.zeros(2))
@@ -59,9 +69,10 @@ class Chain:
         self.has_tails = bool(job.link.is_classifier or kurtosis < _MOST_KURTOSIS_FOR_TAILS)
         self.parents = [design.parents(column, prior.l2 is None) for column in design.columns]
         binned = {number for number, part in enumerate(design.parts) if isinstance(part, Bins)}
-        self.are_bins = [column.part in binned for column in design.columns]
+        are_bins = [column.part in binned for column in design.columns]
         self.cross_keys: dict[Cross, Keys] = {}
         self.n_kept = self.n_earlier_rows = 0
+        self.earlier_weight = 0.0
         self.history: list[dict[str, float]] = []
         is_linear = job.fit_linear or job.model == "poly2"  # whose pairs are features here
         n_dense, n_loose = (design.n_dense, design.loose.shape[1]) if is_linear else (0, 0)
@@ -79,6 +90,7 @@ class Chain:
                     for column, parents in zip(design.columns, self.parents, strict=True)
                     if is_linear
                 ],
+                are_bins,
             )
             for _ in range(job.link.n_outputs)
         ]
@@ -86,6 +98,23 @@ class Chain:
         for output, constant in zip(self.outputs, constants, strict=True):
             output.dense.values[0] = constant
             output.working.residuals -= np.float32(constant)
+            for column, effect in zip(design.columns, output.columns, strict=False):
+                if column.departures:
+                    output.departures[column.part] = DepartureWeights(column.departures, effect)
+
+    def pool_weights(self, earlier_unit: float, n_earlier: float) -> float:
+        """Take the unit that one fit would, on these rows and on `n_earlier` of `earlier_unit`.
+
+        Returns what a unit of earlier evidence is now worth.
+        """
+        units = np.array([earlier_unit, self.weight_unit])
+        relative = units / units.max()
+        counts = np.array([n_earlier, self.importances.sum(dtype=np.float64)])
+        unit = np.average(units, weights=counts * relative if self.is_noisy else counts)
+        self.importances *= np.float32(self.weight_unit / unit)
+        self.weight_unit, self.earlier_weight = unit, n_earlier * earlier_unit / unit
+        self.hold_out(np.zeros(0, np.int64))
+        return float(earlier_unit / unit)
 
     @property
     def may_change_form(self) -> bool:
@@ -113,10 +142,10 @@ class Chain:
             loss += self.likelihood.refresh(number, self.workings, self.weights, rng)
             effects = output.keyed_effects() if self.n_earlier_rows else []
             output.dense.draw(output.working, rng, keep, sum(own.drift() for own in effects))
-            output.sparse.draw(output.working, seed(), keep)
+            for loose in (output.sparse, *output.departures.values()):
+                loose.draw(output.working, seed(), keep)
             awake = [cross for cross in output.crosses.values() if not cross.is_asleep]
-            pairs = list(zip(output.columns, self.are_bins, strict=False))
-            ids, bins = ([own for own, is_bins in pairs if is_bins is it] for it in (False, True))
+            ids, bins = output.ids_and_bins
             # Prior counts of effects that are used, and not: bins have a slope and trends beside.
             for effects, used, unused in [(ids, 4, 1), (bins, 0.5, 2 + len(bins)), (awake, 1, 1)]:
                 n_used = sum(effect.variance[0] > 0 for effect in effects)

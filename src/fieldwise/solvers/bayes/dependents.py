@@ -7,15 +7,11 @@ import numpy as np
 from scipy import sparse
 
 from fieldwise.encoding.parts import Vocabulary
-from fieldwise.solvers.bayes.design import Column, Design
+from fieldwise.solvers.bayes.design import Column, Departures, Design
 
 LEAST_ROWS_PER_KEY = 8
 """With fewer, side features are learned faster from the rows, at up to this times the cost."""
 _LEAST_KEYS = 20
-
-
-class ChangedFormError(ValueError):
-    """Rows that do not have the form of the earlier ones."""
 
 
 def find_dependents(design: Design, part_fields: np.ndarray) -> dict[int, list[int]]:
@@ -57,21 +53,6 @@ def _signatures(design: Design) -> dict[int, np.ndarray]:
     return signatures
 
 
-def require_dependent(design: Design, dependents: dict[int, list[int]]) -> None:
-    """A few rows may differ from their id's last, as on a birthday."""
-    signatures = _signatures(design) if dependents else {}
-    for column in design.columns:
-        for part in dependents.get(column.part, []):
-            lasts = signatures[part][_example_rows(column)[column.keys.codes]]
-            if np.count_nonzero(lasts != signatures[part]) > 2 + 0.02 * design.n_rows:
-                owner, name = (design.parts[number].column for number in (column.part, part))
-                raise ChangedFormError(
-                    f"column {name!r} had one value for each {owner!r} in the earlier rows, but "
-                    "not in these, so this solver cannot go on: fit on all rows, or use "
-                    "solver='adagrad'"
-                )
-
-
 def _example_rows(column: Column) -> np.ndarray:
     """A row of each key, or -1 for a key of earlier training only."""
     rows = np.full(column.keys.n_keys, -1)
@@ -83,23 +64,44 @@ def _determines(codes: np.ndarray, examples: np.ndarray, signature: np.ndarray) 
     return all((signature[examples[codes[:n]]] == signature[:n]).all() for n in (200, len(codes)))
 
 
-def absorb(design: Design, dependents: dict[int, list[int]]) -> None:
-    """Move the `dependents` out of the rows and into their ids' side features."""
+def absorb(design: Design, dependents: dict[int, list[int]], varied: np.ndarray | None) -> None:
+    """Move the `dependents` out of the rows and into their ids' side features.
+
+    An id keeps the side features that it first had, and later rows may depart from them. `varied`
+    has the features in which earlier rows did; it is None in a first fit, where no row does.
+    """
     design.dependents |= dependents
     by_part = {column.part: column for column in design.columns}
     for owner, parts in dependents.items():
-        examples = _example_rows(by_part[owner])
-        is_moved = np.isin(design.part_of, parts)
-        moved = sparse.diags_array(is_moved.astype(np.float32))
-        side = (design.loose @ moved).tocsr()[examples]
-        design.loose = (design.loose @ sparse.diags_array((~is_moved).astype(np.float32))).tocsc()
-        for column in (by_part[part] for part in parts if part in by_part):
-            features = column.keys.members[column.keys.codes[examples], 0]
-            entries = (np.ones(len(examples), np.float32), features, np.arange(len(examples) + 1))
-            side += sparse.csr_array(entries, side.shape)
-            design.columns.remove(column)
-            design.absorbed.append(column)
-        add_side(by_part[owner], sparse.diags_array((examples >= 0).astype(np.float32)) @ side)
+        column, is_moved = by_part[owner], np.isin(design.part_of, parts)
+        moved = [by_part[part] for part in parts if part in by_part]
+        loose = (design.loose @ _only(is_moved)).tocsr()
+        design.loose = (design.loose @ _only(~is_moved)).tocsc()
+        design.columns = [own for own in design.columns if own not in moved]
+        design.absorbed += moved
+        keys = column.keys
+        is_new = np.bincount(keys.codes, minlength=keys.n_keys) == keys.counts
+        add_side(column, _only(is_new) @ _features(loose, moved, _example_rows(column)))
+        if varied is not None:
+            usual = (column.side @ _only(is_moved)).tocsr()[keys.codes]
+            changes = (_features(loose, moved, np.arange(design.n_rows)) - usual).tocsc()
+            features = np.union1d(np.flatnonzero(np.diff(changes.indptr)), varied[is_moved[varied]])
+            if len(features):
+                column.departures = Departures(features, changes[:, features])
+
+
+def _only(is_kept: np.ndarray) -> sparse.dia_array:
+    return sparse.diags_array(is_kept.astype(np.float32))
+
+
+def _features(loose: sparse.csr_array, columns: list[Column], rows: np.ndarray) -> sparse.csr_array:
+    """(rows, all features): what `rows` have in `loose` and in the `columns`."""
+    matrix = loose[rows]
+    for column in columns:
+        features = column.keys.members[column.keys.codes[rows], 0]
+        entries = (np.ones(len(rows), np.float32), features, np.arange(len(rows) + 1))
+        matrix += sparse.csr_array(entries, matrix.shape)
+    return matrix
 
 
 def add_side(column: Column, side: sparse.csr_array) -> None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +20,14 @@ _MOST_DENSE = 200
 _LEAST_KEYS_FOR_COUNTS = 20
 
 
+class Departures(NamedTuple):
+    """How rows differ from their id's side features, as when a user has moved."""
+
+    features: np.ndarray
+    matrix: sparse.csc_array
+    """(rows, those features): the row's value less the id's."""
+
+
 @dataclass(eq=False)
 class Column:
     """A part that has exactly one feature, of value 1, in every row."""
@@ -30,6 +38,7 @@ class Column:
     """(keys, all features): what each key brings with it."""
     profile: np.ndarray | None = None
     """(keys, a few): the company that each key keeps."""
+    departures: Departures | None = None
 
     @cached_property
     def by_key(self) -> sparse.csc_array:

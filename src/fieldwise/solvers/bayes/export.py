@@ -26,11 +26,14 @@ def linear_weights(chain: Chain, output: Output) -> tuple[float, np.ndarray]:
     intercept, linear[design.loose_features[: len(loose) - 1]] = loose[0], loose[1:]
     for column, effect in zip(design.columns, output.columns, strict=False):
         by_key, coefficients = effect.means(chain.n_kept)
+        places, features = effect.parents.side_features
+        linear[features] = coefficients[places]
+        if (within := output.departures.get(column.part)) and column.side is not None:
+            linear[within.features] += (differences := within.means(chain.n_kept))
+            by_key[:-1] -= column.side[:, within.features] @ differences
         # The column's constant belongs in the intercept, since only their sum is known.
         by_feature(design, column, by_key - coefficients[0], linear)
         intercept += coefficients[0]
-        places, features = effect.parents.side_features
-        linear[features] = coefficients[places]
     return intercept, linear
 
 

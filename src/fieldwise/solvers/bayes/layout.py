@@ -7,9 +7,9 @@ from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import require_memory
-from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.kernels.rows import Rows
 from fieldwise.model.terms.poly2 import pair_keys, split_keys
-from fieldwise.solvers.bayes.dependents import absorb, add_side, find_dependents, require_dependent
+from fieldwise.solvers.bayes.dependents import absorb, add_side, find_dependents
 from fieldwise.solvers.bayes.design import Design, one_hot_parts
 from fieldwise.solvers.bayes.memory import Memory
 from fieldwise.solvers.bayes.profiles import add_profiles
@@ -30,20 +30,21 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
         rows, part_of = _with_pairs(rows, part_of, pairs, job.fit_linear)
     is_one_hot = one_hot_parts(rows, part_of)
     is_one_hot[: len(parts)] &= np.array([part.is_one_hot for part in parts], bool)
-    earlier = memory.column_keys(part_of, is_one_hot) if memory else {}
+    earlier = {}
     if memory:
+        memory.loosen(part_of, is_one_hot)
+        earlier = memory.column_keys(part_of)
         is_one_hot = np.isin(np.arange(len(is_one_hot)), list(earlier))
     design = Design.of(rows, part_of, parts, is_one_hot, earlier)
     design.pairs = pairs
     if isinstance(encoder, JoinedEncoder):
         _attach_side_tables(design, encoder, job.left_out)
     if memory:
-        require_dependent(design, memory.dependents)
-        absorb(design, memory.dependents)
         memory.restore_columns(design)
+        absorb(design, memory.dependents, memory.varied_features)
     elif is_rich:
         if isinstance(encoder, TableEncoder):
-            absorb(design, find_dependents(design, encoder.part_fields))
+            absorb(design, find_dependents(design, encoder.part_fields), None)
         add_profiles(design)
     used = np.flatnonzero(np.diff(design.loose.indptr))
     if memory:
@@ -95,5 +96,4 @@ def _with_pairs(
     n_parts = int(part_of.max()) + 1
     first, second = (part_of[features] for features in split_keys(pairs.keys()))
     pair_parts = (1 + np.minimum(first, second)) * n_parts + np.maximum(first, second)
-    joined = Rows(both.indptr.astype(np.int64), both.indices.astype(np.int32), both.data, NO_FIELDS)
-    return joined, np.concatenate([part_of, pair_parts])
+    return Rows.from_matrix(both), np.concatenate([part_of, pair_parts])

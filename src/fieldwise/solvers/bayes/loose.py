@@ -4,7 +4,8 @@ import numpy as np
 from scipy import sparse
 from scipy.linalg.lapack import dtrtrs
 
-from fieldwise.solvers.bayes.keyed import Prior
+from fieldwise.solvers.bayes.design import Departures
+from fieldwise.solvers.bayes.keyed import KeyedWeights, Prior
 from fieldwise.solvers.bayes.likelihoods import Working
 from fieldwise.solvers.bayes.regression import VARIANCE, Coefficients, Columns, draw_regression
 
@@ -38,6 +39,34 @@ class SparseWeights:
             self.coefficients.priors[:, VARIANCE], np.diff(self.columns.group_starts)
         )
         return 1 / (self.coefficients.sums[:, 1] / n_kept + 1 / priors)
+
+
+class DepartureWeights(SparseWeights):
+    """Side features' weights as they show within an id, around those that show between ids.
+
+    The coefficients are the differences; `earlier` is evidence for the whole weights.
+    """
+
+    def __init__(self, departures: Departures, owner: KeyedWeights) -> None:
+        super().__init__(departures.matrix, np.array([len(departures.features)]), Prior())
+        self.features, self.owner = departures.features, owner
+        places, features = owner.parents.side_features
+        self.is_side = np.isin(self.features, features)
+        order = np.argsort(features)
+        self.places = places[order][np.searchsorted(features[order], self.features[self.is_side])]
+        self.centres = np.zeros(len(self.features))
+        self.earlier = np.zeros_like(self.coefficients.earlier)
+
+    def draw(self, working: Working, seed: int, keep: bool) -> None:
+        centres, own = np.zeros_like(self.centres), self.coefficients
+        centres[self.is_side] = self.owner.coefficients.values[self.places]
+        own.values[:] -= centres - self.centres
+        self.centres = centres
+        own.earlier[:] = self.earlier
+        own.earlier[:, 1] -= self.earlier[:, 0] * centres
+        before = own.sums[:, 1].copy()
+        super().draw(working, seed, keep)
+        own.sums[:, 2] += (own.sums[:, 1] - before) * centres
 
 
 class DenseWeights:

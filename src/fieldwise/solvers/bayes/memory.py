@@ -15,7 +15,7 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import heirs_of
 from fieldwise.solvers.bayes.chain import Chain
-from fieldwise.solvers.bayes.dependents import ChangedFormError, add_side
+from fieldwise.solvers.bayes.dependents import add_side
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.export import place_vectors
 from fieldwise.solvers.bayes.keyed import Prior
@@ -34,6 +34,8 @@ def remembered(chain: Chain, factor_evidence: list[np.ndarray]) -> dict[str, np.
     for number, output in enumerate(chain.outputs):
         for effect in output.columns:
             evidence[effect.keys.members[:, 0], :, number] = effect.arrays.sums[1:, :-1].T / n_kept
+        for within in output.departures.values():
+            evidence[within.features, :, number] = within.coefficients.sums[:, 1:] / n_kept
         sums = output.sparse.coefficients.sums
         evidence[design.loose_features[design.n_dense :][: len(sums)], :, number] = (
             sums[:, 1:] / n_kept
@@ -49,6 +51,7 @@ def remembered(chain: Chain, factor_evidence: list[np.ndarray]) -> dict[str, np.
     pairs = [(owner, part) for owner, parts in design.dependents.items() for part in parts]
     state = {
         "n_rows": np.array([design.n_rows + chain.n_earlier_rows]),
+        "weight": np.array([chain.weight_unit, chain.earlier_weight + chain.importances.sum()]),
         "part_of": design.part_of[: chain.job.encoder.n_features],
         "key_counts": counts,
         "evidence": evidence,
@@ -100,6 +103,8 @@ class Memory:
         self.heirs = np.concatenate([heirs, len(origins) + np.arange(old_pairs.n_keys)])
         self.unit = job.link.scale / previous.model.link.scale
         """How much larger the target's unit has become."""
+        self.worth = 1.0
+        """Of earlier evidence, once `restore` has weighed it against the new rows."""
         self.n_rows = int(self.state["n_rows"][0])
         self.part_of = self.state["part_of"][origins].astype(np.int32)
         if self.part_of.min() < 0:
@@ -109,6 +114,8 @@ class Memory:
         self.dependents: dict[int, list[int]] = {}
         for owner, part in self.state["dependents"].tolist():
             self.dependents.setdefault(owner, []).append(part)
+        self.varied_features = self.heirs[self.state["evidence"][:, 0].any(axis=1)]
+        """Among those of dependent parts, the features that have evidence of their own."""
 
     @property
     def n_factors(self) -> int:
@@ -119,16 +126,35 @@ class Memory:
         array[self.heirs] = self.state[name]
         return array
 
-    def column_keys(self, part_of: np.ndarray, is_one_hot: np.ndarray) -> dict[int, Keys]:
+    def loosen(self, part_of: np.ndarray, is_one_hot: np.ndarray) -> None:
+        """Make loose features of the columns that are one-hot no longer."""
+        state, parts = self.state, part_of[self.heirs]
+        columns = np.unique(parts[state["key_counts"] > 0])
+        if is_one_hot[columns].all():
+            return
+        evidence, dense = state["evidence"].copy(), state["dense_evidence"].copy()
+        is_loosened = (state["key_counts"] > 0) & ~is_one_hot[parts]
+        for part in columns[~is_one_hot[columns]]:
+            # Loose weights lie around zero, so the column's mean goes to the intercept.
+            precisions, pulls = evidence[parts == part].transpose(1, 0, 2)
+            means = pulls.sum(axis=0) / (precisions.sum(axis=0) + 1e-20)
+            evidence[parts == part, 1] -= precisions * means
+            dense[:, -1] += dense[:, 0] * means
+        self.loose_features = np.append(self.loose_features, self.heirs[is_loosened])
+        # Target rates are of whole columns, and the sampler's score can do without them.
+        self.state = {name: state[name] for name in state if not name.startswith(("rate", "blend"))}
+        self.state |= {
+            "key_counts": state["key_counts"] * ~is_loosened,
+            "evidence": evidence,
+            "dense_evidence": dense,
+            "variances": state["variances"][is_one_hot[columns][: len(state["variances"])]],
+        }
+
+    def column_keys(self, part_of: np.ndarray) -> dict[int, Keys]:
         counts = self.by_feature("key_counts", len(part_of))
         seen = np.flatnonzero(counts > 0)
         seen = seen[np.argsort(part_of[seen], kind="stable")]
         parts, firsts = np.unique(part_of[seen], return_index=True)
-        if not is_one_hot[parts].all():
-            raise ChangedFormError(
-                "a field that had exactly one 1 in every earlier row has not in these, so this "
-                "solver cannot go on: fit on all rows, or use solver='adagrad'"
-            )
         return {
             part: Keys(seen[:0], features[:, None].astype(np.int32), counts[features])
             for part, features in zip(parts.tolist(), np.split(seen, firsts[1:]), strict=False)
@@ -142,8 +168,7 @@ class Memory:
                 key_of = np.zeros(len(design.part_of), np.int64)
                 key_of[column.keys.members[:, 0]] = np.arange(n_keys)
                 keys, features = key_of[self.heirs[entries[:, 0]]], self.heirs[entries[:, 1]]
-                is_absent = np.bincount(column.keys.codes, minlength=n_keys)[keys] == 0
-                values = self.state[f"side_values_{column.part}"] * is_absent
+                values = self.state[f"side_values_{column.part}"]
                 add_side(
                     column, sparse.csr_array((values, (keys, features)), (n_keys, len(key_of)))
                 )
@@ -154,9 +179,11 @@ class Memory:
         """Give a fresh chain the earlier crosses and the evidence for all linear effects."""
         design, units = chain.design, np.array([self.unit**2, self.unit], np.float32)[:, None]
         chain.n_earlier_rows = self.n_rows
+        self.worth = chain.pool_weights(*self.state.get("weight", [chain.weight_unit, self.n_rows]))
+        units *= np.float32(self.worth)
         chain.rng = np.random.default_rng([chain.job.seed, self.n_rows])  # repeated noise adds up
         if isinstance(chain.likelihood, Gaussian):
-            chain.likelihood.earlier = self.state["noise_evidence"] / [1, self.unit**2]
+            chain.likelihood.earlier = self.worth * self.state["noise_evidence"] / [1, self.unit**2]
         evidence = self.by_feature("evidence", len(design.part_of)) * units
         ends = np.cumsum(self.state["cross_sizes"])
         places = [
@@ -171,12 +198,14 @@ class Memory:
             )
             chain.add_cross(tuple(parts[parts >= 0].tolist()), earlier)
         for number, output in enumerate(chain.outputs):
-            output.dense.earlier[:] = self.state["dense_evidence"][..., number] * self.unit**2
+            output.dense.earlier[:] = self.state["dense_evidence"][..., number] * units[0]
             output.dense.earlier[:, -1] /= self.unit
             earlier_sparse = output.sparse.coefficients.earlier
             earlier_sparse[:] = evidence[
                 design.loose_features[design.n_dense :][: len(earlier_sparse)], :, number
             ]
+            for within in output.departures.values():
+                within.earlier[:] = evidence[within.features, :, number]
             for effect in output.columns:
                 effect.arrays.earlier[:-1] = evidence[effect.keys.members[:, 0], :, number]
             for effect, place in zip(output.crosses.values(), places, strict=True):
@@ -193,6 +222,7 @@ class Memory:
         design = chain.design
         chain.add_factors(self.n_factors, prior)
         units = np.array([self.unit, self.unit**0.5], np.float32)[:, None, None]
+        units *= np.float32(min(1, self.worth))
         evidence = self.by_feature("factor_evidence", len(design.part_of)) * units
         nothing = np.zeros_like(evidence[:1])
         runs = [

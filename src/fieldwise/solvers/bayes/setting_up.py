@@ -10,7 +10,6 @@ from fieldwise.kernels.memory import require_memory
 from fieldwise.model.archive import ModelFileError
 from fieldwise.model.model import Model
 from fieldwise.solvers.bayes.chain import Chain
-from fieldwise.solvers.bayes.dependents import ChangedFormError
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.layout import design_for
 from fieldwise.solvers.bayes.memory import Memory
@@ -23,8 +22,6 @@ def reading_state() -> Iterator[None]:
     """A state that does not fit its model can only come from a damaged file."""
     try:
         yield
-    except ChangedFormError:
-        raise
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ModelFileError(f"the model's training state is damaged: {error!r}") from None
 
