@@ -9,13 +9,14 @@ from fieldwise.solvers.bayes.calibration import fitted_scale
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.holdout import Held
 from fieldwise.solvers.bayes.memory import Memory
-from fieldwise.solvers.bayes.rates import N_INPUTS, RateModel, Tally, logistic_ridge
+from fieldwise.solvers.bayes.rates import ALL_INPUTS, FEW_INPUTS, MOST_ROWS, RateModel, Tally
 from fieldwise.solvers.bayes.runners_up import runners_up, with_idle_crosses
 from fieldwise.solvers.bayes.screening import Cross
 from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.stacking import correction, logistic_ridge
 
 _NO_BLEND = np.array([0.0, 1.0, 0.0])
-_PULL_TO_EVEN = 100
+_PULL_TO_EVEN = 1000
 _LEAST_EVENTS_FOR_RATES = 100
 """Held-out rows of the rarer class."""
 
@@ -38,19 +39,28 @@ def finished(
     blend, n_events = earlier.get("blend", _NO_BLEND), 0
     if held:
         labels, weights = train.targets[held.rows], train.importances[held.rows]
-        calibration = np.append(*fitted_scale(held.scores, held.chances, labels, weights))
+        latest = np.append(*fitted_scale(held.scores, held.chances, labels, weights))
+        share = min(1, 2 * len(train) / (len(train) + chain.n_earlier_rows))
+        calibration = share * latest + (1 - share) * calibration
         n_events = min(labels.sum(), len(labels) - labels.sum())
     has_rates = gains is not None and len(chain.outputs) == 1
     rates = _rate_model(chain, train, memory) if has_rates else None
-    if rates and held and n_events >= _LEAST_EVENTS_FOR_RATES:
+    # A batch replaces the coefficients only if it can tell them about as well as the last one did.
+    n_rows = earlier.get("rate_rows", np.zeros(1, np.int64))
+    if rates and held and n_events >= _LEAST_EVENTS_FOR_RATES and 2 * len(train) >= n_rows[0]:
+        n_rows = np.array([min(len(train), 4 * MOST_ROWS)])
         added = runners_up(chain, gains) if gains and not memory else {}
-        tallies = [Tally.of(keys, train, np.zeros((0, 2))) for keys in added.values()]
+        tallies = [Tally.of(keys, train, np.zeros((0, 2)), True) for keys in added.values()]
         wider = replace(rates, tallies=rates.tallies + tallies)
-        theirs = wider.fit(train, held.rows, chain.rng, chain.job.n_threads)
+        inputs = wider.fit(train, held.rows, chain.rng, chain.job.n_threads)
         ours = calibration[0] * held.scores[:, 0] + calibration[1]
-        blend = _best_blend(ours, theirs, labels, weights)
+        blend = _best_blend(ours, inputs @ wider.coefficients, labels, weights)
+        if wider.n_inputs == ALL_INPUTS:
+            blend = _refined(blend, wider, inputs, ours, labels, weights)
         if blend[-1]:
-            rates = wider
+            tallies = [tally.pruned() for tally in tallies]
+            rates = replace(wider, tallies=rates.tallies + tallies)
+            added = {cross: tally.keys for cross, tally in zip(added, tallies, strict=True)}
             model, state = (
                 with_idle_crosses(model, state, chain, added) if added else (model, state)
             )
@@ -58,6 +68,7 @@ def finished(
     if rates:
         state |= {
             "blend": blend,
+            "rate_rows": n_rows,
             "rate_coefficients": rates.coefficients,
             "rate_sizes": np.array([tally.keys.n_keys for tally in rates.tallies]),
             "rate_sums": np.concatenate([_in_saved_order(tally) for tally in rates.tallies]),
@@ -83,15 +94,18 @@ def _rate_model(chain: Chain, train: Examples, memory: Memory | None) -> RateMod
     state = (
         memory.state if memory else {"rate_sums": np.zeros((0, 2)), "rate_sizes": np.zeros(0, int)}
     )
+    crosses = chain.outputs[0].crosses.values()
+    are_weak = [False] * len(chain.design.one_hot) + [cross.is_asleep for cross in crosses]
     sums = state["rate_sums"] * (memory.worth if memory else 1)
     earlier = np.split(sums, np.cumsum(state["rate_sizes"]))  # ends with an empty one
     tallies = [
-        Tally.of(keys, train, earlier[min(position, len(earlier) - 1)])
-        for position, keys in enumerate(all_keys)
+        Tally.of(keys, train, earlier[min(position, len(earlier) - 1)], is_weak)
+        for position, (keys, is_weak) in enumerate(zip(all_keys, are_weak, strict=True))
     ]
     rows, positives = tallies[0].sums.sum(axis=0, dtype=np.float64)
-    coefficients = np.zeros(1 + N_INPUTS * len(tallies))
     known = state.get("rate_coefficients", np.zeros(0))
+    n_inputs = len(known[1:]) // len(state["rate_sizes"]) if memory else FEW_INPUTS
+    coefficients = np.zeros(1 + n_inputs * len(tallies))
     coefficients[: len(known)] = known
     return RateModel(tallies, float((positives + 0.5) / (rows + 1)), coefficients)
 
@@ -112,6 +126,24 @@ def _best_blend(
     shift, stretch, share = logistic_ridge(inputs, labels, weights, _PULL_TO_EVEN, offsets=even)
     share = np.clip(share + 0.5, 0, 0.9 * (1 + stretch))
     return np.array([shift - stretch * middle, 1 + stretch - share, share])
+
+
+def _refined(
+    blend: np.ndarray,
+    rates: RateModel,
+    inputs: np.ndarray,
+    ours: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+) -> np.ndarray:
+    """Refit the `rates` to say what the sampler's score leaves out, and return the new blend."""
+    shift, own_share, share = blend
+    scores = shift + own_share * ours + share * (inputs @ rates.coefficients)
+    found = correction(inputs, ours, scores, labels, weights)
+    if found is None or own_share + found[1] <= 0:
+        return blend
+    rates.coefficients = (share * rates.coefficients + found[0]) / (share or 1)
+    return np.array([shift, own_share + found[1], share or 1])
 
 
 def _rescaled(model: Model, factor: float, spread_factor: float) -> Model:

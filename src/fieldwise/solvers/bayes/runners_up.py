@@ -10,8 +10,8 @@ from fieldwise.solvers.bayes.export import as_crosses
 from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.screening import Cross
 
-_MOST_CROSSES = 100
-_MOST_CODES = 3_000_000
+_MOST_CROSSES = 250
+_MOST_CODES = 8_000_000
 """Rows times crosses. With more rows, the sampler itself finds the crosses that matter."""
 
 
@@ -20,7 +20,7 @@ def runners_up(chain: Chain, gains: dict[Cross, float]) -> dict[Cross, Keys]:
     pairs = [cross for cross in gains if len(cross) == 2 and cross not in chain.cross_keys]
     pairs = sorted((cross for cross in pairs if gains[cross] > 0), key=lambda cross: -gains[cross])
     room = _MOST_CODES // chain.design.n_rows - len(chain.cross_keys) // 3
-    most = max(0, min(_MOST_CROSSES, room, 3 * len(chain.cross_keys)))
+    most = max(0, min(_MOST_CROSSES, room, 25 * len(chain.cross_keys)))
     return {cross: chain.design.cross_keys(cross) for cross in pairs[:most]}
 
 
