@@ -10,7 +10,7 @@ from fieldwise.encoding.history import History
 from fieldwise.encoding.tables import listed
 from fieldwise.model.terms import TERMS
 from fieldwise.solvers.bayes import als, mcmc
-from fieldwise.solvers.gradient import solver as gradient
+from fieldwise.solvers.crossing import solver as gradient
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import Fit, Job
 
@@ -91,4 +91,5 @@ def chosen_solver(
 
 def resolved(job: Job) -> Job:
     """The job with a model in place of "auto", unless its solver chooses one."""
-    return replace(job, model="fm") if job.model == "auto" and job.solver in RULES else job
+    is_plain = job.model == "auto" and job.solver in RULES and not gradient.may_cross(job)
+    return replace(job, model="fm") if is_plain else job

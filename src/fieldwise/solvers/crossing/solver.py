@@ -1,0 +1,137 @@
+"""The gradient solvers, which for the model "auto" add crosses where held-out rows gain."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.kernels.blas import one_blas_thread
+from fieldwise.model.crosses import MAX_ARITY
+from fieldwise.model.model import Model
+from fieldwise.model.weights import Weights, heirs_of
+from fieldwise.solvers.bayes.design import Column
+from fieldwise.solvers.bayes.keys import Keys
+from fieldwise.solvers.bayes.screening import Cross, Screen
+from fieldwise.solvers.bayes.setting_up import reading_state
+from fieldwise.solvers.crossing.stack import Stack, read
+from fieldwise.solvers.crossing.tally import CURVATURES, SLOPES, Tally
+from fieldwise.solvers.examples import Examples
+from fieldwise.solvers.gradient import solver as gradient
+from fieldwise.solvers.gradient.feeds import (
+    LocalFeed,
+    MemoryValidation,
+    all_rows,
+    given_validation,
+    split,
+)
+from fieldwise.solvers.gradient.start import Start, blank_weights, can_spare_rows
+from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.validation import Measure
+
+_LEAST_ROWS = 20_000
+_MOST_PAIRS, _MOST_TRIPLES = 16, 12
+_SCREENED_ENTRIES = 6_000_000
+_MOST_STACKED_ROWS = 50_000
+_MOST_KEYS = 4_000_000
+_ENTRIES_PER_KEY = 4
+"""Of a streamed window, whose size follows the memory that the fit may use."""
+
+
+def may_cross(job: Job) -> bool:
+    is_default = job.model == "auto" and job.l2 is None and not job.l1 and job.fit_linear
+    has_rows = len(job.spill or job.train) >= _LEAST_ROWS and job.early_stopping is not False
+    is_known = isinstance(job.encoder, TableEncoder) and job.link.loss in ("logistic", "squared")
+    return is_default and has_rows and is_known and can_spare_rows(job)
+
+
+def fit(job: Job) -> Fit:
+    if job.model != "auto":
+        return gradient.fit(job)
+    job = replace(job, model="fm")
+    chosen, held_feed = split(job)
+    if not (len(chosen) and len(held_feed)):
+        return gradient.fit(job)
+    held = held_feed.loaded()
+    start = Start.of(job, blank_weights(job), {}, is_blank=True)
+    pilot = gradient.best_run(start, chosen, given_validation(job) or MemoryValidation(held))
+    with one_blas_thread():
+        stack = _fitted_stack(job, pilot.weights, chosen, held)
+    if stack is None:
+        return gradient.completed(start, pilot, all_rows(job), held_feed)
+    measured = job.validation or held
+    scores = stack.joined_with(Model(job.encoder, pilot.weights, job.link)).score_rows(
+        measured.rows
+    )
+    pilot.history[pilot.epoch - 1] |= Measure.of(
+        scores, measured, job.link, job.eval_metric
+    ).figures
+    stack.add(job, pilot.weights, held, np.arange(len(held)))
+    return _joined(gradient.completed(start, pilot, all_rows(job), held_feed), stack)
+
+
+def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+    job = replace(job, model="fm") if job.model == "auto" else job
+    if previous is None or previous.model.crosses is None:
+        return gradient.resume(job, previous, origins)
+    with reading_state():
+        stack = Stack.of_state(previous.state, previous.model.crosses)
+        previous = replace(previous, model=stack.taken_from(previous.model))
+        stack = stack.renumbered(heirs_of(origins))
+    fit = gradient.resume(job, previous, origins)
+    _tally(job, stack, fit.model.weights, all_rows(job))
+    return _joined(fit, stack)
+
+
+def _joined(fit: Fit, stack: Stack) -> Fit:
+    return replace(fit, model=stack.joined_with(fit.model), state=fit.state | stack.state())
+
+
+def _tally(job: Job, stack: Stack, weights: Weights, feed: LocalFeed) -> None:
+    job.progress.start("Counting crosses", len(feed))
+    for examples, order in feed.windows(np.random.default_rng(job.seed)):
+        stack.add(job, weights, examples, order)
+
+
+def _fitted_stack(job: Job, weights: Weights, chosen: LocalFeed, held: Examples) -> Stack | None:
+    examples, order = next(iter(chosen.windows(np.random.default_rng(job.seed))))
+    n_rows = _SCREENED_ENTRIES * len(examples) // len(examples.rows.features)
+    tallies = _promising(job, weights, examples.take(np.sort(order[:n_rows])))
+    del examples, order
+    if not tallies:
+        return None
+    mean = float(np.average(job.train.targets, weights=job.train.importances))
+    stack = Stack(tallies, np.zeros(0), mean if job.link.is_classifier else None)
+    _tally(job, stack, weights, chosen)
+    stacked = held.take(np.arange(0, len(held), -(-len(held) // (_MOST_STACKED_ROWS + 1))))
+    return stack if stack.fit(job, weights, stacked) else None
+
+
+def _promising(job: Job, weights: Weights, sample: Examples) -> list[Tally]:
+    """Empty tallies for the crosses that the `sample`'s residuals call for, and their columns."""
+    assert isinstance(job.encoder, TableEncoder)
+    features, rows = read(job, weights, sample)
+    slopes, curvatures = rows[:, [SLOPES, CURVATURES]].T.astype(np.float32)
+    if not job.link.is_classifier:
+        noise = np.float32(slopes @ slopes / curvatures.sum() + 1e-9)
+        slopes, curvatures = slopes / noise, curvatures / noise
+    columns = [
+        Column(number, Keys.of([features[number]]))
+        for number, part in enumerate(job.encoder.parts)
+        if part.is_one_hot
+    ]
+    screen = Screen(columns, sample.targets, job.n_threads)
+    found: dict[Cross, Keys] = {}
+    for most in (_MOST_PAIRS, _MOST_TRIPLES):
+        for cross in screen.best(found, slopes, curvatures, most):
+            found[cross] = Keys.of([features[part] for part in cross])
+    room = max(_MOST_KEYS, len(job.train))
+    if job.spill:
+        room = min(_MOST_KEYS, len(job.train.rows.features) // _ENTRIES_PER_KEY)
+    # Each cross has room in proportion to its size, but a small one has all that it needs.
+    per_key = room / max(1, sum(keys.n_keys for keys in found.values()))
+    limits = {cross: max(10_000, int(per_key * keys.n_keys)) for cross, keys in found.items()}
+    lone = {(part,): job.encoder.n_features for part in sorted(set().union(*found))}
+    return [
+        Tally(np.array([*cross, -1, -1][:MAX_ARITY]), limit)
+        for cross, limit in (lone | limits).items()
+    ]
