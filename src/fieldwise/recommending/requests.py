@@ -21,6 +21,7 @@ from fieldwise.ranking.columns import (
     checked_ids,
     distinct_rows,
     first_of_each,
+    places_in,
     positive_count,
     require_columns,
     table_of,
@@ -160,6 +161,20 @@ class Request:
         rows, places, scores = top.flattened()
         columns = {name: shown[name].take(rows) for name in shown.column_names}
         return columns | {self.ranker.items.column: ids.take(places), "score": scores}
+
+    def one_list(self, user: Any, n: int, exclude_seen: bool) -> list[tuple[Any, float]]:
+        """The result of `recommend_one`."""
+        if not np.isscalar(user) and isinstance(user, Iterable):
+            raise TypeError(f"user is one id, not a {type(user).__name__}: use recommend for more")
+        ranker, n = self.ranker, positive_count(n, "n")
+        [place] = places_in(ranker.users.ids, _cells([user], ranker.users.column))
+        if place < 0:
+            columns = self.lists([user], n, None, exclude_seen, None, None)
+            items, scores = columns[ranker.items.column], columns["score"]
+        else:
+            _, places, scores = ranker.top_of_trained(place, n, exclude_seen).flattened()
+            items = ranker.items.shown_ids.take(places)
+        return list(zip(items.to_pylist(), scores.tolist(), strict=True))
 
     def items(self, items: Any) -> tuple[Asked, pa.Table]:
         tower = self.ranker.items
