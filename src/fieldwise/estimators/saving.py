@@ -89,7 +89,7 @@ def _are_sound(fit: Fit) -> bool:
     """Whether `partial_fit` can go on with the settings that the solver chose."""
     chosen, encoder = fit.chosen, fit.model.encoder
     if fit.solver in RULES:
-        rate, l2 = chosen["multipliers"]
+        rate, l2 = chosen.get("multipliers", (1, 1))
         return are_numbers(rate, l2) and min(rate, l2) >= 0
     if fit.solver not in SOLVERS:
         return isinstance(chosen, dict)
@@ -97,6 +97,7 @@ def _are_sound(fit: Fit) -> bool:
     sides = [side.name for side in encoder.sides] if isinstance(encoder, JoinedEncoder) else []
     return (
         chosen["model"] in ("auto", *SOLVERS[fit.solver].models)
+        and (chosen["model"] == "poly2") == fit.model.weights.term.has_pairs
         and set(chosen["left_out"]) <= set(sides)
         and are_numbers(*penalties)
         and min(penalties) >= 0

@@ -96,7 +96,7 @@ def _link_from(content: dict[str, Any]) -> Link:
     require(link.is_probit is False or link.loss == "logistic", subject)
     if (link.low, link.high) != (None, None):
         require(link.loss == "squared" and content["low"] - content["high"] <= 0, subject)
-    return link
+    return replace(link, offset=float(link.offset), scale=float(link.scale))
 
 
 def _encoder_from(content: dict[str, Any]) -> Encoder:

@@ -22,7 +22,8 @@ class Fit(NamedTuple):
         fit = cls(ranker_from(content), **content["fit"])
         figures = [fit.n_sweeps, *(figure for trial in fit.history for figure in trial.values())]
         require(all(isinstance(figure, int | float) for figure in figures), "the history")
-        require(all(isinstance(name, str) for name in [fit.weight or "", *fit.unused]), "a column")
+        names = fit.unused if fit.weight is None else [fit.weight, *fit.unused]
+        require(all(isinstance(name, str) for name in names), "a column")
         return fit
 
     @property
