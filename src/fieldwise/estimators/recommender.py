@@ -168,6 +168,12 @@ class FMRecommender(Estimator[facts.Fit]):
             users, request.lists(users, n, candidates, exclude_seen, context, interactions)
         )
 
+    def recommend_one(
+        self, user: Any, n: int = 10, exclude_seen: bool = True
+    ) -> list[tuple[Any, float]]:
+        """`recommend` for one id, as (item, score) pairs: for serving, where a table is slow."""
+        return self._request(None).one_list(user, n, exclude_seen)
+
     def similar_items(
         self, items: Any = None, n: int = 10, candidates: Any = None, *, side_tables: Any = None
     ) -> Any:
