@@ -40,9 +40,9 @@ def has_column_names(data: Any) -> bool:
         return len(data) > 0 and isinstance(data[0], Mapping)
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None
-    if isinstance(data, Mapping):
-        return not hasattr(data, "tocsr")  # SciPy's DOK matrix is a dict
-    return isinstance(data, pa.RecordBatch) or _as_frame(data) is not None
+    if hasattr(type(data), "tocsr"):  # a SciPy matrix, which may even be a dict
+        return False
+    return isinstance(data, Mapping | pa.RecordBatch) or _as_frame(data) is not None
 
 
 def _has_text(rows: Any) -> bool:
