@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from fieldwise.estimators.importing import import_model
     from fieldwise.estimators.recommender import FMRecommender
     from fieldwise.estimators.regressor import FMRegressor
-    from fieldwise.estimators.saving import load
     from fieldwise.estimators.stored import load_scorer
     from fieldwise.files.source import DataFileError, Files
+    from fieldwise.loading import load
     from fieldwise.model.archive import ModelFileError
     from fieldwise.ranking.measures import ranking_measures
     from fieldwise.ranking.splits import random_split, time_split
@@ -38,7 +38,7 @@ _MODULES = {
     "Files": "files.source",
     "ModelFileError": "model.archive",
     "import_model": "estimators.importing",
-    "load": "estimators.saving",
+    "load": "loading",
     "load_scorer": "estimators.stored",
     "random_split": "ranking.splits",
     "ranking_measures": "ranking.measures",

@@ -48,6 +48,7 @@ def estimators_for(given: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     subject = f"--model {model}" + ("" if prefix else ": it needs --model fnn or deepfm")
     refuse(subject, **dict.fromkeys(idle, True))
     if prefix:
+        import_module("fieldwise.nn").require_torch()
         import_module("fieldwise.nn.devices").checked_device(given.get("device", "cpu"))
     if path := given.get("fm"):
         from fieldwise import load

@@ -1,28 +1,25 @@
 """PyTorch modules for factorization machines, and neural networks on their embeddings."""
 
-try:
-    import torch  # noqa: F401
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        f"fieldwise.nn needs PyTorch ({error}): pip install 'fieldwise[torch]'", name=error.name
-    ) from None
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from fieldwise.estimators.networks import (
-    DeepFMClassifier,
-    DeepFMRegressor,
-    FNNClassifier,
-    FNNRegressor,
-)
-from fieldwise.nn.data import Batch, DeviceRows
-from fieldwise.nn.layers import (
-    FFMInteraction,
-    FieldEmbedding,
-    FMInteraction,
-    FwFMInteraction,
-    sum_by_field,
-)
-from fieldwise.nn.modules import FactorizationMachine
-from fieldwise.nn.on_device import encode, fit_on_device
+if TYPE_CHECKING:
+    from fieldwise.nn.data import Batch, DeviceRows
+    from fieldwise.nn.estimators import (
+        DeepFMClassifier,
+        DeepFMRegressor,
+        FNNClassifier,
+        FNNRegressor,
+    )
+    from fieldwise.nn.layers import (
+        FFMInteraction,
+        FieldEmbedding,
+        FMInteraction,
+        FwFMInteraction,
+        sum_by_field,
+    )
+    from fieldwise.nn.modules import FactorizationMachine
+    from fieldwise.nn.on_device import encode, fit_on_device
 
 __all__ = [
     "Batch",
@@ -40,3 +37,41 @@ __all__ = [
     "fit_on_device",
     "sum_by_field",
 ]
+
+_MODULES = {
+    "Batch": "data",
+    "DeepFMClassifier": "estimators",
+    "DeepFMRegressor": "estimators",
+    "DeviceRows": "data",
+    "FFMInteraction": "layers",
+    "FMInteraction": "layers",
+    "FNNClassifier": "estimators",
+    "FNNRegressor": "estimators",
+    "FactorizationMachine": "modules",
+    "FieldEmbedding": "layers",
+    "FwFMInteraction": "layers",
+    "encode": "on_device",
+    "fit_on_device": "on_device",
+    "sum_by_field": "layers",
+}
+
+
+def require_torch() -> None:
+    try:
+        import torch  # noqa: F401
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"fieldwise.nn needs PyTorch ({error}): pip install 'fieldwise[torch]'", name=error.name
+        ) from None
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that `fieldwise.load` opens a network without PyTorch."""
+    if name not in _MODULES:
+        raise AttributeError(f"module 'fieldwise.nn' has no attribute {name!r}")
+    require_torch()
+    return getattr(import_module(f"fieldwise.nn.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -13,6 +13,7 @@ from fieldwise.estimators.embedding import EmbeddingMethods
 from fieldwise.estimators.exchange import fm_estimator
 from fieldwise.estimators.settings import checked_parameters
 from fieldwise.estimators.summary import Summary, summarise
+from fieldwise.nn import require_torch
 
 _SHAPE_PARAMETERS = ("n_factors", "fields", *ROLES, "min_frequency", "hash_size")
 """Those that a given `fm` settles."""
@@ -42,6 +43,7 @@ class NetworkEstimator(EmbeddingMethods):
 
         Without an `eval_set`, rows are held out from both the network and its FM, or a twin of it.
         """
+        require_torch()
         from fieldwise.nn.fitting import fit_network
 
         parameters = self._checked_parameters()
