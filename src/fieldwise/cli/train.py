@@ -105,7 +105,7 @@ def train(
         prepare_checkpoints(checkpoint)
     task = task or ("regression" if loss else "classification" if class_weight else None)
     if start := given.get("fm"):
-        own = "classification" if hasattr(start, "classes_") else "regression"
+        own: Any = "classification" if hasattr(start, "classes_") else "regression"
         if given.get("task", own) != own:
             raise ValueError(f"--task is {task}, but {fm} is a model for {own}")
         task = own
