@@ -89,7 +89,7 @@ def test_a_pickle_with_a_damaged_index_is_refused(name, route):
 
     estimator = load(damage.SAVED / f"{name}.fm")
     reduce(step, route, estimator._fit).flat[-1] = 30_000
-    with pytest.raises(ValueError, match="does not fit|must be <"):
+    with pytest.raises(ValueError, match=r"does not fit|must be <"):
         pickle.loads(pickle.dumps(estimator))
 
 
