@@ -69,9 +69,10 @@ class _Events(NamedTuple):
     """Of the ratings, in the order of their users, then of their times."""
     user_starts: np.ndarray
     """Where the events of each of the user column's features start, and the last end."""
-    past_ends: np.ndarray
-    """For each row of the table, where the events before its time end."""
-    row_users: np.ndarray
+    keys: np.ndarray
+    """Of the events: the user, then the place in time, in 32 bits each."""
+    row_keys: np.ndarray
+    """The same of the table's rows."""
 
 
 def with_history(
@@ -95,8 +96,9 @@ def with_history(
         matrix = _windows(events.items, starts, ends, length, part.n_features)
         histories.append(Side(users, TableEncoder([part]), _rows_of(matrix)))
         if history.past_only:
-            starts = events.user_starts[events.row_users]
-            pasts.append(_windows(events.items, starts, events.past_ends, length, part.n_features))
+            starts = events.user_starts[events.row_keys >> 32]
+            ends = np.searchsorted(events.keys, events.row_keys)
+            pasts.append(_windows(events.items, starts, ends, length, part.n_features))
     return JoinedEncoder.joining(own, tables + histories), pasts
 
 
@@ -155,8 +157,7 @@ def _events(
     order = np.flatnonzero((all_users >= FIRST_ID) & (all_items != MISSING))
     order = order[np.argsort(keys[order], kind="stable")]
     user_starts = np.searchsorted(all_users[order], np.arange(users.n_features + 1))
-    past_ends = np.searchsorted(keys[order], keys[: table.num_rows])
-    return _Events(all_items[order], user_starts, past_ends, row_users)
+    return _Events(all_items[order], user_starts, keys[order], keys[: table.num_rows])
 
 
 def _windows(

@@ -1,5 +1,7 @@
 """Check users' targets and weights."""
 
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -7,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fieldwise.encoding.tables import listed
+from fieldwise.kernels.threads import spans
 
 MAX_CLASSES = 10_000
 
@@ -19,6 +22,8 @@ def as_vector(values: Any, n_rows: int, name: str) -> np.ndarray:
     elif isinstance(values, list) and any(isinstance(value, float) for value in values):
         mixed = np.asarray(values).dtype.kind == "U"
         values = np.array(values, dtype=object if mixed else None)  # or NaN would become "nan"
+    elif isinstance(values, list) and values:
+        values = np.concatenate([np.asarray(piece) for piece in _pieces(values)])
     elif isinstance(
         native := nw.from_native(values, allow_series=True, pass_through=True), nw.Series
     ):
@@ -31,6 +36,11 @@ def as_vector(values: Any, n_rows: int, name: str) -> np.ndarray:
     if len(vector) != n_rows:
         raise ValueError(f"X has {n_rows:,} rows, but {name} has {len(vector):,}")
     return vector
+
+
+def _pieces(values: Any) -> Iterator[Any]:
+    """Converting millions of Python objects in one call would hold the GIL, and Ctrl-C with it."""
+    return (values[start:stop] for start, stop in spans(len(values), 1 << 18))
 
 
 def _refuse(bad: np.ndarray, vector: np.ndarray, name: str, rule: str) -> None:
@@ -98,12 +108,13 @@ def classes_of(labels: np.ndarray) -> np.ndarray:
 
 def class_numbers(labels: np.ndarray, classes: np.ndarray, name: str) -> np.ndarray:
     _refuse(_is_missing(labels), labels, name, "every row needs a label")
-    if labels.dtype.kind in "biuf" and classes.dtype.kind in "biuf":
+    if (kinds := {labels.dtype.kind, classes.dtype.kind}) <= set("biuf") or kinds == {"U"}:
         numbers = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
         numbers[classes[numbers] != labels] = -1
     else:
         number_of = {label: number for number, label in enumerate(classes.tolist())}
-        numbers = np.array([number_of.get(label, -1) for label in labels.tolist()])
+        cells = chain.from_iterable(piece.tolist() for piece in _pieces(labels))
+        numbers = np.fromiter((number_of.get(label, -1) for label in cells), np.intp, len(labels))
     _refuse(numbers < 0, labels, name, f"the classes are {listed(classes.tolist())}")
     return numbers.astype(np.float64)
 
