@@ -1,37 +1,26 @@
-"""Save and load estimators."""
+"""Save a classifier or a regressor; `fieldwise.loading` is the reverse."""
 
 import os
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
-from sklearn.base import is_classifier
 
 from fieldwise.encoding.history import History
-from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.estimators.classifier import FMClassifier
-from fieldwise.estimators.networks import NETWORKS
-from fieldwise.estimators.recommender import recommender_from
-from fieldwise.estimators.regressor import FMRegressor
 from fieldwise.estimators.settings import plain_settings
-from fieldwise.estimators.stored import content_of, model_and_task
 from fieldwise.model.archive import write_archive
-from fieldwise.model.network import NETWORK_SOLVER, Network, stored_content
-from fieldwise.model.storage import are_numbers, require
-from fieldwise.solvers.gradient.rules import RULES
-from fieldwise.solvers.job import IMPORTED, Fit
-from fieldwise.solvers.table import SOLVERS
-
-_ESTIMATORS: dict[str, Any] = {"FMClassifier": FMClassifier, "FMRegressor": FMRegressor, **NETWORKS}
+from fieldwise.model.network import stored_content
 
 
 def save(estimator: Any, path: str | os.PathLike[str], training_state: bool) -> None:
     fit, classes = estimator._fitted, estimator._task.classes
     fit = fit if training_state else replace(fit, state={})
+    # A user's subclass loads as the class of ours that it extends.
+    own_type = next(
+        one for one in type(estimator).__mro__ if one.__module__.startswith("fieldwise.")
+    )
     content = {
-        "estimator": next(
-            name for name, kind in _ESTIMATORS.items() if isinstance(estimator, kind)
-        ),
+        "estimator": own_type.__name__,
         "parameters": _plain_parameters(estimator._checked_parameters(), classes),
         "classes": None if classes is None else _plain_labels(classes),
         "target": estimator._task.target,
@@ -41,6 +30,7 @@ def save(estimator: Any, path: str | os.PathLike[str], training_state: bool) -> 
     write_archive(path, content)
 
 
+<<<<<<< ours
 def load(path: str | os.PathLike[str], *, memory_map: bool = False) -> Any:
     """Open a file that `save` wrote, as a fitted estimator.
 
@@ -104,6 +94,8 @@ def _are_sound(fit: Fit) -> bool:
     )
 
 
+=======
+>>>>>>> theirs
 def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any]:
     plain = plain_settings(parameters)
     if history := plain.get("user_history"):
