@@ -11,6 +11,7 @@ from fieldwise.estimators.baseline import with_background
 from fieldwise.estimators.embedding import EmbeddingMethods
 from fieldwise.estimators.explaining import ExplainingMethods
 from fieldwise.estimators.jobs import JobMethods
+from fieldwise.estimators.saving import save
 from fieldwise.estimators.serving import ServingMethods, require_training_state
 from fieldwise.estimators.settings import checked_parameters
 from fieldwise.estimators.summary import Summary, summarise
@@ -141,6 +142,4 @@ class FMEstimator(EmbeddingMethods, ExplainingMethods, ServingMethods, TopN, Job
 
         Without `training_state` the file is smaller, and does all but `partial_fit`.
         """
-        from fieldwise.estimators.saving import save  # it imports the estimators
-
         save(self, path, training_state)

@@ -11,6 +11,7 @@ from fieldwise.encoding.roles import ROLES
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.embedding import EmbeddingMethods
 from fieldwise.estimators.exchange import fm_estimator
+from fieldwise.estimators.saving import save
 from fieldwise.estimators.settings import checked_parameters
 from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.nn import require_torch
@@ -122,6 +123,4 @@ class NetworkEstimator(EmbeddingMethods):
 
         A network keeps no `training_state`, so its file is the same either way.
         """
-        from fieldwise.estimators.saving import save  # it imports the estimators
-
         save(self, path, training_state)
