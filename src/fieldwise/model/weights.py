@@ -7,6 +7,7 @@ import numpy as np
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows
+from fieldwise.kernels.threads import run_all, spans
 from fieldwise.kernels.vectors import aligned_zeros
 from fieldwise.model.terms import TERMS, Term
 from fieldwise.model.terms.base import Block, Tables
@@ -87,23 +88,24 @@ class Weights:
 
     def row_cost(self, rows: Rows) -> float:
         """Rough vector operations that one of `rows` takes."""
-        return self.cost_of_length(len(rows.features) / max(1, rows.n_rows))
-
-    def cost_of_length(self, n_entries: float) -> float:
-        return self.n_outputs * (10 + self.term.cost(n_entries))
+        return self.n_outputs * (10 + self.term.cost(len(rows.features) / max(1, rows.n_rows)))
 
     def are_finite(self) -> bool:
         """Whether the weights are so far from overflowing that sums of their products are too."""
         with np.errstate(all="ignore"):
             return all(np.vdot(array, array) < 1e16 for array in self.arrays().values())
 
-    def copy(self, spare: "Weights | None" = None) -> "Weights":
+    def copy(self, spare: "Weights | None" = None, n_threads: int = 1) -> "Weights":
         """A copy of the numbers, in the arrays of `spare` if given; the pair index is shared."""
         if spare is None:
             blanks = {name: aligned_zeros(array.shape) for name, array in self.arrays().items()}
             spare = replace(self, **blanks)  # type: ignore[arg-type]
-        for name, array in self.arrays().items():
-            getattr(spare, name)[...] = array
+        pairs = [
+            (getattr(spare, name)[start:stop], array[start:stop])
+            for name, array in self.arrays().items()
+            for start, stop in spans(len(array), 1 << 16)
+        ]
+        run_all(lambda pair: np.copyto(*pair), pairs, n_threads)  # fresh pages are slow to touch
         return spare
 
     def rescaled(self, factor: float) -> "Weights":

@@ -23,8 +23,7 @@ from fieldwise.nn.networks import NetworkModule
 from fieldwise.progress import showing_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.feeds import split
-from fieldwise.solvers.gradient.start import can_spare_rows
-from fieldwise.solvers.gradient.start import blank_weights
+from fieldwise.solvers.gradient.start import blank_weights, can_spare_rows
 
 
 def encode(model: Any, X: Any, device: Any = "cpu", *, side_tables: Any = None) -> DeviceRows:

@@ -85,9 +85,9 @@ def run_epochs(
             is_kept, run.last_gain = stop_early or epoch == n_epochs, epoch
         if is_kept:
             spare = run.weights if run.epoch else None
-            run.weights = (
-                workspace.current().copy(spare) if epoch < n_epochs else workspace.current()
-            )
+            run.weights = workspace.current()
+            if epoch < n_epochs:
+                run.weights = run.weights.copy(spare, workspace.n_threads)
             run.state = workspace.state() | {"slope_square": np.array([schedule.slope_square])}
             run.epoch, run.measure = epoch, measure
         if checkpoint:
