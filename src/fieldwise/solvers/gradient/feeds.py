@@ -13,6 +13,7 @@ from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.shuffling import shuffled
+from fieldwise.solvers.gradient.start import fill_untrained
 from fieldwise.solvers.gradient.workspace import Workspace
 from fieldwise.solvers.job import Job
 from fieldwise.solvers.spill import Spill
@@ -53,6 +54,19 @@ class MemoryValidation(Validation):
     def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
         scores = score(weights, self.examples.rows, n_threads)
         return Measure.of(scores, self.examples, job.link, job.eval_metric)
+
+
+@dataclass(frozen=True)
+class WithUnseenFeatures(Validation):
+    """Rows that took no part in fitting the encoder, and so may hold untrained features."""
+
+    rows: Validation
+    counts: np.ndarray
+
+    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
+        if job.l1 == 0:
+            fill_untrained(weights, job.encoder, self.counts)  # training never reads them
+        return self.rows.measure(job, weights, n_threads)
 
 
 class LocalFeed(Feed):

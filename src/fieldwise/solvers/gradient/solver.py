@@ -16,6 +16,7 @@ from fieldwise.solvers.gradient.feeds import (
     Feed,
     MemoryFeed,
     Validation,
+    WithUnseenFeatures,
     all_rows,
     given_validation,
     split,
@@ -135,6 +136,8 @@ def _run(
 ) -> Run:
     """Trials are quiet and use one thread, so that several can go side by side."""
     job = start.job
+    if validation is not None and job.validation is not None:
+        validation = WithUnseenFeatures(validation, start.counts)
     progress = Progress() if is_trial else job.progress
     is_threaded = job.lock_free and not is_trial and start.epoch_cost > _THREAD_COST
     # A class's loss cannot run away as a value's can, and a few like targets set no yardstick.
