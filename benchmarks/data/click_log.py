@@ -8,9 +8,6 @@ from scipy.special import expit
 
 TARGET = "click"
 
-_N_FIELDS = 39
-# As in real logs, fields run from a handful of ids to a long tail of them.
-_N_IDS = np.geomspace(4, 800_000, _N_FIELDS).astype(np.int64)
 _RANK = 4
 _INTERCEPT = -1.5
 _LINEAR_SPREAD = 0.8  # standard deviation of the score's linear part
@@ -26,15 +23,17 @@ def click_table(n_rows: int, seed: int = 0) -> pa.Table:
     return pa.Table.from_batches(click_batches(n_rows, seed))
 
 
-def click_batches(n_rows: int, seed: int = 0) -> Iterator[pa.RecordBatch]:
+def click_batches(n_rows: int, seed: int = 0, n_fields: int = 39) -> Iterator[pa.RecordBatch]:
     """Yield `click_table` in pieces, for logs that are too long to hold in memory."""
     rng = np.random.default_rng(seed)
-    names = [_id_names(n_ids, rng) for n_ids in _N_IDS]
-    linear, factors = _planted_weights(rng)
+    # As in real logs, fields run from a handful of ids to a long tail of them.
+    sizes = np.geomspace(4, 800_000, n_fields).astype(np.int64)
+    names = [_id_names(n_ids, rng) for n_ids in sizes]
+    linear, factors = _planted_weights(sizes, rng)
     for start in range(0, n_rows, _BATCH_ROWS):
-        ids = [_zipf_ids(n_ids, rng) for n_ids in _N_IDS]
+        ids = [_zipf_ids(n_ids, rng) for n_ids in sizes]
         clicks = rng.random(_BATCH_ROWS) < expit(_score(ids, linear, factors))
-        columns = {f"C{field + 1}": names[field].take(ids[field]) for field in range(_N_FIELDS)}
+        columns = {f"C{field + 1}": names[field].take(ids[field]) for field in range(n_fields)}
         yield pa.record_batch({**columns, TARGET: clicks.astype(np.int8)})[: n_rows - start]
 
 
@@ -48,14 +47,16 @@ def _zipf_ids(n_ids: int, rng: np.random.Generator) -> np.ndarray:
     return ((n_ids + 1.0) ** rng.random(_BATCH_ROWS)).astype(np.int64) - 1
 
 
-def _planted_weights(rng: np.random.Generator) -> tuple[list[np.ndarray], list[np.ndarray]]:
+def _planted_weights(
+    sizes: np.ndarray, rng: np.random.Generator
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Return each field's linear weights (ids) and factors (ids, rank)."""
     # A few fields carry most of the interactions.
-    strength = rng.exponential(size=_N_FIELDS)
+    strength = rng.exponential(size=len(sizes))
     pair_variance = _RANK * np.triu(np.outer(strength, strength) ** 2, k=1).sum()
     strength *= np.sqrt(_PAIR_SPREAD / np.sqrt(pair_variance))
-    linear = [rng.normal(0, _LINEAR_SPREAD / np.sqrt(_N_FIELDS), n_ids) for n_ids in _N_IDS]
-    factors = [rng.normal(0, s, (n_ids, _RANK)) for s, n_ids in zip(strength, _N_IDS, strict=True)]
+    linear = [rng.normal(0, _LINEAR_SPREAD / np.sqrt(len(sizes)), n_ids) for n_ids in sizes]
+    factors = [rng.normal(0, s, (n_ids, _RANK)) for s, n_ids in zip(strength, sizes, strict=True)]
     return linear, factors
 
 
