@@ -72,7 +72,7 @@ def _are_sound(fit: Fit) -> bool:
         rate, l2 = chosen.get("multipliers", (1, 1))
         return are_numbers(rate, l2) and min(rate, l2) >= 0
     if fit.solver not in SOLVERS:
-        return isinstance(chosen, dict)
+        return isinstance(chosen, dict) and not fit.state
     penalties = [chosen["linear l2"], chosen["l2"]] if fit.solver == "als" else [0]
     sides = [side.name for side in encoder.sides] if isinstance(encoder, JoinedEncoder) else []
     return (

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -108,3 +109,17 @@ def test_an_interrupted_run_leaves_only_its_checkpoint_and_resumes(run, tmp_path
     with Path("clicks.csv").open() as rows:
         assert "epoch 1," not in subprocess.run(command, stdin=rows, check=True, **settings).stderr
     assert (load("m.fm").n_iter_, Path("epochs").exists()) == (300, False)
+
+
+@on_unix
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_ends_a_fit_that_waits_for_a_silent_pipe(tmp_path, name):
+    command = [*FIELDWISE, "train-recommender", "-", "-o", tmp_path / "m.fm"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, env=environment) as process:
+        while not list(tmp_path.glob("*/-")):  # the pipe's copy
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.send_signal(getattr(signal, name))
+        assert process.wait(600) == 128 + getattr(signal, name)
+    assert list(tmp_path.iterdir()) == []

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 import signal
 import sys
 import warnings
@@ -63,13 +64,27 @@ def _common(
 
 def main(arguments: list[str] | None = None) -> int:
     """Run a command, and return its exit status."""
+    if arguments is not None:
+        return _run(arguments)
+    # Searching the libraries' objects for cycles, at import and at exit, is slow.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     # A `kill` then unwinds like Ctrl-C, which removes drafts and temporary files.
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    if arguments is None:
-        arguments = sys.argv[1:]
-        # Searching the libraries' objects for cycles, at import and at exit, is slow.
-        gc.set_threshold(50_000)
-        atexit.register(gc.freeze)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        status = _run(sys.argv[1:])
+    except SystemExit as stop:
+        if stop.code != 128 + signal.SIGTERM:
+            raise
+        status = stop.code
+    if status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
+        # Python's own exit would wait for the sort, compilation or pipe that the fit was left in.
+        atexit._run_exitfuncs()
+        os._exit(status)
+    return status
+
+
+def _run(arguments: list[str]) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *where: _say("warning", message)
@@ -80,8 +95,6 @@ def main(arguments: list[str] | None = None) -> int:
     except (ValueError, TypeError, OSError, MemoryError, NotImplementedError, ImportError) as error:
         _say("error", str(error) or type(error).__name__)
         return 1
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 def _say(kind: str, message: Any) -> None:
