@@ -131,3 +131,27 @@ def test_large_tables_and_streams_get_a_gradient_solver(monkeypatch):
 def test_a_bad_pairing_names_a_solver_that_can(solver, settings):
     with pytest.raises(ValueError, match=r"solver='(adagrad|ftrl)'"):
         FMRegressor(solver=solver, **settings).fit(*samples.counts(50))
+
+
+def test_factors_are_found_where_a_cross_could_hold_the_same_signal():
+    rng = np.random.default_rng(0)
+    user, item = (rng.integers(n_ids, size=8000) for n_ids in (40, 30))
+    y = (rng.normal(size=(40, 2)) @ rng.normal(size=(2, 30)))[user, item] + rng.normal(size=8000)
+    table = pd.DataFrame({"user_id": user, "item_id": item, "price": rng.random(8000)})
+    auto, fm = (
+        loss_of(
+            FMRegressor(model, random_state=0).fit(table[:2500], y[:2500]), table[2500:], y[2500:]
+        )
+        for model in ("auto", "fm")
+    )
+    assert auto < 1.03 * fm
+
+
+def test_ids_that_never_recur_get_no_factors():
+    table, y, _ = samples.films(6000)
+    table["visit"] = np.char.mod("v%d", np.arange(6000))
+    estimator = FMRegressor(n_factors=3, max_iter=30, random_state=0)
+    estimator.fit(table[:3000], y[:3000]).partial_fit(table[3000:], y[3000:])
+    assert not estimator.embeddings("visit").select_dtypes("number").iloc[:, -3:].any(axis=None)
+    assert estimator.factors_.any()
+    assert FMRegressor(max_iter=12).fit(table[["visit", "user"]], y).model_ == "linear"

@@ -68,6 +68,8 @@ class Chain:
         kurtosis = np.mean(squares**2) / (np.mean(squares) ** 2 + 1e-30)
         self.has_tails = bool(job.link.is_classifier or kurtosis < _MOST_KURTOSIS_FOR_TAILS)
         self.parents = [design.parents(column, prior.l2 is None) for column in design.columns]
+        pairs = zip(design.columns, self.parents, strict=True)
+        self.factored_parents = [parents for column, parents in pairs if column.has_factors]
         binned = {number for number, part in enumerate(design.parts) if isinstance(part, Bins)}
         are_bins = [column.part in binned for column in design.columns]
         self.cross_keys: dict[Cross, Keys] = {}
@@ -180,7 +182,7 @@ class Chain:
     def add_factors(self, n_factors: int, prior: Prior) -> None:
         for output in self.outputs:
             output.factors = Factors(
-                self.design, self.parents, n_factors, prior, self.job.n_threads
+                self.design, self.factored_parents, n_factors, prior, self.job.n_threads
             )
 
     def drop_factors(self) -> None:

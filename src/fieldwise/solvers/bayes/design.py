@@ -39,6 +39,7 @@ class Column:
     profile: np.ndarray | None = None
     """(keys, a few): the company that each key keeps."""
     departures: Departures | None = None
+    has_factors: bool = True
 
     @cached_property
     def by_key(self) -> sparse.csc_array:
@@ -89,6 +90,10 @@ class Design:
     @property
     def one_hot(self) -> list[Column]:
         return self.columns + self.absorbed
+
+    @property
+    def factored(self) -> list[Column]:
+        return [column for column in self.columns if column.has_factors]
 
     def cross_keys(self, parts: tuple[int, ...], earlier: Keys | None = None) -> Keys:
         by_part = {column.part: column.keys for column in self.one_hot}

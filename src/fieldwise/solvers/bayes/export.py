@@ -39,10 +39,10 @@ def linear_weights(chain: Chain, output: Output) -> tuple[float, np.ndarray]:
 
 def new_sketch(chain: Chain, n_factors: int, rank: int) -> Sketch:
     """A sketch for what `Factors.for_new_rows` gives."""
-    entities = [np.append(column.keys.counts, 0) for column in chain.design.columns]
+    entities = [np.append(column.keys.counts, 0) for column in chain.design.factored]
     sides = [
         counts @ parents.matrix[:, parents.side_features[0]].power(2)
-        for counts, parents in zip(entities, chain.parents, strict=True)
+        for counts, parents in zip(entities, chain.factored_parents, strict=True)
     ]
     counts = np.concatenate([*entities, chain.design.loose.power(2).sum(axis=0), *sides])
     return Sketch(counts, n_factors, rank, chain.job.n_threads)
@@ -51,10 +51,10 @@ def new_sketch(chain: Chain, n_factors: int, rank: int) -> Sketch:
 def place_vectors(chain: Chain, vectors: np.ndarray, out: np.ndarray) -> None:
     """Write what is laid out as `Factors.for_new_rows` to the features that it belongs to."""
     design, first = chain.design, 0
-    for column in design.columns:
+    for column in design.factored:
         by_feature(design, column, vectors[first : first + column.keys.n_keys + 1], out)
         first += column.keys.n_keys + 1
-    sides = [parents.side_features[1] for parents in chain.parents]
+    sides = [parents.side_features[1] for parents in chain.factored_parents]
     rest = vectors[first:]
     out[np.concatenate([design.loose_features, *sides])[: len(rest)]] = rest
 

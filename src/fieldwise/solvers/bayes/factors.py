@@ -83,12 +83,12 @@ class Factors:
         self.n_factors, self.width = n_factors, padded_width(n_factors)
         self.n_threads, self.n_rows, self.prior = n_threads, design.n_rows, prior
         row_size = (
-            len(design.columns) + np.vdot(design.loose.data, design.loose.data) / design.n_rows
+            len(design.factored) + np.vdot(design.loose.data, design.loose.data) / design.n_rows
         )
         n_pairs = max(1, row_size * (row_size - 1) / 2)
         self.first_variance = _FIRST_INTERACTIONS / (n_pairs * n_factors) ** 0.5
         self.runs: list[Run] = []
-        for column, own in zip(design.columns, parents, strict=True):
+        for column, own in zip(design.factored, parents, strict=True):
             run = self._add_run(column.by_key.indptr, column.by_key.indices, None)
             run.codes, run.parents = column.keys.codes, own
             run.coefficients = aligned_zeros((own.n_columns, self.width))
@@ -97,7 +97,7 @@ class Factors:
         for first, stop in pairwise(edges):
             if stop > first:
                 self._add_run(loose.indptr[first : stop + 1], loose.indices, loose.data)
-        self.keeps_sums = loose.shape[1] > 0 or len(design.columns) > _MOST_COLUMNS_WITHOUT_SUMS
+        self.keeps_sums = loose.shape[1] > 0 or len(design.factored) > _MOST_COLUMNS_WITHOUT_SUMS
         self.state = self._blank_state()
         self.pair_scores = np.zeros(self.n_rows, np.float32)
         self.n_draws = 0

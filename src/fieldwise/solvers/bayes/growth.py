@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fieldwise.encoding.parts import Bins
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.holdout import NO_ROWS, Held
@@ -10,7 +11,9 @@ from fieldwise.solvers.bayes.screening import Cross, Screen
 
 SWEEPS_PER_ROUND = 5
 _CROSSES_PER_ROUND = 9
-_CLEAR_Z_SCORE = 2.5
+_CLEAR_Z_SCORE, _LIKELY_Z_SCORE = 2.5, 1.0
+_FEW_COLUMNS = 6
+_FEW_ROWS = 20_000
 _MOST_KEYS = 3_000_000
 _MOST_CODES = 300_000_000
 """Rows times crosses, for each output."""
@@ -59,8 +62,36 @@ def factors_are_harmless(design: Design) -> bool:
 
     Among many columns, or real values, they fit noise.
     """
-    most_columns = 6 if design.n_rows >= 5000 else 2
-    return len(design.columns) <= most_columns and design.loose.shape[1] == 0
+    most_columns = _FEW_COLUMNS if design.n_rows >= 5000 else 2
+    return len(design.factored) <= most_columns and design.loose.shape[1] == 0
+
+
+def _recurring_ids(design: Design) -> set[int]:
+    """The parts with many ids that recur, as users and items do, if there are few columns."""
+    ids = {
+        column.part
+        for column in design.factored
+        if 20 <= column.keys.n_keys <= design.n_rows / 5
+        and not (design.parts and isinstance(design.parts[column.part], Bins))
+    }
+    return ids if len(design.factored) <= _FEW_COLUMNS else set()
+
+
+def start_factors(chain: Chain, n_factors: int, n_sweeps: int) -> None:
+    """Add factors, with a head start of `n_sweeps` over crosses that could hold all their signal.
+
+    Factors that find nothing at first fade for good. Long tables mostly leave them enough.
+    """
+    chain.add_factors(n_factors, Prior(chain.job.l2))
+    crosses, ids = list(chain.cross_keys), _recurring_ids(chain.design)
+    is_tight = chain.design.n_rows < _FEW_ROWS or any(ids.issuperset(cross) for cross in crosses)
+    if is_tight and crosses and not chain.n_earlier_rows:
+        for cross in crosses:
+            chain.drop_cross(cross)
+        for _ in range(n_sweeps):
+            chain.sweep()
+        for cross in crosses:
+            chain.add_cross(cross)
 
 
 def try_factors(chain: Chain, held: np.ndarray, n_factors: int, n_sweeps: int) -> None:
@@ -68,11 +99,12 @@ def try_factors(chain: Chain, held: np.ndarray, n_factors: int, n_sweeps: int) -
     scores without them get wrong. A test of that is far less noisy than comparing two losses."""
     watched, link = max(1, n_sweeps // 5), chain.job.link
     without = Held.watch(chain, held, watched)
-    chain.add_factors(n_factors, Prior())
+    end = len(chain.history) + n_sweeps - watched
+    start_factors(chain, n_factors, 3 * watched // 2)
     pair_scores = np.zeros_like(without.scores)
-    for sweep in range(n_sweeps - watched):
+    while len(chain.history) < end:
         chain.sweep()
-        if sweep >= n_sweeps - 3 * watched:
+        if len(chain.history) > end - 2 * watched:
             pair_scores += np.column_stack([own.pair_scores[held] for own in chain.factors])
     targets = chain.job.train.targets[held]
     expected = without.chances.reshape(len(held), -1)[:, -link.n_outputs :]
@@ -83,5 +115,6 @@ def try_factors(chain: Chain, held: np.ndarray, n_factors: int, n_sweeps: int) -
     known = np.column_stack([np.ones(len(held)), without.scores])
     novel = pair_scores - known @ np.linalg.lstsq(known, pair_scores)[0]
     agreement = ((observed - expected) * novel).sum(axis=1) * chain.job.train.importances[held]
-    if agreement.sum() <= _CLEAR_Z_SCORE * np.linalg.norm(agreement):
+    least = _LIKELY_Z_SCORE if len(_recurring_ids(chain.design)) > 1 else _CLEAR_Z_SCORE
+    if agreement.sum() <= least * np.linalg.norm(agreement):
         chain.drop_factors()

@@ -15,6 +15,8 @@ from fieldwise.solvers.bayes.memory import Memory
 from fieldwise.solvers.bayes.profiles import add_profiles
 from fieldwise.solvers.job import Job
 
+_ALL_DISTINCT = 0.95
+
 
 def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
     """A rich design has structure that no named model has: dependent columns and profiles."""
@@ -46,6 +48,10 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
         if isinstance(encoder, TableEncoder):
             absorb(design, find_dependents(design, encoder.part_fields), None)
         add_profiles(design)
+    for column in design.columns if is_rich else ():
+        # A row's own id would cost a vector for each row, and teach nothing about other rows.
+        n_rows = column.keys.counts.sum()
+        column.has_factors = column.side is not None or column.keys.n_keys < _ALL_DISTINCT * n_rows
     used = np.flatnonzero(np.diff(design.loose.indptr))
     if memory:
         design.keep_loose(np.union1d(used, memory.loose_features), memory.dense_features)

@@ -120,17 +120,23 @@ def _settle(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int) -> dic
     if is_auto and chain.may_change_form and isinstance(job.encoder, TableEncoder):
         n_rounds = min(_MOST_ROUNDS, n_sweeps // 7 // growth.SWEEPS_PER_ROUND)
         gains = growth.grow_crosses(chain, n_rounds)
-    has_pairs = len(chain.design.columns) + chain.design.loose.shape[1] > 1
-    may_add = job.model == "fm" or (job.model == "auto" and chain.may_change_form and has_pairs)
-    if may_add and not chain.factors:
-        n_factors = chosen_factors(job, chain.design)
-        can_try = is_auto and job.n_factors is None and len(held) and n_sweeps >= 100
-        if can_try and not growth.factors_are_harmless(chain.design):
-            growth.try_factors(chain, held, n_factors, min(48, n_sweeps // 5))
-        else:
-            chain.add_factors(n_factors, Prior(job.l2))
+    _choose_factors(chain, held, is_auto, n_sweeps)
     _run(chain, max(0, n_sweeps // 6 - len(chain.history)))
     return gains
+
+
+def _choose_factors(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int) -> None:
+    job, design = chain.job, chain.design
+    has_pairs = len(design.factored) + design.loose.shape[1] > 1
+    may_add = job.model == "fm" or (job.model == "auto" and chain.may_change_form and has_pairs)
+    if not may_add or chain.factors:
+        return
+    n_factors = chosen_factors(job, design)
+    can_try = is_auto and job.n_factors is None and len(held) and n_sweeps >= 100
+    if can_try and not growth.factors_are_harmless(design):
+        growth.try_factors(chain, held, n_factors, min(48, n_sweeps // 5))
+    else:
+        growth.start_factors(chain, n_factors, min(12, n_sweeps // 16))
 
 
 def _average(chain: Chain, n_sweeps: int) -> tuple[list[np.ndarray], list[np.ndarray]]:

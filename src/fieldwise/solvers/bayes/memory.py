@@ -227,7 +227,7 @@ class Memory:
         nothing = np.zeros_like(evidence[:1])
         runs = [
             part
-            for column in design.columns
+            for column in design.factored
             for part in (evidence[column.keys.members[:, 0]], nothing)
         ]
         by_entity = np.concatenate([*runs, evidence[design.loose_features]])

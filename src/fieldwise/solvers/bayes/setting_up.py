@@ -38,10 +38,10 @@ def recalled(
 
 def chosen_factors(job: Job, design: Design) -> int:
     """Fewer for longer rows, where a sweep costs more and each pair of columns tells less."""
-    row_length = len(design.columns) + design.loose.nnz / design.n_rows
+    row_length = len(design.factored) + design.loose.nnz / design.n_rows
     most = 32 if row_length <= 3 else 16 if row_length <= 12 else 8
     n_factors = job.n_factors or (min(most, 8) if design.n_rows < 5000 else most)
-    n_entities = sum(column.keys.n_keys for column in design.columns) + design.loose.shape[1]
+    n_entities = sum(column.keys.n_keys for column in design.factored) + design.loose.shape[1]
     floats = (16 * n_entities + 2 * design.n_rows + 4 * job.encoder.n_features) * n_factors
     purpose = f"{job.solver} with {n_factors} factors for {n_entities:,} features"
     require_memory(

@@ -46,11 +46,12 @@ def _variances(chain: Chain, output: Output) -> _Variances:
             1 + chain.n_earlier_rows / design.n_rows
         )
         by_run = [_split(*variances) for variances in factors.variances(precision)]
-        for by_key, added in zip(by_column, by_run, strict=False):
+        factored = [
+            own for own, it in zip(by_column, design.columns, strict=True) if it.has_factors
+        ]
+        for by_key, added in zip(factored, by_run, strict=False):
             by_key += added
-        features[:, design.loose_features] += np.hstack(
-            [features[:, :0], *by_run[len(by_column) :]]
-        )
+        features[:, design.loose_features] += np.hstack([features[:, :0], *by_run[len(factored) :]])
     for column, by_key in zip(design.columns, by_column, strict=True):
         by_feature(design, column, by_key.T, features.T)
     crosses = [_split(*effect.variances(n_kept)) for effect in output.crosses.values()]
