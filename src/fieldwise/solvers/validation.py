@@ -8,6 +8,8 @@ from fieldwise.model.losses import Link
 from fieldwise.solvers.examples import Examples
 
 _ENOUGH_HELD_OUT = 50_000
+_LEAST_GAIN = 1e-4
+"""Without it, a search on separable classes would go on to ever surer scores."""
 
 
 def default_fraction(n_rows: int) -> float:
@@ -32,7 +34,7 @@ class Measure:
     """How well some scores fit the validation rows."""
 
     row_losses: np.ndarray
-    """Weighted by importance."""
+    """Each row's share in the chosen metric, weighted by importance."""
     figures: dict[str, float]
     badness: float
     """The chosen metric, turned so that lower is better."""
@@ -43,18 +45,17 @@ class Measure:
         badness = float(losses.sum() / examples.importances.sum())
         figures = {"validation_loss": link.reported(badness)}
         if metric == "auc":
-            figures["validation_auc"] = auc(
-                link.predictions(scores), examples.targets, examples.importances
-            )
+            ranked = link.predictions(scores), examples.targets, examples.importances
+            figures["validation_auc"], losses = auc(*ranked), _shares_of_misranking(*ranked)
             badness = -figures["validation_auc"]
         return cls(losses, figures, badness if np.isfinite(badness) else np.inf)
 
     def clearly_beats(self, other: "Measure") -> bool:
         """Whether this is better by more than the choice of rows could well explain."""
-        if "validation_auc" in self.figures or not np.isfinite(other.badness):
+        if not np.isfinite(other.badness):
             return self.badness < other.badness
         gains = other.row_losses - self.row_losses
-        return bool(gains.mean() > gains.std() / np.sqrt(len(gains)))
+        return bool(gains.mean() > max(gains.std() / np.sqrt(len(gains)), _LEAST_GAIN))
 
 
 UNMEASURED = Measure(np.zeros(0), {}, np.inf)
@@ -74,3 +75,22 @@ def auc(probabilities: np.ndarray, targets: np.ndarray, weights: np.ndarray | No
         for c in (present[1:] if probabilities.shape[1] == 2 else present)
     ]
     return float(np.mean(areas))
+
+
+def _shares_of_misranking(
+    probabilities: np.ndarray, targets: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """A number for each row, whose mean is 1 - AUC and whose spread is that of DeLong's test."""
+    present, shares = np.unique(targets).astype(int), []
+    for number in present[1:] if probabilities.shape[1] == 2 else present:
+        is_own, ranks = (
+            targets == number,
+            np.unique(probabilities[:, number], return_inverse=True)[1],
+        )
+        own, other = (np.bincount(ranks, weights * rows) for rows in (is_own, ~is_own))
+        own_below, other_below = ((np.cumsum(it) - it / 2) / it.sum() for it in (own, other))
+        misranked = np.where(is_own, 1 - other_below[ranks], own_below[ranks])
+        mean = np.average(misranked, weights=weights)
+        sizes = np.where(is_own, own.sum(), other.sum()) / weights.sum()
+        shares.append(weights * (mean + (misranked - mean) / sizes))
+    return np.mean(shares, axis=0)

@@ -100,7 +100,8 @@ def _gram_builder(width: int, keeps_sums: bool) -> Compiled:
             store(scratch, at, filled(0, tile))
         stop, last = entities.starts[index + 1], len(entities.rows) - 1
         for start in range(entities.starts[index], stop, _BATCH):
-            size = min(_BATCH, stop - start)
+            # A batch is summed apart: float32 would lose single rows beside a sum of millions.
+            size, batch_pull = min(_BATCH, stop - start), filled(0, width)
             for offset in range(size):
                 entry = start + offset
                 coming = np.int64(entities.rows[unsigned(min(entry + _AHEAD, last))])
@@ -114,13 +115,14 @@ def _gram_builder(width: int, keeps_sums: bool) -> Compiled:
                 others, residual = others_and_residual(state, row, own * value, entities.column)
                 root = math.sqrt(state.records[unsigned(row), PRECISION])
                 others *= root * value
-                pull += others * (root * residual)
+                batch_pull += others * (root * residual)
                 store(scratch, offset * width, others)
+            pull += batch_pull
             for first in range(0, width, height):
-                block = load(scratch, gram + first * width, tile)
+                block, place = filled(0, tile), gram + first * width
                 for at in range(0, size * width, width):
                     block += outer(scratch, at + first, height, load(scratch, at, width))
-                store(scratch, gram + first * width, block)
+                store(scratch, place, load(scratch, place, tile) + block)
         return pull
 
     return build_gram

@@ -61,9 +61,12 @@ class Gaussian:
     def slopes(
         self, output: int, workings: list[Working], weights: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's gradient of the log likelihood, and its curvature."""
-        working = workings[output]
-        return working.residuals * working.precisions, working.precisions
+        """Each row's gradient of the log likelihood, and its curvature.
+
+        Residuals are clipped, since a few outliers share a key in many a cross by chance.
+        """
+        working, most = workings[output], np.float32(3 * self.variance**0.5)
+        return working.residuals.clip(-most, most) * working.precisions, working.precisions
 
 
 @kernel

@@ -21,6 +21,7 @@ from fieldwise.solvers.bayes.export import place_vectors
 from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.likelihoods import Gaussian
+from fieldwise.solvers.bayes.state import check_state
 from fieldwise.solvers.job import Fit, Job
 
 
@@ -95,8 +96,7 @@ class Memory:
 
     def __init__(self, previous: Fit, origins: np.ndarray, job: Job) -> None:
         self.state, self.crosses = previous.state, previous.model.crosses
-        if not all(np.isfinite(array).all() for array in self.state.values()):
-            raise ValueError("a number is not finite")
+        check_state(previous)
         heirs, old_pairs = heirs_of(origins), previous.model.weights.pairs
         first, second = split_keys(old_pairs.keys())
         self.pairs = KeyIndex(heirs[first] << 32 | heirs[second])
@@ -107,8 +107,6 @@ class Memory:
         """Of earlier evidence, once `restore` has weighed it against the new rows."""
         self.n_rows = int(self.state["n_rows"][0])
         self.part_of = self.state["part_of"][origins].astype(np.int32)
-        if self.part_of.min() < 0:
-            raise ValueError("a part's number is negative")
         self.loose_features = self.heirs[self.state["loose_features"]]
         self.dense_features = self.loose_features[: int(self.state["n_dense"][0])]
         self.dependents: dict[int, list[int]] = {}

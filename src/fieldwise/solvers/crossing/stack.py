@@ -10,7 +10,7 @@ from fieldwise.model.crosses import MAX_ARITY, Crosses, features_by_part
 from fieldwise.model.model import Model
 from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights
-from fieldwise.solvers.crossing.tally import Tally, inputs_of
+from fieldwise.solvers.crossing.tally import ROWS, Tally, inputs_of
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.job import Job
 from fieldwise.solvers.stacking import correction, slopes_of
@@ -108,6 +108,7 @@ class Stack:
 
     @classmethod
     def of_state(cls, state: dict[str, np.ndarray], crosses: Crosses) -> "Stack":
+        """Raises `ValueError` if they do not fit each other: they may have come from a file."""
         lone = np.full((len(state["stack_features"]), MAX_ARITY), -1, np.int32)
         lone[:, 0] = state["stack_features"]
         parts, (sizes, limits) = state["stack_tallies"][:, :-2], state["stack_tallies"][:, -2:].T
@@ -116,7 +117,18 @@ class Stack:
             for array in (np.vstack([lone, crosses.members]), state["stack_sums"])
         )
         tallies = [Tally(*own) for own in zip(parts, limits, members, sums, strict=True)]
-        return cls(tallies, state["stack_coefficients"], next(iter(state["stack_base_rate"]), None))
+        stack = cls(
+            tallies, state["stack_coefficients"], next(iter(state["stack_base_rate"]), None)
+        )
+        are_finite = all(np.isfinite(array).all() for array in state.values())
+        is_positive = stack.coefficients[0] > 0 and (state["stack_sums"][:, ROWS] >= 0).all()
+        if not (
+            are_finite
+            and is_positive
+            and np.array_equal(parts[stack._n_columns() :], crosses.parts)
+        ):
+            raise ValueError("the tallies do not fit the crosses")
+        return stack
 
     def renumbered(self, heirs: np.ndarray) -> "Stack":
         padded = np.append(heirs, -1).astype(np.int32)

@@ -29,6 +29,8 @@ class Tally:
         self.members = np.zeros((0, MAX_ARITY), np.int32) if members is None else members
         self.sums = np.zeros((0, N_SUMS)) if sums is None else sums.astype(float)
         self._index = KeyIndex(_keys(*self.members.T))
+        if self.sums.shape != (self._index.n_keys, N_SUMS):
+            raise ValueError("a tally's sums do not fit its combinations")
 
     def add(self, features: np.ndarray, rows: np.ndarray) -> None:
         """`features` is as `features_by_part` gives, and `rows` is float64 (rows, sums).

@@ -19,6 +19,8 @@ from fieldwise.solvers.gradient.rules import Step, Steps
 
 _FINAL_RATE = 0.2
 """The step falls to this share within each epoch, so that an epoch ends on quiet weights."""
+_LEAST_CLASS_SQUARE = 0.02
+"""Separable classes drive σ to zero, and would get ever longer steps and surer scores."""
 
 
 class _Law(NamedTuple):
@@ -41,8 +43,8 @@ class _Defaults(NamedTuple):
     """A feature in n rows pays `l2 * n ** (1 - count_power)`: 1 is a plain ridge penalty."""
     growth: float
     """The step is multiplied by √(1 + growth * a vector's squared length)."""
-    stiffening: float = 0
-    """On noisy rows, each epoch past the third adds up to this many times the penalty."""
+    cooling: float
+    """On noisy rows, each epoch past the second multiplies the step by as little as this."""
 
 
 _FM = _Defaults(
@@ -55,6 +57,7 @@ _FM = _Defaults(
     spread=_Law(0.03, -0.35, 0),
     count_power=1,
     growth=15,
+    cooling=0.5,
 )
 _DEFAULTS = {
     "linear": _FM._replace(linear_rate=_Law(0.2, -0.7, -0.5), rate=_Law(0.2, -0.7, -0.5)),
@@ -69,7 +72,7 @@ _DEFAULTS = {
         spread=_Law(0.05, -0.9, 0),
         count_power=0.5,
         growth=4,
-        stiffening=1.5,
+        cooling=0.2,
     ),
 }
 
@@ -99,14 +102,19 @@ class Schedule:
     """σ², a running mean."""
     factor_square: float = 0.0
     """The mean squared length of the vectors in a row."""
-    _stiffness: float = 1.0
+    _cooling: float = 1.0
 
     def __post_init__(self) -> None:
         self.slope_square = max(self.slope_square, 1e-4)
         # Where a class is rare, σ is small from the start, but not because the data is clean.
         self._least_square = max(self.slope_square / 100, 0.05 - self.slope_square)
+        if not self.is_regression:
+            self._least_square = max(self._least_square, _LEAST_CLASS_SQUARE)
         self._defaults = _DEFAULTS.get(self.model, _FM)
         self._length = max(self.row_size, 2.0) / 10
+        # Longer steps make longer vectors, and on separable classes nothing else stops that.
+        is_free = self.is_regression or self.model not in ("fm", "fwfm")
+        self._most_rate = np.inf if is_free else 6 / max(1, self._length) ** 2 + 0.25
 
     @property
     def initial_spread(self) -> float:
@@ -121,11 +129,11 @@ class Schedule:
         """`unexplained` is the first epoch's loss over a constant's.
 
         Where it is high and weights far outnumber rows, later epochs mostly learn rows by heart.
-        σ then falls, and would loosen the penalty just when it is needed.
         """
         noisiness = min(1, max(0, (unexplained - 0.6) / 0.25))
-        room = min(1, max(0, (n_weights / self.n_rows - 10) / 30))
-        self._stiffness = 1 + self._defaults.stiffening * noisiness * room * max(0, epoch - 3)
+        room = min(1, max(0, (n_weights / self.n_rows - 2) / 6))
+        if self.tuning.learning_rate is None:
+            self._cooling = self._defaults.cooling ** (noisiness * room * max(0, epoch - 2))
 
     def observe(self, summed_squares: float, n_rows: int) -> None:
         """Take in the summed squared slopes of the rows just trained on."""
@@ -147,30 +155,27 @@ class Schedule:
         else:
             rate *= (1 + self._defaults.growth * min(self.factor_square, 25)) ** 0.5
             rate *= 1.4 if self.is_regression else 1
-        return linear * self.tuning.rate_multiplier, rate * self.tuning.rate_multiplier
+        multiplier = self.tuning.rate_multiplier
+        return linear * multiplier, min(rate * multiplier, self._most_rate)
 
     def penalties(self) -> tuple[float, float]:
         """`l2` for linear and for interaction weights."""
         if self.tuning.l2 is not None:
             return self.tuning.l2, self.tuning.l2
         linear, l2 = map(self._default, (self._defaults.linear_l2, self._defaults.l2))
-        return linear * self.tuning.l2_multiplier, l2 * self.tuning.l2_multiplier * self._stiffness
+        return linear * self.tuning.l2_multiplier, l2 * self.tuning.l2_multiplier
 
     def steps(self, share_of_epoch: float) -> Steps:
-        fall = 1 - (1 - _FINAL_RATE) * share_of_epoch
-
-        def step(rate: float, l2: float, l1: float, braking: _Law) -> Step:
-            braking_used = self._default(braking) if self.tuning.learning_rate is None else 1
-            return Step(*np.array([rate * fall, l2, rate * l1, braking_used], np.float32))
+        fall = (1 - (1 - _FINAL_RATE) * share_of_epoch) * self._cooling
 
         (linear_rate, rate), (linear_l2, l2) = self.rates(), self.penalties()
+        linear_braking = braking = 1.0
+        if self.tuning.learning_rate is None:
+            linear_braking = self._default(self._defaults.linear_braking)
+            braking = self._default(self._defaults.braking)
+        own_rate, l1, single = linear_rate * self.tuning.fit_linear, self.tuning.l1, np.float32
         return Steps(
-            linear=step(
-                linear_rate * self.tuning.fit_linear,
-                linear_l2,
-                self.tuning.l1,
-                self._defaults.linear_braking,
-            ),
-            interactions=step(rate, l2, self.tuning.l1, self._defaults.braking),
-            shared=step(linear_rate, 0, 0, self._defaults.linear_braking),
+            linear=Step(*map(single, (own_rate * fall, linear_l2, own_rate * l1, linear_braking))),
+            interactions=Step(*map(single, (rate * fall, l2, rate * l1, braking))),
+            shared=Step(*map(single, (linear_rate * fall, 0, 0, linear_braking))),
         )
