@@ -4,10 +4,12 @@ import doctest
 import importlib
 import inspect
 import re
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from support.pages import blocks_of, run_blocks
@@ -70,6 +72,12 @@ def test_the_seven_ratings_hold_on_other_seeds(seed):
     text, n_seeds = re.subn("random_state=0", f"random_state={seed}", text)
     assert n_seeds == 1
     run_blocks(text)
+
+
+def test_the_picture_shows_the_current_figures():
+    figures = runpy.run_path(str(ROOT / "benchmarks/picture.py"))["figures"]()
+    drawn = ElementTree.parse(ROOT / "docs/benchmarks.svg").findtext(".//{*}description")
+    assert drawn == str(figures), "run `python -m benchmarks.picture`"
 
 
 @pytest.mark.parametrize("module", ["fieldwise", "fieldwise.nn"])
