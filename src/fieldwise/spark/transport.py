@@ -3,13 +3,13 @@
 import os
 import pickle
 import sys
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import pyarrow as pa
-from pyspark import RDD, SparkContext, StorageLevel, TaskContext
+from pyspark import RDD, Broadcast, SparkContext, StorageLevel, TaskContext
 from pyspark.sql import DataFrame
 
 from fieldwise.kernels.threads import spans
@@ -64,7 +64,7 @@ def fetched(rdd: RDD) -> Iterator[Any]:
     """The items of partitions of any size. They wait on the executors, and come in pieces."""
     context, n_partitions = rdd.context, rdd.getNumPartitions()
     most = job_bytes(context)
-    first = max(0, most // n_partitions - _TASK_BYTES)
+    first = max(_TASK_BYTES, most // n_partitions - _TASK_BYTES)
     packed = rdd.glom().map(lambda items: pickle.dumps(items, pickle.HIGHEST_PROTOCOL))
     packed.persist(StorageLevel.MEMORY_AND_DISK)
     try:
@@ -122,16 +122,15 @@ class Shipment:
 
     def __init__(self, context: SparkContext, item: Any) -> None:
         payload = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
-        self.name, self.n_bytes = uuid.uuid4(), len(payload)
+        self.n_bytes = len(payload)
         pieces = spans(len(payload), PIECE_BYTES)
         self._pieces = [context.broadcast(payload[start:stop]) for start, stop in pieces]
 
     @property
     def item(self) -> Any:
-        if self.name not in _unpacked:
-            _unpacked.clear()
-            _unpacked[self.name] = pickle.loads(b"".join(piece.value for piece in self._pieces))
-        return _unpacked[self.name]
+        if (first := self._pieces[0]) not in _unpacked:
+            _unpacked[first] = pickle.loads(b"".join(piece.value for piece in self._pieces))
+        return _unpacked[first]
 
     def __enter__(self) -> "Shipment":
         return self
@@ -141,4 +140,5 @@ class Shipment:
             piece.destroy()
 
 
-_unpacked: dict[uuid.UUID, Any] = {}
+_unpacked: WeakKeyDictionary[Broadcast, Any] = WeakKeyDictionary()
+"""A process keeps a broadcast for as long as its tasks use it."""

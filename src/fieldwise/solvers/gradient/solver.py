@@ -28,8 +28,8 @@ from fieldwise.solvers.gradient.start import Start, blank_weights, fill_untraine
 from fieldwise.solvers.gradient.state import check_state
 from fieldwise.solvers.job import IMPORTED, Fit, Job
 
-_SEARCH_COST = 1.5e8
-"""Settings are searched where an epoch takes fewer vector operations: about a tenth of a second."""
+_SEARCH_COST = 5e7
+"""Settings are searched where an epoch takes fewer vector operations: under a tenth of a second."""
 _SEARCH_FACTOR = 2.5
 _THREAD_COST = 4e6
 
