@@ -15,10 +15,10 @@ from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.schedule import Tuning
 from fieldwise.solvers.gradient.start import Start, blank_weights
+from fieldwise.solvers.rounds.measuring import LossSums, measure_of
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.slices import Dealer, Slice, contents_of
 from fieldwise.solvers.rounds.sums import Sparse, summed
-from fieldwise.solvers.rounds.tallies import Tally, measure_of
 from fieldwise.solvers.rounds.turns import Turn
 from fieldwise.solvers.validation import Measure
 
@@ -128,20 +128,20 @@ def test_l1_leaves_exact_zeros():
 
 
 @pytest.mark.parametrize("loss", ["logistic", "softmax"])
-def test_tallies_measure_as_the_rows_do(loss):
+def test_sums_measure_as_the_rows_do(loss):
     make, rows = samples.TASKS[loss]
     table, y = rows(900)
     estimator = make(max_iter=2).fit(table, y)
     job = job_for(estimator, table, y, np.linspace(0.1, 3, 900))
     scores = score(estimator._fit.model.weights, job.train.rows)
     by_label = np.array_split(np.argsort(job.train.targets), 5)
-    tallies = [Tally.of(scores[own], job.train.take(own), job.link, "auc") for own in by_label]
+    parts = [LossSums.of(scores[own], job.train.take(own), job.link, "auc") for own in by_label]
     expected = Measure.of(scores, job.train, job.link, "auc").figures
-    assert measure_of(tallies, job.link).figures == pytest.approx(expected, rel=1e-4)
+    assert measure_of(parts, job.link).figures == pytest.approx(expected, rel=1e-4)
 
 
 def test_the_auc_of_one_class_is_refused():
     job = job_for(samples.classifier(), *samples.clicks(50))
     ones = Examples(job.train.rows, np.ones(50), np.ones(50))
     with pytest.raises(ValueError, match="needs two classes"):
-        measure_of([Tally.of(np.zeros((50, 1)), ones, job.link, "auc")], job.link)
+        measure_of([LossSums.of(np.zeros((50, 1)), ones, job.link, "auc")], job.link)

@@ -10,10 +10,10 @@ from fieldwise.progress import Progress
 from fieldwise.solvers.gradient.solver import fit_from
 from fieldwise.solvers.gradient.start import Start, blank_weights
 from fieldwise.solvers.rounds.feed import RoundsFeed
+from fieldwise.solvers.rounds.measuring import LossSums
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.slices import Slice
 from fieldwise.solvers.rounds.sums import summed
-from fieldwise.solvers.rounds.tallies import Tally
 
 
 @dataclass
@@ -32,9 +32,9 @@ class LocalRound:
         changes, reports = zip(*turns, strict=True)
         return [summed(changes)], list(reports)
 
-    def tally(self, job, weights):
+    def loss_sums(self, job, weights):
         return [
-            Tally.of(score(weights, own.rows), own, job.link, job.eval_metric)
+            LossSums.of(score(weights, own.rows), own, job.link, job.eval_metric)
             for own in self.examples
         ]
 

@@ -13,9 +13,9 @@ from fieldwise.model.scoring import score
 from fieldwise.model.terms.base import NO_FLOATS, Block
 from fieldwise.model.weights import Weights, aligned_copy
 from fieldwise.solvers.job import Job
+from fieldwise.solvers.rounds.measuring import LossSums
 from fieldwise.solvers.rounds.slices import Slice
 from fieldwise.solvers.rounds.sums import Sparse
-from fieldwise.solvers.rounds.tallies import Tally
 from fieldwise.solvers.rounds.turns import Report, Turn
 from fieldwise.spark.traffic import Extract, Traffic
 from fieldwise.spark.transport import collected
@@ -32,15 +32,17 @@ class SparkRound(Traffic):
 
             return self.summed(work, features.cells[0].nbytes + features.vectors[0].nbytes)
 
-    def tally(self, job: Job, weights: Weights) -> list[Tally]:
+    def loss_sums(self, job: Job, weights: Weights) -> list[LossSums]:
         bare, link, metric = _without_features(weights), job.link, job.eval_metric
         with self.extract([weights.linear, weights.vectors]) as extract:
 
-            def work(part: Slice) -> Tally:
+            def work(part: Slice) -> LossSums:
                 scores = score(_weights_for(part, bare, extract), part.examples.rows)
-                return Tally.of(scores, part.examples, link, metric)
+                return LossSums.of(scores, part.examples, link, metric)
 
-            return list(collected(self.slices.values().map(work), Tally.most_bytes(link, metric)))
+            return list(
+                collected(self.slices.values().map(work), LossSums.most_bytes(link, metric))
+            )
 
     def background(self, model: Model, n_rows: int) -> Background:
         """What explanations compare a row with, from the first rows of each slice."""

@@ -14,9 +14,9 @@ from fieldwise.solvers.gradient.feeds import Feed, Validation
 from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.workspace import Workspace
 from fieldwise.solvers.job import Job
+from fieldwise.solvers.rounds.measuring import LossSums, measure_of
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.sums import Sparse
-from fieldwise.solvers.rounds.tallies import Tally, measure_of
 from fieldwise.solvers.rounds.turns import Report, Turn
 from fieldwise.solvers.validation import Measure
 
@@ -33,7 +33,7 @@ class Round(Protocol):
     def play(self, turn: Turn, features: Block) -> tuple[list[Sparse], list[Report]]:
         """Take `turn` on each slice. Returns the shards of the summed changes, and the reports."""
 
-    def tally(self, job: Job, weights: Weights) -> list[Tally]: ...
+    def loss_sums(self, job: Job, weights: Weights) -> list[LossSums]: ...
 
 
 @dataclass(frozen=True)
@@ -77,8 +77,8 @@ class RoundsFeed(Feed, Validation):
         return self
 
     def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
-        tallies = [tally for round_ in self.rounds for tally in round_.tally(job, weights)]
-        return measure_of(tallies, job.link)
+        parts = [part for round_ in self.rounds for part in round_.loss_sums(job, weights)]
+        return measure_of(parts, job.link)
 
 
 def _for_workers(schedule: Schedule) -> Schedule:

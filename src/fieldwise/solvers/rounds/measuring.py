@@ -13,7 +13,7 @@ _N_GROUPS = 256
 _N_BINS, _MOST_LOGIT = 8192, 20
 
 
-class Tally(NamedTuple):
+class LossSums(NamedTuple):
     losses: np.ndarray
     """The weighted losses of fixed groups of rows: enough to tell whether a gain is chance."""
     weight: float
@@ -21,7 +21,7 @@ class Tally(NamedTuple):
     """For the AUC, (classes, 2, bins): the weights of the rest and of a class, by its logit."""
 
     @classmethod
-    def of(cls, scores: np.ndarray, examples: Examples, link: Link, metric: str) -> "Tally":
+    def of(cls, scores: np.ndarray, examples: Examples, link: Link, metric: str) -> "LossSums":
         targets, weights = examples.targets, examples.importances
         groups = np.arange(len(targets)) % _N_GROUPS
         losses = np.bincount(groups, link.row_losses(scores, targets) * weights, _N_GROUPS)
@@ -40,8 +40,8 @@ class Tally(NamedTuple):
         return 8 * (_N_GROUPS + (metric == "auc") * link.n_outputs * 2 * _N_BINS)
 
 
-def measure_of(tallies: list[Tally], link: Link) -> Measure:
-    losses, weights, histograms = zip(*tallies, strict=True)
+def measure_of(parts: list[LossSums], link: Link) -> Measure:
+    losses, weights, histograms = zip(*parts, strict=True)
     means = np.sum(losses, axis=0) * (_N_GROUPS / sum(weights))
     badness = float(means.mean())
     figures = {"validation_loss": link.reported(badness)}
