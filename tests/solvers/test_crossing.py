@@ -64,3 +64,19 @@ def test_rows_that_need_no_cross_give_the_plain_fm():
     auto, plain = FMRegressor(**AUTO).fit(table, y), samples.regressor().fit(table, y)
     assert auto.model_ == "fm"
     assert_allclose(auto.predict(table), plain.predict(table))
+
+
+@pytest.mark.parametrize("has_crosses", [True, False])
+def test_the_validation_loss_is_that_of_the_kept_model(has_crosses):
+    table, y = values(24_000)
+    y = y if has_crosses else table["a"] % 3 + np.random.default_rng(0).normal(size=24_000)
+    held = table[22_000:].assign(b=lambda rows: rows["b"] + 1), y[22_000:]
+    estimator = FMRegressor(**AUTO)
+    for step, rows in [
+        (estimator.fit, slice(21_000)),
+        (estimator.partial_fit, slice(21_000, 22_000)),
+    ]:
+        step(table[rows], y[rows], eval_set=held)
+        assert ("crosses" in estimator.model_) == has_crosses
+        reported = estimator.history_[estimator.best_iteration_ - 1]["validation_loss"]
+        assert reported == pytest.approx(loss_of(estimator, *held), rel=1e-6)

@@ -56,17 +56,17 @@ def fit(job: Job) -> Fit:
     pilot = gradient.best_run(start, chosen, given_validation(job) or MemoryValidation(held))
     with one_blas_thread():
         stack = _fitted_stack(job, pilot.weights, chosen, held)
-    if stack is None:
-        return gradient.completed(start, pilot, all_rows(job), held_feed)
-    measured = job.validation or held
-    scores = stack.joined_with(Model(job.encoder, pilot.weights, job.link)).score_rows(
-        measured.rows
-    )
-    pilot.history[pilot.epoch - 1] |= Measure.of(
-        scores, measured, job.link, job.eval_metric
-    ).figures
-    stack.add(job, pilot.weights, held, np.arange(len(held)))
-    return _joined(gradient.completed(start, pilot, all_rows(job), held_feed), stack)
+    if stack and job.validation is None:
+        model = stack.joined_with(Model(job.encoder, pilot.weights, job.link))
+        pilot.history[pilot.epoch - 1] |= _figures(job, model, held)
+        del model
+    if stack:
+        stack.add(job, pilot.weights, held, np.arange(len(held)))
+    return _joined(job, gradient.completed(start, pilot, all_rows(job), held_feed), stack)
+
+
+def _figures(job: Job, model: Model, examples: Examples) -> dict[str, float]:
+    return Measure.of(model.score_rows(examples.rows), examples, job.link, job.eval_metric).figures
 
 
 def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
@@ -79,11 +79,16 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
         stack = stack.renumbered(heirs_of(origins))
     fit = gradient.resume(job, previous, origins)
     _tally(job, stack, fit.model.weights, all_rows(job))
-    return _joined(fit, stack)
+    return _joined(job, fit, stack)
 
 
-def _joined(fit: Fit, stack: Stack) -> Fit:
-    return replace(fit, model=stack.joined_with(fit.model), state=fit.state | stack.state())
+def _joined(job: Job, fit: Fit, stack: Stack | None) -> Fit:
+    """The whole model, whose own figures on the job's validation rows go into its history."""
+    if stack:
+        fit = replace(fit, model=stack.joined_with(fit.model), state=fit.state | stack.state())
+    if job.validation is not None:
+        fit.history[fit.best_iteration - 1] |= _figures(job, fit.model, job.validation)
+    return fit
 
 
 def _tally(job: Job, stack: Stack, weights: Weights, feed: LocalFeed) -> None:
