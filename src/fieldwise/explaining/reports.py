@@ -1,10 +1,12 @@
 """Explanations as plain arrays and names, for the estimators, the plots and the command line."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fieldwise.encoding.gathering import gathered
+from fieldwise.encoding.parts import FIRST_ID, Part, Vocabulary
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import listed
 from fieldwise.explaining.census import even_sample
@@ -185,7 +187,15 @@ def _feature_names(model: Model, features: np.ndarray) -> list[str]:
     if not isinstance(encoder, TableEncoder):
         return model.encoded_names[features].tolist()
     names, parts = np.empty(len(features), object), encoder.offsets.searchsorted(features, "right")
-    for part in np.unique(parts - 1):  # one at a time, since all names may take gigabytes
-        own, places = encoder.parts[part].names(), np.flatnonzero(parts - 1 == part)
-        names[places] = [own[code] for code in features[places] - encoder.offsets[part]]
+    for part in np.unique(parts - 1):
+        places = np.flatnonzero(parts - 1 == part)
+        names[places] = _names_at(encoder.parts[part], features[places] - encoder.offsets[part])
     return names.tolist()
+
+
+def _names_at(part: Part, codes: np.ndarray) -> np.ndarray:
+    if isinstance(part, Vocabulary):  # all of its names may take gigabytes
+        is_id = codes >= FIRST_ID
+        part = replace(part, ids=part.ids.take(codes[is_id] - FIRST_ID))
+        codes = np.where(is_id, FIRST_ID - 1 + np.cumsum(is_id), codes)
+    return np.array(part.names(), object)[codes]

@@ -18,6 +18,7 @@ from fieldwise.files.cell_types import (
     trimmed,
 )
 from fieldwise.files.source import Files, option
+from fieldwise.kernels.threads import run_all
 
 
 class Expected(NamedTuple):
@@ -61,12 +62,13 @@ class Typing:
         self.files, self.expected, self.default = files, expected, default
         self.types: dict[str, ColumnType] = {}
 
-    def narrow(self, batch: Batch) -> None:
-        for name in batch.data.column_names:
-            kind, is_certain, *_ = self.expected.get(name, self.default)
+    def narrow(self, batch: Batch, n_threads: int) -> None:
+        expected = {name: self.expected.get(name, self.default) for name in batch.data.column_names}
+        for name, (kind, is_certain, *_) in expected.items():
             if name not in self.types:
                 self.types[name] = ColumnType(name, spellings(self.files, kind, is_certain))
-            self.types[name].narrow(batch)
+        run_all(lambda name: self.types[name].narrow(batch), expected, n_threads)
+        for name, (kind, is_certain, *_) in expected.items():
             if is_certain and (misfit := self.types[name].misfit):
                 dates = f"a date; for other spellings than 2024-03-31, set {option('date_format')}"
                 raise misfit.error(f"is not {dates if kind == 'dates' else 'a number'}")

@@ -125,7 +125,7 @@ class Reader:
             self.found, self.files, self.format, self._wanted(), progress, n_threads
         ):
             if batch.separator:
-                self.typing.narrow(batch)
+                self.typing.narrow(batch, n_threads)
             if not self.is_sparse:
                 check_list_lengths(batch, self._feature_columns(batch), self._text_lists)
             if isinstance(weights, np.ndarray):
