@@ -6,8 +6,8 @@
 
 Models are fitted once, at their defaults or if named for five epochs, and kept in `--work`.
 
-score     frappe's test rows beside CatBoost and LightGBM: one row at a time, as a pandas batch on
-          all cores, and from the start of a process to its first score.
+score     frappe's test rows beside CatBoost and LightGBM: one row at a time, and as a pandas batch
+          on all cores.
 explain   `explain` beside `raw_score`, after a first call of each.
 onnx      The largest difference between ONNX Runtime and fieldwise, on test rows of which a tenth
           of the cells are null and a tenth of the ids unseen. `--runtime` is a Python without
@@ -27,7 +27,7 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.data.tables import PUBLIC_TARGETS
-from benchmarks.measure import best_seconds, log_loss, run_script, timed
+from benchmarks.measure import best_seconds, log_loss, timed
 from benchmarks.options import WORK, add_data, new_parser
 from benchmarks.peers import boosting
 from benchmarks.report import print_table
@@ -36,16 +36,8 @@ from fieldwise.kernels.threads import thread_count
 
 TARGETS = PUBLIC_TARGETS | {"lastfm": "plays"}
 NAMED_MODELS = ("linear", "poly2", "fm", "ffm", "fwfm")
-_TOLERANCE, _N_SINGLE_ROWS, _N_STARTS = 1e-5, 5000, 5
+_TOLERANCE, _N_SINGLE_ROWS = 1e-5, 5000
 _FIVE_EPOCHS = {"solver": "adagrad", "max_iter": 5, "early_stopping": False}
-_FIRST_SCORE = {
-    "fieldwise": "import fieldwise; fieldwise.load_scorer({path!r}).predict_proba_one({row})",
-    "fieldwise.load": "import fieldwise; fieldwise.load({path!r}).predict_proba_one({row})",
-    "CatBoost": "import catboost; "
-    "catboost.CatBoostClassifier().load_model({path!r}).predict_proba(list({row}.values()))",
-    "LightGBM": "import lightgbm, pandas; "
-    "lightgbm.Booster(model_file={path!r}).predict(pandas.DataFrame([{row}], dtype='category'))",
-}
 _RUN_GRAPH = """
 import importlib.util, pickle, sys, onnxruntime
 inputs = pickle.load(sys.stdin.buffer)
@@ -87,7 +79,7 @@ def each_call(function: Callable[[object], object], rows: list) -> np.ndarray:
 
 def score(options: argparse.Namespace) -> list[list[str]]:
     table, y = split(options, "frappe", "test")
-    paths = dict.fromkeys(["fieldwise", "fieldwise.load"], model_path(options, "frappe"))
+    paths = {"fieldwise": model_path(options, "frappe")}
     for peer, fit in [("CatBoost", boosting.fit_catboost), ("LightGBM", boosting.fit_lightgbm)]:
         paths[peer] = options.work / f"frappe.{peer.lower()}"
         if not paths[peer].exists():
@@ -112,21 +104,11 @@ def score(options: argparse.Namespace) -> list[list[str]]:
         ),
     }
 
-    def first_score(tool: str) -> float:
-        code = _FIRST_SCORE[tool].format(path=str(paths[tool]), row=rows[0])
-        # Every tool starts from compiled modules, however it was installed.
-        run = partial(run_script, code, PYTHONPYCACHEPREFIX=str(options.work / "pyc"))
-        run()
-        return float(np.median([run().seconds for _ in range(_N_STARTS)]))
-
-    figures, lines = {}, [["", "row µs", "p99 µs", "batch ms", "first score s", "test loss"]]
+    figures, lines = {}, [["", "row µs", "p99 µs", "batch ms", "test loss"]]
     for tool, (one, inputs, batch) in tools.items():
         loss = log_loss(y, batch())
-        figures[tool] = np.append(
-            each_call(one, inputs), [1000 * best_seconds(batch), first_score(tool)]
-        )
+        figures[tool] = np.append(each_call(one, inputs), 1000 * best_seconds(batch))
         lines.append([tool, *(f"{figure:.2f}" for figure in figures[tool]), f"{loss:.4f}"])
-    lines.append(["fieldwise.load", "", "", "", f"{first_score('fieldwise.load'):.2f}", ""])
     for peer in ("CatBoost", "LightGBM"):
         ratios = figures[peer] / figures["fieldwise"]
         lines.append([f"{peer} / ours", *(f"{ratio:.1f}x" for ratio in ratios), ""])

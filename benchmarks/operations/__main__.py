@@ -16,8 +16,8 @@ Passes   2 epochs or 6 sweeps, with 7 factors; networks get 1 epoch, and recomme
 Seconds  Wall-clock on all cores with the kernels loaded: the best of up to five runs in a second.
          Each run has a freshly loaded model. Names with `$` are commands, timed as whole processes.
 MB       Peak resident memory beyond the rows and the model; for a command, of its process.
-Peers    Their time over ours, always within a running process. xLearn starts from libffm text, and
-         myFM and implicit from a ready matrix. CatBoost has 100 trees, a tenth of its default.
+Peers    Their time over ours. xLearn is timed without its process's start, and from libffm text;
+         myFM and implicit get a ready matrix. CatBoost has 100 trees, a tenth of its default.
 
 The exit status is 1 if an operation fails, or if its CPU time or memory grows over 20 times for
 10 times the input.
@@ -79,7 +79,7 @@ def _parse_options() -> argparse.Namespace:
     add("--sizes", nargs="*", choices=SIZES, default=SIZES, help="with none, only print")
     add("--tools", nargs="+", choices=_TOOLS, default=_TOOLS)
     add("--redo", action="store_true", help="measure again what has a result")
-    add("--prepare", action="store_true", help="write the rows and the models, and time nothing")
+    add("--prepare", action="store_true", help="make rows, models and kernels; time nothing")
     return parser.parse_args()
 
 

@@ -1,7 +1,4 @@
-"""Every operation, with the shapes that it runs on and its peer.
-
-A function here prepares, and returns what to time: a call, or the arguments of a command.
-"""
+"""Every operation, with the shapes that it runs on and its peer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +13,9 @@ from benchmarks.peers import operations as peers
 from benchmarks.peers.operations import Call
 from fieldwise.kernels.threads import spans
 
-Prepare = Callable[[Workload], Call | list]
+Task = Call | list | str
+"""A call, the arguments of a command, or a script for a new process."""
+Prepare = Callable[[Workload], Task]
 _N_CALLS = 200
 
 
@@ -80,6 +79,11 @@ def _single_rows(name: str) -> Prepare:
         return lambda: [scorer.predict_one(row) for row in rows]
 
     return prepare
+
+
+def _first_score(load: Workload) -> str:
+    path, row = str(load.model_file("default")), load.single_rows[0]
+    return f"import fieldwise; fieldwise.load_scorer({path!r}).predict_one({row})"
 
 
 def _opening(open_file: str, name: str) -> Prepare:
@@ -256,6 +260,9 @@ _MODEL_FILES = [
     Operation("load", _opening("load", "fm"), _on("ids")),
     Operation("load default", _opening("load", "default"), _on("mixed")),
     Operation("load_scorer", _opening("load_scorer", "fm"), _on("ids")),
+    Operation(
+        "start to first score", _first_score, _on("ratings", _catboost(peers.catboost_start))
+    ),
     Operation("to_onnx", _writing("to_onnx", "fm", ".onnx"), _on("ids wide")),
     Operation("to_onnx default", _writing("to_onnx", "default", ".onnx"), _on("mixed")),
     Operation("ONNX Runtime", _run_onnx, _on("mixed")),

@@ -11,10 +11,9 @@ from typing import NamedTuple
 from numba.core.event import install_recorder
 
 from benchmarks.cache import cached
-from benchmarks.measure import Usage, repeated, run_fieldwise, usage_of
-from benchmarks.operations.catalogue import OPERATIONS, Peer, Prepare
+from benchmarks.measure import Usage, repeated, run_fieldwise, run_script, usage_of
+from benchmarks.operations.catalogue import OPERATIONS, Peer, Prepare, Task
 from benchmarks.operations.workload import SIZES, Workload
-from benchmarks.peers.operations import Call
 
 _MOST_TENTH_SECONDS = 5
 
@@ -47,10 +46,8 @@ class Case(NamedTuple):
 
 def measure(cases: list[Case], size: str, work: Path) -> list[str]:
     """Return what failed. The cases share a shape, and a process so that its rows are read once."""
+    _silence()
     failures = []
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the peers print from C++
-    os.environ["TQDM_DISABLE"] = "1"
-    warnings.simplefilter("ignore")
     load, warm_up = (Workload(cases[0].shape, name, work) for name in (size, SIZES[0]))
     for case in cases:
         path = case.path(work, size)
@@ -64,13 +61,23 @@ def measure(cases: list[Case], size: str, work: Path) -> list[str]:
 
 
 def prepare(cases: list[Case], size: str, work: Path) -> None:
-    """Write the rows and fit the models that `measure` reads."""
-    load = Workload(cases[0].shape, size, work)
+    """Write the rows, fit the models and compile the kernels that `measure` needs."""
+    _silence()
+    load, warm_up = (Workload(cases[0].shape, name, work) for name in (size, SIZES[0]))
     for case in cases:
+        _usage(case.prepare(warm_up))
         case.prepare(load)
 
 
-def _usage(task: Call | list) -> Usage:
+def _silence() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # the peers print from C++
+    os.environ["TQDM_DISABLE"] = "1"
+    warnings.simplefilter("ignore")
+
+
+def _usage(task: Task) -> Usage:
+    if isinstance(task, str):
+        return run_script(task)
     return usage_of(task) if callable(task) else run_fieldwise(task)
 
 

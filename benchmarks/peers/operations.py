@@ -15,10 +15,12 @@ from benchmarks.peers import recommenders, xlearn
 from fieldwise.kernels.threads import thread_count
 
 Call = Callable[[], object]
-_N_TREES, _TREE_ROWS = 100, 20_000
+_N_TREES = 100
+_FITTED_ROWS = 20_000
+"""A model that is only there to be scored is fitted on this many rows."""
 
 
-def xlearn_fit(model: str, load: Workload, optimiser: str = "adagrad") -> Call:
+def xlearn_fit(model: str, load: Workload, optimiser: str) -> Call:
     """From libffm text, since it reads no tables, to a model in memory."""
     return partial(_xlearn_train, model, load, load.libffm, xlearn.NO_MODEL_FILE, optimiser)
 
@@ -79,7 +81,7 @@ def linear_fit(load: Workload) -> Call:
 
 def linear_predict(load: Workload) -> Call:
     return partial(
-        _linear(load).fit(load.X[:_TREE_ROWS], load.y[:_TREE_ROWS]).predict_proba, load.X
+        _linear(load).fit(load.X[:_FITTED_ROWS], load.y[:_FITTED_ROWS]).predict_proba, load.X
     )
 
 
@@ -110,7 +112,7 @@ def _catboost(load: Workload) -> tuple[Any, Any, list[str]]:
 
     def fit(path) -> None:
         model = kind(iterations=_N_TREES, verbose=False, allow_writing_files=False)
-        model.fit(X[:_TREE_ROWS], load.y[:_TREE_ROWS], cat_features=ids).save_model(str(path))
+        model.fit(X[:_FITTED_ROWS], load.y[:_FITTED_ROWS], cat_features=ids).save_model(str(path))
 
     return kind().load_model(str(load.file("model.catboost", fit))), X, ids
 
@@ -124,6 +126,13 @@ def catboost_single_rows(load: Workload) -> Call:
     model, X, _ = _catboost(load)
     rows = np.resize(np.asarray(X[:N_ASKED], object), (N_ASKED, X.shape[1])).tolist()
     return lambda: [model.predict(row, thread_count=1) for row in rows]
+
+
+def catboost_start(load: Workload) -> str:
+    """A script, from the interpreter's start to a first score."""
+    _catboost(load)[0].save_model(path := str(load.output(".catboost")))
+    row = list(load.single_rows[0].values())
+    return f"import catboost; catboost.CatBoostRegressor().load_model({path!r}).predict({row})"
 
 
 def catboost_explain(load: Workload) -> Call:
