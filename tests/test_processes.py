@@ -25,7 +25,7 @@ FIT = """
 def test_an_older_cpu_compiles_its_own_kernels_beside_cached_ones(tmp_path, monkeypatch):
     script, cache = FIT + "    print(*fit())", {"NUMBA_CACHE_DIR": str(tmp_path)}
     monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)
-    here = run_python(script, **cache)
+    here = run_python(script, **cache, PATH="")  # so also without a compiler or a linker
     cached = {file: file.read_bytes() for file in tmp_path.rglob("*.nbc")}
     older = run_python(script, **cache, NUMBA_CPU_NAME="generic")
     assert len(list(tmp_path.rglob("*.nbc"))) == 2 * len(cached) > 0
@@ -59,12 +59,14 @@ def test_a_seed_repeats_a_fit_whatever_the_cores(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error")
-def test_fitting_and_dropping_models_is_silent_and_keeps_memory_flat(capfd):
+@pytest.mark.parametrize("solver", ["adagrad", "mcmc"])
+def test_fitting_and_dropping_models_is_silent_and_keeps_memory_flat(solver, capfd):
     table, y = samples.clicks(2000)
+    settings = {"solver": solver, "early_stopping": False, "max_iter": 1}
 
     def memory_after(n_fits):
         for _ in range(n_fits):
-            samples.classifier(early_stopping=False, max_iter=1).fit(table, y).predict(table)
+            samples.classifier(**settings).fit(table, y).predict(table)
         gc.collect()
         sys._clear_type_cache()  # it holds some thousands of the names that Numba looks up
         return tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes()

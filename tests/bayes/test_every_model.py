@@ -50,7 +50,10 @@ def test_a_sparse_matrix_is_learned(settings, with_values):
     table, y = samples.ratings(3000)
     matrix = OneHotEncoder().fit_transform(table.assign(price=table["price"] > 200))
     if with_values:
-        matrix = sparse.hstack([matrix * 3, sparse.random(3000, 20, 0.05, rng=0)], format="csr")
+        matrix = sparse.hstack(
+            [matrix * 3, sparse.random(3000, 20, 0.05, random_state=np.random.default_rng(0))],
+            format="csr",
+        )
     estimator = samples.regressor(**settings).fit(matrix[:2000], y[:2000])
     least = 0.45 if settings["model"] == "linear" else 0.93
     assert estimator.score(matrix[2000:], y[2000:]) > least

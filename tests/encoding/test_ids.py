@@ -77,7 +77,7 @@ NOON = dt.datetime(2024, 3, 10, 12, 30)
         (str(NOON), NOON, [pa.timestamp("s"), pa.timestamp("us"), pa.timestamp("ms", "+02:00")]),
         ("12:30:00", NOON.time(), [pa.time32("s"), pa.time64("ns")]),
         ("60", dt.timedelta(minutes=1), [pa.duration("s"), pa.duration("ns")]),
-        (str(uuid.UUID(int=7)), uuid.UUID(int=7), [pa.uuid()]),
+        (str(uuid.UUID(int=7)), uuid.UUID(int=7).bytes, [pa.uuid()]),
     ],
 )
 def test_an_id_is_the_same_in_every_type(text, cell, kinds):

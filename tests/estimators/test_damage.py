@@ -74,6 +74,16 @@ def test_damage_that_only_a_later_call_would_meet_is_refused_at_once(name, place
         load(path)
 
 
+def test_partial_fit_names_a_samplers_array_that_is_cut_short(path):
+    _, rows, targets = damage.MODELS["mcmc"]()
+    content = read_archive(damage.SAVED / "mcmc.fm")
+    for name in ["cross_counts", "cross_sizes", "noise_evidence", "calibration", "blend"]:
+        short = content["fit"]["state"][name][:-1]
+        write_archive(path, damage.damaged(content, ("fit", "state", name), short))
+        with pytest.raises(ModelFileError, match=r"training state is damaged.*does not fit"):
+            load(path).partial_fit(rows, targets)
+
+
 @pytest.mark.parametrize(
     ("name", "route"),
     [

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
@@ -28,11 +29,16 @@ def test_a_pipeline_feeds_its_sparse_matrix_to_the_model():
     assert pipeline.fit(table.drop(columns="price"), y).score(table.drop(columns="price"), y) > 0.6
 
 
-def test_a_search_in_two_processes_equals_the_serial_one():
+@pytest.mark.parametrize("solver", ["adagrad", "mcmc"])
+def test_a_search_in_two_processes_equals_the_serial_one(solver):
     grid = {"n_factors": np.arange(2, 4), "max_iter": np.array([2, 100], np.int8)}
     serial, parallel = (
         GridSearchCV(
-            samples.classifier(), grid, scoring="neg_log_loss", n_jobs=n_jobs, error_score="raise"
+            samples.classifier(solver=solver),
+            grid,
+            scoring="neg_log_loss",
+            n_jobs=n_jobs,
+            error_score="raise",
         ).fit(*samples.clicks())
         for n_jobs in (1, 2)
     )

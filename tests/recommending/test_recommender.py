@@ -1,4 +1,5 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pandas as pd
@@ -142,6 +143,10 @@ def test_a_side_table_may_lack_items_and_spell_ids_otherwise():
     items = side_tables(n_items=84)["item"][10:].astype({"item": str})
     fitted = recommender().fit(plays(), side_tables={"item": items})
     assert sorted(fitted.items_) == list(range(84))
+    # Items 0 to 9 have no row, and 80 to 83 nothing else.
+    for candidates in (range(4, 8), range(80, 84)):
+        best = fitted.recommend(["u0", "u1", "u2", "u3"], 1, list(candidates), exclude_seen=False)
+        assert best["item"].tolist() == list(candidates)
 
 
 def test_the_context_steers_the_list(described):
@@ -240,7 +245,13 @@ def test_more_pairs_than_an_int32_counts():
     items = np.append(np.arange(n_items), rng.zipf(1.3, 130_000) % n_items)
     table = pd.DataFrame({"user": np.arange(len(items)) % n_users, "item": items})
     fitted = recommender(search=False, max_iter=2).fit(table)
-    top = fitted.recommend(np.arange(n_users), n=5)
+    fitted.recommend([0, 1], n=5)
+    tracemalloc.start()
+    try:
+        top = fitted.recommend(np.arange(n_users), n=5)
+        assert tracemalloc.get_traced_memory()[1] < 100e6  # all scores would take 9 GB
+    finally:
+        tracemalloc.stop()
     assert len(top) == 5 * n_users and (top["score"][-5000:] != 0).all()
     for user in (0, 44_000, n_users - 1):
         assert fitted.recommend(user, n=5).equals(top[5 * user :][:5].reset_index(drop=True))

@@ -42,7 +42,12 @@ def _dense(kind):
 
 
 def _sparse():
-    X = sparse.random_array((300, 30), density=0.1, format="csr", rng=0) * 5
+    X = (
+        sparse.random_array(
+            (300, 30), density=0.1, format="csr", random_state=np.random.default_rng(0)
+        )
+        * 5
+    )
     return samples.classifier(max_iter=5), X, X[:, :10].sum(axis=1) > 2, {}
 
 

@@ -196,7 +196,8 @@ class SparseEncoder(MatrixEncoder):
         keys, size = self.keys, self.hash_size
         is_listed = keys.dtype == np.int64 and keys.shape == self.fields.shape
         is_size = size is None or (type(size) is int and size > 0)
-        return is_listed and is_size and bool((np.diff(keys, prepend=-1) > 0).all())
+        is_named = not self.has_fields or all(name.isdecimal() for name in self.field_names)
+        return is_listed and is_size and is_named and bool((np.diff(keys, prepend=-1) > 0).all())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -13,6 +13,8 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
+from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.rows import count_features
 from fieldwise.kernels.vectors import aligned_zeros, padded_width
 from fieldwise.ranking.columns import places_in, positions_among
 from fieldwise.ranking.pairs import owners, pair_matrix, rows_at
@@ -62,7 +64,9 @@ class Ranker:
     def _popularity(self) -> np.ndarray:
         """With a 0 at the end, for place -1."""
         n_users, n_items = self.taken.shape
-        return (np.bincount(self.taken.indices, minlength=n_items + 1) / n_users).astype("f4")
+        counts = np.zeros(n_items + 1, np.int64)
+        count_features(frozen(self.taken.indices), counts)
+        return (counts / n_users).astype("f4")
 
     @cached_property
     def _catalogue(self) -> Candidates:
