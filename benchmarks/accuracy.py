@@ -15,30 +15,24 @@ scaling    Time and peak memory from 1 to 10 million generated ratings.
 
 import argparse
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from sklearn.base import clone
 
 from benchmarks.data import generated
+from benchmarks.data.tables import PUBLIC_TARGETS
 from benchmarks.measure import PeakMemory, in_fresh_process, log_loss, timed
+from benchmarks.options import add_data, new_parser
 from benchmarks.report import print_table
 from fieldwise import FMClassifier, FMRegressor
 
-TARGETS = {
-    "ml100k": "rating",
-    "ml1m": "rating",
-    "criteo": "click",
-    "amazon": "ACTION",
-    "frappe": "used",
-}
 SEEDS = range(3)
 
 
 def split(options: argparse.Namespace, name: str, part: str) -> tuple[pd.DataFrame, np.ndarray]:
     table = pd.read_parquet(options.data / name / f"{part}.parquet")
-    return table, table.pop(TARGETS[name]).to_numpy()
+    return table, table.pop(PUBLIC_TARGETS[name]).to_numpy()
 
 
 def default_estimator(is_regression: bool, seed: int = 0):
@@ -74,7 +68,7 @@ def loss(options: argparse.Namespace) -> list[list[str]]:
     rows = [["", "test loss", "by seed", "model", "calibration error or coverage"]]
     for name in options.datasets:
         (train, y), (test, y_test) = (split(options, name, part) for part in ("train", "test"))
-        losses, is_regression = [], TARGETS[name] == "rating"
+        losses, is_regression = [], PUBLIC_TARGETS[name] == "rating"
         for seed in SEEDS:
             estimator = default_estimator(is_regression, seed).fit(train, y)
             losses.append(loss_of(estimator, test, y_test, y))
@@ -98,7 +92,7 @@ def catboost(options: argparse.Namespace) -> list[list[str]]:
 
 
 def _our_fit(name: str, train: tuple, test: tuple) -> tuple[float, float]:
-    estimator = default_estimator(TARGETS[name] == "rating")
+    estimator = default_estimator(PUBLIC_TARGETS[name] == "rating")
     estimator.fit(*train)  # compiles or loads the kernels
     return timed(lambda: estimator.fit(*train))[0], loss_of(estimator, *test, train[1])
 
@@ -112,7 +106,7 @@ def _catboost_fit(name: str, train: tuple, test: tuple) -> tuple[float, float]:
 
     quantities = train[0].select_dtypes(["number", "datetime"]) if name != "amazon" else []
     ids = [name for name in train[0] if name not in quantities or name in ("user", "movie")]
-    kind = CatBoostRegressor if TARGETS[name] == "rating" else CatBoostClassifier
+    kind = CatBoostRegressor if PUBLIC_TARGETS[name] == "rating" else CatBoostClassifier
     estimator, table = kind(verbose=0, allow_writing_files=False), readable(train[0])
     seconds, _ = timed(lambda: estimator.fit(table, train[1], cat_features=ids))
     return seconds, loss_of(estimator, readable(test[0]), test[1], train[1])
@@ -163,7 +157,7 @@ def halves(options: argparse.Namespace) -> list[list[str]]:
     for name in options.datasets:
         (train, y), test = (split(options, name, part) for part in ("train", "test"))
         first, second = np.array_split(np.random.default_rng(0).permutation(len(y)), 2)
-        estimator = default_estimator(TARGETS[name] == "rating")
+        estimator = default_estimator(PUBLIC_TARGETS[name] == "rating")
         steps = [(estimator.fit, first), (estimator.partial_fit, second)]
         steps.append((estimator.fit, np.arange(len(y))))
         losses = [loss_of(step(train.iloc[part], y[part]), *test, y) for step, part in steps]
@@ -222,12 +216,11 @@ def scaling(options: argparse.Namespace) -> list[list[str]]:
 PARTS = {part.__name__: part for part in (loss, catboost, sweep, history, halves, linear, scaling)}
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    parser = new_parser(PARTS)
+    add_data(parser)
+    parser.add_argument(
+        "--datasets", nargs="+", choices=PUBLIC_TARGETS, default=list(PUBLIC_TARGETS)
     )
-    parser.add_argument("--data", type=Path, required=True, help="has NAME/{train,test}.parquet")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    parser.add_argument("--datasets", nargs="+", choices=TARGETS, default=list(TARGETS))
     chosen = parser.parse_args()
     for part in chosen.parts:
         print(f"\n{part}")

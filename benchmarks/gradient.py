@@ -34,7 +34,6 @@ The exit status is 1 if a test loss of ours is more than 0.5% above the best pee
 import argparse
 import sys
 from dataclasses import asdict
-from pathlib import Path
 
 from benchmarks import ours, report
 from benchmarks.cache import cached
@@ -42,6 +41,7 @@ from benchmarks.cases import MODELS, Case, Comparison, Figures, Trial
 from benchmarks.data.encoded import load_dataset
 from benchmarks.data.tables import TARGETS
 from benchmarks.measure import in_fresh_process
+from benchmarks.options import WORK, add_data, new_parser
 from benchmarks.peers import PEERS
 from benchmarks.peers.tuning import best_trial
 
@@ -92,19 +92,9 @@ def _measure_peer(peer: str, case: Case, trial: Trial, reuse: bool) -> Figures:
 
 
 def _parse_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.gradient",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = new_parser(work=WORK)
+    add_data(parser, required=False)
     add = parser.add_argument
-    add("--data", type=Path, help="holds frappe/ and criteo/, each with {train,test}.parquet")
-    add(
-        "--work",
-        type=Path,
-        default=Path.home() / ".cache" / "fieldwise-benchmarks",
-        help="keeps encoded rows and the peers' tuning (default: %(default)s)",
-    )
     add("--datasets", nargs="+", choices=TARGETS, default=list(TARGETS))
     add("--models", nargs="+", choices=MODELS, default=list(MODELS))
     add("--threads", nargs="+", type=int, default=[1, 2])
