@@ -98,7 +98,10 @@ def test_keyed_draws_have_the_exact_posterior(rng):
 
 
 def test_sparse_draws_have_the_exact_posterior(rng):
-    matrix, working = sparse.random_array((N_ROWS, 4), density=0.2, rng=rng), random_working(rng)
+    matrix, working = (
+        sparse.random_array((N_ROWS, 4), density=0.2, random_state=rng),
+        random_working(rng),
+    )
     effect, dense = SparseWeights(matrix.tocsc(), np.array([4]), Prior(l2=2)), matrix.toarray()
     covariance = np.linalg.inv(2 * np.eye(4) + dense.T * working.precisions @ dense)
     mean, draws = covariance @ (dense.T * working.precisions @ working.residuals), []
