@@ -1,7 +1,8 @@
 """Spark training beside one machine's, and beside MLlib's FMClassifier, in one local session.
 
-workers: the test loss and the passes of `n_workers` 2, 8 and 32, on as many partitions, against
-FMClassifier with the same solver. Both stop early on the same twentieth of the training rows.
+workers: the test loss and the passes on 2, 8 and 32 partitions, with as many workers and, where it
+is one, with the default, against FMClassifier with the same solver. All stop early on the same
+twentieth of the training rows.
 
 mllib: both start from the same Parquet files in a warm session, and times include encoding. MLlib
 (StringIndexer, OneHotEncoder, FMClassifier with AdamW) runs at each step size and number of
@@ -30,11 +31,14 @@ from benchmarks.data.tables import GENERATED, TARGETS
 from benchmarks.measure import log_loss, timed
 from benchmarks.options import WORK, add_data, new_parser
 from fieldwise import FMClassifier
+from fieldwise.solvers.gradient import solver
 from fieldwise.solvers.rounds.turns import Turn
 from fieldwise.spark import SparkFMClassifier
+from fieldwise.spark.dealing import _MOST_SLICE_ENTRIES
 from fieldwise.spark.rounds import SparkRound
 
 _N_ROWS, _N_TEST_ROWS, _N_FIELDS = 5_000_000, 500_000, 13
+_MODELS = {"frappe": "ffm", GENERATED: "fm"}
 _SETTINGS = {"solver": "adagrad", "random_state": 0}
 
 
@@ -52,31 +56,28 @@ class Case:
         return estimator.fit(frame).to_local()
 
 
-def compare_workers(case: Case, models: list[str], counts: list[int]) -> None:
+def compare_workers(case: Case, model: str, counts: list[int]) -> None:
     frame = case.train.withColumn("held", functions.rand(0) < 0.05)
-    for model in models:
-        train, held = (
-            frame.where(frame.held == is_held).drop("held").toArrow() for is_held in (False, True)
-        )
-        alone = FMClassifier(model, **_SETTINGS).fit(
-            train, case.target, eval_set=(held, case.target)
-        )
-        del train
-        base = case.loss(alone)
-        print(f"{case.name} {model}, one machine: {base:.4f} in {_passes(alone)}", flush=True)
-        for count in counts:
-            settings = {"model": model, "n_workers": count, "validationIndicatorCol": "held"}
-            local = case.fitted(frame.repartition(count), **settings)
-            loss = case.loss(local)
-            print(
-                f"{case.name} {model}, {count} workers: {loss:.4f} ({loss / base - 1:+.2%}) in "
-                f"{_passes(local)}",
-                flush=True,
-            )
+    train, held = (frame.where(frame.held == it).drop("held").toArrow() for it in (False, True))
+    is_small = train.num_rows * train.num_columns < _MOST_SLICE_ENTRIES
+    alone = FMClassifier(model, **_SETTINGS)
+    base = case.loss(alone.fit(train, case.target, eval_set=held))
 
+    def show(label: str, local: FMClassifier) -> None:
+        loss, passes = case.loss(local), f"{local.n_iter_} passes, best at {local.best_iteration_}"
+        print(f"{case.name} {model}, {label}: {loss:.4f} ({loss / base - 1:+.2%}) in {passes}")
 
-def _passes(local: FMClassifier) -> str:
-    return f"{local.n_iter_} passes, best at {local.best_iteration_}"
+    show("one machine", alone)
+    if is_small:
+        with mock.patch.object(solver, "_SEARCH_COST", 0):
+            show("one machine without its search", alone.fit(train, case.target, eval_set=held))
+    del train, alone
+    for count in counts:
+        settings = {"model": model, "validationIndicatorCol": "held"}
+        parts = frame.repartition(count)
+        if is_small:
+            show(f"{count} partitions, one worker", case.fitted(parts, **settings))
+        show(f"{count} workers", case.fitted(parts, n_workers=count, **settings))
 
 
 def compare_mllib(case: Case, steps: list[float], iterations: list[int]) -> None:
@@ -92,7 +93,7 @@ def compare_mllib(case: Case, steps: list[float], iterations: list[int]) -> None
         seconds, model = timed(lambda: _mllib_fit(case.train, case.target, step, n_iterations))  # noqa: B023
         runs.append((measure.evaluate(model.transform(test)), seconds))
         figures = f"{runs[-1][0]:.4f} in {seconds:.1f} s"
-        print(f"{case.name} MLlib, step {step}, {n_iterations} iterations: {figures}", flush=True)
+        print(f"{case.name} MLlib, step {step}, {n_iterations} iterations: {figures}")
     best, its_seconds = min(runs)
     for n_epochs in (1, 2, 3, 4, 6, 8, 12, 16):
         settings = {"model": "fm", "max_iter": n_epochs, "early_stopping": False}
@@ -102,7 +103,7 @@ def compare_mllib(case: Case, steps: list[float], iterations: list[int]) -> None
     outcome = f"{its_seconds / seconds:.1f}x sooner" if loss <= best else "not reached"
     print(f"{case.name} ours, {n_epochs} epochs: {loss:.4f} in {seconds:.1f} s, {outcome}")
     seconds, local = timed(lambda: case.fitted(case.train, model="fm"))
-    print(f"{case.name} ours, defaults: {case.loss(local):.4f} in {seconds:.1f} s", flush=True)
+    print(f"{case.name} ours, defaults: {case.loss(local):.4f} in {seconds:.1f} s")
 
 
 def _mllib_fit(frame: DataFrame, target: str, step: float, n_iterations: int) -> PipelineModel:
@@ -132,7 +133,6 @@ def measure_rounds(case: Case, counts: list[int]) -> None:
             f"{case.name}, {count} workers, {len(local.linear_weights_):,} features: "
             f"{seconds - local.history_[0]['seconds']:.1f} s outside the {n_rounds} rounds; a "
             f"round: {means}",
-            flush=True,
         )
 
 
@@ -178,8 +178,7 @@ def _click_files(work: Path) -> Path:
 def main() -> None:
     parser = new_parser(["workers", "mllib", "rounds"], WORK)
     add_data(parser, required=False)
-    parser.add_argument("--sets", nargs="+", default=["frappe", GENERATED], choices=TARGETS)
-    parser.add_argument("--models", nargs="+", default=["fm", "ffm"])
+    parser.add_argument("--sets", nargs="+", default=list(_MODELS), choices=_MODELS)
     parser.add_argument("--workers", nargs="+", type=int, default=[2, 8, 32])
     parser.add_argument("--steps", nargs="+", type=float, default=[0.01, 0.03, 0.1])
     parser.add_argument("--iterations", nargs="+", type=int, default=[10, 30, 100])
@@ -198,7 +197,7 @@ def main() -> None:
             spark, name, _click_files(options.work) if name == GENERATED else options.data / name
         )
         if "workers" in options.parts:
-            compare_workers(case, options.models, options.workers)
+            compare_workers(case, _MODELS[name], options.workers)
         if "mllib" in options.parts:
             compare_mllib(case, options.steps, options.iterations)
         if "rounds" in options.parts:
