@@ -80,3 +80,14 @@ def test_the_validation_loss_is_that_of_the_kept_model(has_crosses):
         assert ("crosses" in estimator.model_) == has_crosses
         reported = estimator.history_[estimator.best_iteration_ - 1]["validation_loss"]
         assert reported == pytest.approx(loss_of(estimator, *held), rel=1e-6)
+
+
+def test_a_side_tables_columns_are_crossed_too():
+    (table, y), (new, y_new) = values(25_000), values(3000, seed=1)
+    users = {"user": pd.DataFrame({"user": np.arange(2400), "a": np.arange(2400) % 12})}
+
+    def by_user(rows):
+        return rows.drop(columns="a").assign(user=rows["a"] + 12 * (np.arange(len(rows)) % 200))
+
+    estimator = FMRegressor(**AUTO, categorical=["user"]).fit(by_user(table), y, side_tables=users)
+    assert loss_of(estimator, by_user(new), y_new) < 1.5 * 0.5**2

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.blas import one_blas_thread
 from fieldwise.model.crosses import MAX_ARITY
@@ -41,7 +42,10 @@ def may_cross(job: Job) -> bool:
     is_default = job.model == "auto" and job.l2 is None and not job.l1 and job.fit_linear
     has_rows = len(job.spill or job.train) >= _LEAST_ROWS and job.early_stopping is not False
     is_known = isinstance(job.encoder, TableEncoder) and job.link.loss in ("logistic", "squared")
-    return is_default and has_rows and is_known and can_spare_rows(job)
+    # A history differs between training rows and new ones, so its tallies would mislead.
+    sides = job.encoder.sides if isinstance(job.encoder, JoinedEncoder) else []
+    has_history = any(side.is_history for side in sides)
+    return is_default and has_rows and is_known and not has_history and can_spare_rows(job)
 
 
 def fit(job: Job) -> Fit:
