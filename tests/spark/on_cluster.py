@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 from pyspark.sql import SparkSession
 from support import samples
 from support.frames import IN_ROUNDS, classifier, column, frame_of
@@ -13,6 +14,7 @@ from fieldwise.spark import rounds, traffic
 folder, spark = Path(sys.argv[1]), SparkSession.builder.getOrCreate()
 table, y = samples.clicks(3000)
 frame = frame_of(spark, table, y).repartition(3)
+traffic.job_bytes = lambda context: 4000  # so that the executors add up by shard
 calm = classifier(**IN_ROUNDS).fit(frame)
 
 
@@ -22,7 +24,7 @@ def summed_with_a_failure(round_, work, feature_bytes):
 
     def work_and_fail(part, number):
         result = work(part, number)
-        (folder / f"executor-{os.environ['SPARK_LOCAL_DIRS'].replace('/', '')[-60:]}").touch()
+        (folder / f"executor-{Path.cwd().name}").touch()  # each has a folder of its own
         if is_doomed and not (folder / "failed").exists():
             (folder / "failed").touch()
             os._exit(1)
@@ -33,8 +35,8 @@ def summed_with_a_failure(round_, work, feature_bytes):
 
 n_calls = []
 rounds.SparkRound.summed = summed_with_a_failure
-traffic.job_bytes = lambda context: 2000  # so that this fit also merges by shard
 troubled = classifier(**IN_ROUNDS).fit(frame)
-chances = [column(model.transform(frame), "probability") for model in (calm, troubled)]
-assert (chances[0] == chances[1]).all()
-troubled.to_local().save(folder / "model.fm")
+calm.to_local().save(folder / "calm.fm")
+troubled.to_local().save(folder / "troubled.fm")
+np.save(folder / "chances.npy", column(troubled.transform(frame), "probability"))
+spark.stop()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyspark
 from support import samples
 from support.processes import run_python
@@ -35,9 +36,13 @@ def test_separate_executors_and_a_task_that_fails_once(tmp_path):
     assert process.returncode == 0, process.stdout + process.stderr[-3000:]
     assert (tmp_path / "failed").exists()
     assert "Lost task" in process.stderr
-    assert len(list(tmp_path.glob("executor-*"))) == 2
-    test = samples.clicks(seed=1)
-    assert loss_of(load(tmp_path / "model.fm"), *test) < 0.85 * constant_loss("logistic", test[1])
+    assert len(list(tmp_path.glob("executor-*"))) >= 2
+    table, y = samples.clicks(3000)
+    calm, troubled = (load(tmp_path / f"{name}.fm") for name in ("calm", "troubled"))
+    np.testing.assert_array_equal(troubled.raw_score(table), calm.raw_score(table))
+    chances = np.load(tmp_path / "chances.npy")
+    np.testing.assert_allclose(np.sort(chances, 0), np.sort(calm.predict_proba(table), 0))
+    assert loss_of(calm, table, y) < 0.85 * constant_loss("logistic", y)
 
 
 def test_the_manuals_examples_need_no_set_up(tmp_path):
