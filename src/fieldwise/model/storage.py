@@ -223,7 +223,7 @@ def _weights_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> 
         require(content[name].shape == shape and content[name].dtype == np.float32, name)
     # No copy, so that the arrays of a mapped file stay in the map.
     arrays = {name: np.require(content[name], requirements=["C", "A", "W"]) for name in shapes}
-    if arrays["vectors"].ctypes.data % (4 * LINE):  # as from a pickle
+    if term.stride % LINE == 0 and arrays["vectors"].ctypes.data % (4 * LINE):  # from a pickle
         arrays["vectors"] = aligned_copy(arrays["vectors"])
     weights = Weights(content["kind"], n_factors, n_fields, pairs=pairs, **arrays)
     require(weights.are_finite(), "a weight that is not finite")
