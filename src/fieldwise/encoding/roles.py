@@ -46,13 +46,13 @@ def plan_column(
 ) -> list[Part]:
     """The parts of one column. `targets` has a number for each row that tells of its target."""
     reading = "time" if is_date(cells.type) else "number"
-    chosen = _sample(len(cells))
+    chosen = even_sample(len(cells), SAMPLE_ROWS)
     if may_be_quantity(cells.type, role):
         numbers = READINGS[reading](cells, name)
         finite = np.isfinite(numbers)
         if role == "continuous":
             return [_scaled(name, reading, numbers[finite])]
-        sampled = np.flatnonzero(finite)[_sample(int(finite.sum()))]
+        sampled = np.flatnonzero(finite)[even_sample(int(finite.sum()), SAMPLE_ROWS)]
         bins = Bins(name, reading, quantile_edges(numbers[sampled]))
         slope = [_scaled(name, reading, numbers[finite])] if settings.with_slopes else []
         if role == "numeric":
@@ -73,11 +73,11 @@ def may_be_quantity(kind: pa.DataType, role: str | None) -> bool:
     return role in ("numeric", "continuous") if role else is_number(kind) or is_date(kind)
 
 
-def _sample(n_rows: int) -> np.ndarray:
-    if n_rows <= SAMPLE_ROWS:
+def even_sample(n_rows: int, n_wanted: int) -> np.ndarray:
+    """One row from each stretch: an even stride could fall in step with the data."""
+    if n_wanted >= n_rows:
         return np.arange(n_rows)
-    # One row from each stretch: an even stride could fall in step with the data.
-    edges = np.arange(SAMPLE_ROWS + 1) * n_rows // SAMPLE_ROWS
+    edges = np.arange(n_wanted + 1) * n_rows // n_wanted
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 

@@ -7,7 +7,8 @@ import numpy as np
 from scipy import sparse
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
-from fieldwise.explaining.census import background_of, even_sample, joined, slot_shape
+from fieldwise.encoding.roles import even_sample
+from fieldwise.explaining.census import background_of, joined, slot_shape
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import spans
 from fieldwise.solvers.gradient.rules import RULES

@@ -20,14 +20,6 @@ from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import Weights, heirs_of
 
 
-def even_sample(n_rows: int, n_wanted: int) -> np.ndarray:
-    """One row from each stretch: an even stride could fall in step with the data."""
-    if n_wanted >= n_rows:
-        return np.arange(n_rows)
-    edges = np.arange(n_wanted + 1) * n_rows // n_wanted
-    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
-
-
 def slot_shape(model: Model) -> tuple[int, int]:
     return model.weights.n_features, slots_per_feature(model.encoder, model.weights)
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.parts import FIRST_ID, Part, Vocabulary
+from fieldwise.encoding.roles import even_sample
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import listed
-from fieldwise.explaining.census import even_sample
 from fieldwise.explaining.feature_pairs import feature_pairs
 from fieldwise.explaining.pairs import PairParts, pair_grouping
 from fieldwise.explaining.players import default_grouping, players_of
