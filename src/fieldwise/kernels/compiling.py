@@ -116,15 +116,21 @@ def _sources_digest(module: str) -> str:
     sources: dict[str, bytes] = {}
     pending = [module]
     while pending:
-        name = pending.pop()
-        stem = _SOURCE_ROOT / name.replace(".", os.sep)
-        path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
-        if name in sources or not path.is_file():
-            continue
-        sources[name] = path.read_bytes()
-        for parent, names in _IMPORT.findall(sources[name].decode()):
-            pending += [parent, *(f"{parent}.{child}" for child in re.findall(r"\w+", names))]
+        if (name := pending.pop()) not in sources:
+            sources[name], imported = _source(name)
+            pending += imported
     return _digest(b"".join(sources[name] for name in sorted(sources)))
+
+
+@cache
+def _source(name: str) -> tuple[bytes, list[str]]:
+    """A module's text and what it may import; nothing for a name that is no module."""
+    stem = _SOURCE_ROOT / name.replace(".", os.sep)
+    path = stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+    text, imported = path.read_bytes() if path.is_file() else b"", []
+    for parent, names in _IMPORT.findall(text.decode()):
+        imported += [parent, *(f"{parent}.{child}" for child in re.findall(r"\w+", names))]
+    return text, imported
 
 
 _IMPORT = re.compile(r"^from (fieldwise[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
