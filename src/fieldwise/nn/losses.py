@@ -1,11 +1,15 @@
 """The losses of `model/losses.py` in PyTorch, and the calibration of a network's terms."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from scipy.optimize import minimize
 from torch import Tensor
 from torch.nn import functional
 
+_FEW_ROWS, _CHANCE_GAIN = 100, 1.0
+"""On fewer held-out rows, this much of the summed loss can be gained by luck."""
 _PULL = 5.0
 """Holds a calibration to where it starts, as a few dozen rows would."""
 
@@ -43,7 +47,15 @@ def calibration(
         loss = (loss + _PULL * (numbers - start).square().sum() / 2) / len(terms)
         return loss.item(), torch.autograd.grad(loss, numbers)[0].numpy()
 
-    bounds = [(1e-3, None)] * len(shares) + [(None, None)] * terms.shape[1]
-    best = minimize(objective, start.numpy(), jac=True, bounds=bounds, options={"ftol": 1e-7}).x
-    fitted = torch.from_numpy(best).to(shares)
+    def least(most_share: float | None) -> Any:
+        bounds = [(1e-3, most_share)] * len(shares) + [(None, None)] * terms.shape[1]
+        return minimize(objective, start.numpy(), jac=True, bounds=bounds, options={"ftol": 1e-7})
+
+    best = least(None)
+    if len(terms) < _FEW_ROWS:  # trust only the gain over a constant that chance cannot give
+        constant = least(1e-3)
+        pull = _PULL * np.square(constant.x - start.numpy())[: len(shares)].sum() / 2
+        gain = (constant.fun - best.fun) * len(terms) - pull
+        best.x += min(1, _CHANCE_GAIN / max(gain, 1e-9)) * (constant.x - best.x)
+    fitted = torch.from_numpy(best.x).to(shares)
     return fitted[: len(shares)], fitted[len(shares) :]
