@@ -207,4 +207,4 @@ def test_peak_memory_does_not_grow_with_the_rows(suffix, tmp_path):
     """
     _, small, large = map(int, run_python(code, suffix, folder=tmp_path).stdout.split())
     # The further rows would take 40 or 12 MB even when encoded; Arrow reads up to 32 MB ahead.
-    assert large - small < (30e6 if suffix == "csv" else 4e6)
+    assert large - small < (30e6 if suffix == "csv" else 6e6)

@@ -138,7 +138,7 @@ def test_it_stops_on_rows_that_no_fm_trained_on(is_given, monkeypatch):
     model = network("deepfm", "squared", fm=fm, max_iter=3).fit(table, y)
     assert model.fm_.history_[-1]["train_loss"] < 0.1
     assert min(entry["validation_loss"] for entry in model.history_) > 0.7
-    assert [len(job.train) for job in jobs] == [480] * is_given
+    assert [len(job.train) for job in jobs] == [480]
 
 
 @both
@@ -237,7 +237,7 @@ def test_few_rows_or_a_rare_class_are_not_learned_by_heart(kind, n_rows, share):
     )
     model = KINDS[kind, True](n_factors=3, random_state=0).fit(table, y)
     constant = log_loss(new_y, np.full(len(new), share))
-    assert log_loss(new_y, model.predict_proba(new)) < 1.2 * constant
+    assert log_loss(new_y, model.predict_proba(new)) < 1.1 * constant
 
 
 def test_a_class_of_one_row_stays_in_training():
