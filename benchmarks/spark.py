@@ -82,7 +82,8 @@ def compare_workers(case: Case, model: str, counts: list[int]) -> None:
 
 def compare_mllib(case: Case, steps: list[float], iterations: list[int]) -> None:
     few = case.train.limit(2000)  # so that neither pays for starting processes or for compiling
-    case.fitted(few, model="fm", max_iter=1)
+    for n_workers in (1, 2):
+        case.fitted(few, model="fm", max_iter=1, n_workers=n_workers, rounds_per_epoch=1)
     _mllib_fit(few, case.target, 0.1, 5)
     test = case.train.sparkSession.read.parquet(str(case.folder / "test.parquet"))
     measure = MulticlassClassificationEvaluator(
