@@ -86,7 +86,7 @@ class SparseCensus(_Census):
     def result(self, settings: EncodingSettings) -> tuple[SparseEncoder, np.ndarray]:
         counts = self.counts[0]
         scales = np.sqrt(np.maximum(counts.mean_squares, 0))
-        encoder, origins = self.encoder.with_keys(
+        encoder, new_to_old = self.encoder.with_keys(
             counts.index.keys(), counts.counts, scales, settings, self.fields
         )
         if self.sample is not None:
@@ -94,4 +94,4 @@ class SparseCensus(_Census):
             centred = unscaled.scaled_by(self.sample, centre=True)
             scales = np.where(centred.centres != 0, centred.scales, encoder.scales)
             encoder = replace(centred, scales=scales)
-        return encoder, origins
+        return encoder, new_to_old

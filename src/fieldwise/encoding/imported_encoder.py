@@ -29,8 +29,8 @@ class ImportedEncoder(SparseEncoder):
         counts, _, *settings = counted
         if self.normalization == "xlearn-fm":
             keys, counts = np.concatenate([keys, keys + LINEAR_TWIN]), np.tile(counts, 2)
-        encoder, origins = super().with_keys(keys, counts, np.ones(len(keys)), *settings)
-        return replace(encoder, scales=np.ones(encoder.n_features)), origins
+        encoder, new_to_old = super().with_keys(keys, counts, np.ones(len(keys)), *settings)
+        return replace(encoder, scales=np.ones(encoder.n_features)), new_to_old
 
     def is_sound(self) -> bool:
         return self.normalization in NORMALIZATIONS and super().is_sound()

@@ -196,9 +196,9 @@ class JoinedEncoder(TableEncoder):
     def extended(
         self, table: pa.Table, settings: EncodingSettings
     ) -> tuple["JoinedEncoder", np.ndarray]:
-        own, origins = self.inputs.extended(table, settings)
+        own, new_to_old = self.inputs.extended(table, settings)
         joined = np.arange(self.inputs.n_features, self.n_features)
-        return self.joining(own, self.sides), np.concatenate([origins, joined])
+        return self.joining(own, self.sides), np.concatenate([new_to_old, joined])
 
     def key_part(self, side: Side) -> tuple[int, Part]:
         return next(

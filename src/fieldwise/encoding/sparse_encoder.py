@@ -80,8 +80,8 @@ class SparseEncoder(MatrixEncoder):
             finder = KeyFinder(keys)
             counts = np.sum(run_all(count, shares, threads), axis=0)
         scales = np.full(len(keys), 0.0 if data.has_values else 1.0)
-        encoder, origins = self.with_keys(keys, counts, scales, settings, fields)
-        return encoder.scaled_by(data, centre) if data.has_values else encoder, origins
+        encoder, new_to_old = self.with_keys(keys, counts, scales, settings, fields)
+        return encoder.scaled_by(data, centre) if data.has_values else encoder, new_to_old
 
     def extended(self, data: Any, settings: Any) -> tuple[Self, np.ndarray]:
         return self.learned(data, settings, None, centre=False, threads=1)
@@ -119,11 +119,11 @@ class SparseEncoder(MatrixEncoder):
         else:
             merged = np.sort(keys) if self.has_fields else _without_gaps(keys, fields)
             encoder = replace(self, field_names=self._first_field_names(merged, fields))
-        origins = self._index.find(merged).astype(np.int64)
-        known = origins >= 0
+        new_to_old = self._index.find(merged).astype(np.int64)
+        known = new_to_old >= 0
 
         def spread(old: np.ndarray, new: np.ndarray) -> np.ndarray:
-            new[known] = old[origins[known]]
+            new[known] = old[new_to_old[known]]
             return new
 
         given = np.append(scales, 0)[KeyFinder(keys).find(merged)]
@@ -135,7 +135,7 @@ class SparseEncoder(MatrixEncoder):
             centres=spread(self.centres, np.zeros(len(merged))),
             scales=np.where(old_scales > 0, old_scales, given),
         )
-        return grown, origins
+        return grown, new_to_old
 
     def scaled_by(self, data: SparseRows, centre: bool) -> Self:
         """Scale the features that have no scale yet, as the columns of a matrix are."""

@@ -64,11 +64,11 @@ class TableEncoder:
 
     def with_parts(self, parts: list[Part]) -> tuple["TableEncoder", np.ndarray]:
         """As `extended`, given the grown parts."""
-        origins = []
+        new_to_old = []
         for old, new, offset in zip(self.parts, parts, self.offsets, strict=False):
             codes = np.arange(new.n_features)
-            origins.append(offset + np.where(codes < old.n_features, codes, RARE))
-        return TableEncoder(parts), np.concatenate(origins)
+            new_to_old.append(offset + np.where(codes < old.n_features, codes, RARE))
+        return TableEncoder(parts), np.concatenate(new_to_old)
 
     @property
     def inputs(self) -> "TableEncoder":

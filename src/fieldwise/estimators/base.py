@@ -100,11 +100,11 @@ class FMEstimator(EmbeddingMethods, ExplainingMethods, ServingMethods, TopN, Job
 
         @interruptible
         def trained(progress: Progress) -> tuple[Fit, Task]:
-            job, task, origins = self._job(
+            job, task, new_to_old = self._job(
                 X, y, sample_weight, eval_set, side_tables, progress, True, classes, previous
             )
-            fit = SOLVERS[job.solver].resume(job, previous, origins)
-            return with_background(fit, job, previous, origins), task
+            fit = SOLVERS[job.solver].resume(job, previous, new_to_old)
+            return with_background(fit, job, previous, new_to_old), task
 
         with showing_progress(self.verbose) as progress:
             self._fit, self._task = trained(progress)

@@ -23,12 +23,12 @@ _CHUNK_ENTRIES = 1 << 18
 
 
 def with_background(
-    fit: Fit, job: Job, previous: Fit | None = None, origins: np.ndarray | None = None
+    fit: Fit, job: Job, previous: Fit | None = None, new_to_old: np.ndarray | None = None
 ) -> Fit:
     model, n_passes = fit.model, len(fit.history) - (len(previous.history) if previous else 0)
     background = background_of(model, _sample(fit, job, n_passes), len(job.spill or job.train))
-    if previous and previous.model.background and origins is not None:
-        background = joined(model, background, previous.model, origins)
+    if previous and previous.model.background and new_to_old is not None:
+        background = joined(model, background, previous.model, new_to_old)
     return replace(fit, model=replace(model, background=background))
 
 

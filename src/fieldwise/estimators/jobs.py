@@ -104,7 +104,7 @@ class JobMethods(RowScorer):
             found = training_rows.encoded(data, hints, parameters, side_tables, previous)
         train = _examples(found.rows, targets, weights)
         job = self._job_on(train, eval_set, found.encoder, task, by_class, parameters, progress)
-        return resolved(replace(job, left_out=found.left_out)), task, found.origins
+        return resolved(replace(job, left_out=found.left_out)), task, found.new_to_old
 
     def _job_on(
         self,

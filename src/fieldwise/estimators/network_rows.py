@@ -128,7 +128,9 @@ class Encoding:
         examples = Examples(encoded_rows(self.model, prepared, self.n_threads), targets, weights)
         if not weights.all():
             examples = examples.take(np.flatnonzero(weights))
-        return replace(examples, importances=examples.importances / examples.importances.mean())
+        return replace(
+            examples, sample_weight=examples.sample_weight / examples.sample_weight.mean()
+        )
 
     @interruptible
     def of_eval_set(self, eval_set: Any) -> Examples:

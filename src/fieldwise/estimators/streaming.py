@@ -40,7 +40,7 @@ _MOST_WINDOW_BYTES = 256 << 20
 
 class Counted(NamedTuple):
     encoder: Encoder
-    origins: np.ndarray
+    new_to_old: np.ndarray
     by_class: np.ndarray | None
     n_rows: int
     """Those whose weight is not zero."""
@@ -71,7 +71,7 @@ def job(
     job = estimator._job_on(
         sample, eval_set, found.encoder, task, found.by_class, parameters, progress
     )
-    return resolved(replace(job, spill=spill)), task, found.origins
+    return resolved(replace(job, spill=spill)), task, found.new_to_old
 
 
 def counted(
@@ -95,8 +95,8 @@ def counted(
     totals *= 1 if by_class is None else by_class
     if not (n_rows := int(counts[totals > 0].sum())):
         raise ValueError("every row has a weight of zero")
-    encoder, origins = census.result(settings)
-    return Counted(encoder, origins, by_class, n_rows, totals.sum() / n_rows)
+    encoder, new_to_old = census.result(settings)
+    return Counted(encoder, new_to_old, by_class, n_rows, totals.sum() / n_rows)
 
 
 def _spilled(

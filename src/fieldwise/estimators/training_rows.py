@@ -24,7 +24,7 @@ from fieldwise.solvers.job import Fit
 class Encoded(NamedTuple):
     encoder: Encoder
     rows: Rows
-    origins: np.ndarray
+    new_to_old: np.ndarray
     """The previous model's feature for each of the encoder's."""
     left_out: tuple[str, ...]
     """The names of the sides that the rows lack, since the solver reads them by id."""
@@ -42,10 +42,10 @@ def encoded(
     if history:
         settings = history.settings_for(data, settings)
     if previous:
-        encoder, origins = previous.model.encoder.extended(data, settings)
+        encoder, new_to_old = previous.model.encoder.extended(data, settings)
         _require_same_history(encoder, history)
     else:
-        origins = np.zeros(0, np.int64)
+        new_to_old = np.zeros(0, np.int64)
         encoder = inputs.new_encoder(data, hints, settings, parameters, n_threads, side_tables)
     # Poly2 needs each side feature beside each other feature.
     reads_by_id = parameters["solver"] not in RULES and parameters["model"] != "poly2"
@@ -55,7 +55,7 @@ def encoded(
         assert isinstance(encoder, TableEncoder)
         encoder, pasts = with_history(encoder, data, history, is_joined=not reads_by_id)
     if not isinstance(encoder, JoinedEncoder):
-        return Encoded(encoder, encoder.encode(data, with_fields, n_threads), origins, ())
+        return Encoded(encoder, encoder.encode(data, with_fields, n_threads), new_to_old, ())
     by_id = _sides_read_by_id(encoder, len(hints), settings) if reads_by_id else ()
     if previous and reads_by_id:
         by_id = tuple(previous.chosen["left_out"])
@@ -63,7 +63,7 @@ def encoded(
     rows = replace(encoder, left_out=by_id + by_row).encode(data, with_fields, n_threads)
     if pasts:
         rows = with_pasts(rows, pasts, encoder, with_fields)
-    return Encoded(encoder, rows, origins, by_id)
+    return Encoded(encoder, rows, new_to_old, by_id)
 
 
 def _settings(data: inputs.Data, parameters: dict[str, Any]) -> EncodingSettings:

@@ -17,7 +17,7 @@ from fieldwise.model.crosses import features_by_part
 from fieldwise.model.model import Model
 from fieldwise.model.terms.base import NO_FLOATS
 from fieldwise.model.terms.poly2 import split_keys
-from fieldwise.model.weights import Weights, heirs_of
+from fieldwise.model.weights import Weights, invert_index_map
 
 
 def slot_shape(model: Model) -> tuple[int, int]:
@@ -104,19 +104,19 @@ def empty_row(model: Model) -> Background:
     return Background(1.0, means, terms, NO_FLOATS, NO_COMBINATIONS)
 
 
-def joined(model: Model, added: Background, previous: Model, origins: np.ndarray) -> Background:
+def joined(model: Model, added: Background, previous: Model, new_to_old: np.ndarray) -> Background:
     """The background of the `previous` model's rows and the `added` ones, under the new weights.
 
     The earlier rows are gone. Their means and counts carry over exactly. What their pairs add
     beyond the pairs of their mean row, which is little, stays as the earlier weights had it.
     """
-    earlier, heirs = previous.background, heirs_of(origins)
+    earlier, old_to_new = previous.background, invert_index_map(new_to_old)
     assert earlier
 
     def renumbered(by_slot: np.ndarray) -> np.ndarray:
-        by_feature = by_slot.reshape(len(heirs), -1)
-        grown = np.zeros((len(origins), by_feature.shape[1]), np.float32)
-        grown[heirs] = by_feature
+        by_feature = by_slot.reshape(len(old_to_new), -1)
+        grown = np.zeros((len(new_to_old), by_feature.shape[1]), np.float32)
+        grown[old_to_new] = by_feature
         return grown.reshape(-1, *by_slot.shape[1:])
 
     beyond = renumbered(earlier.terms - _terms_of_mean_row(previous, earlier.means))
@@ -133,7 +133,7 @@ def joined(model: Model, added: Background, previous: Model, origins: np.ndarray
     if not (model.crosses and previous.crosses):
         return added
     assert isinstance(model.encoder, TableEncoder)
-    members = np.append(heirs, -1).astype(np.int32)[
+    members = np.append(old_to_new, -1).astype(np.int32)[
         np.concatenate([previous.crosses.members, earlier.strays])
     ]
     numbers, n_weighted = model.crosses.index.numbers_of(members), len(model.crosses.members)

@@ -116,23 +116,23 @@ class Weights:
         scaled.vectors *= factor**0.5
         return scaled
 
-    def renumbered(self, origins: np.ndarray) -> "Weights":
-        """A copy whose feature i has the weights of feature `origins[i]`, or zeros for -1.
+    def renumbered(self, new_to_old: np.ndarray) -> "Weights":
+        """A copy whose feature i has the weights of feature `new_to_old[i]`, or zeros for -1.
 
         Of the features with one origin, the first inherits its pairs.
         """
-        require_weights_memory(self.term, len(origins), self.n_outputs, copies=3)
-        vectors = aligned_zeros((len(origins), *self.vectors.shape[1:]))
-        np.take(self.vectors, origins, axis=0, out=vectors, mode="clip")
-        linear = self.linear[origins]
-        vectors[origins < 0] = linear[origins < 0] = 0
-        heirs = heirs_of(origins)
+        require_weights_memory(self.term, len(new_to_old), self.n_outputs, copies=3)
+        vectors = aligned_zeros((len(new_to_old), *self.vectors.shape[1:]))
+        np.take(self.vectors, new_to_old, axis=0, out=vectors, mode="clip")
+        linear = self.linear[new_to_old]
+        vectors[new_to_old < 0] = linear[new_to_old < 0] = 0
+        old_to_new = invert_index_map(new_to_old)
         first, second = split_keys(self.pairs.keys())
         return replace(
             self,
             linear=linear,
             vectors=vectors,
-            pairs=KeyIndex(heirs[first] << 32 | heirs[second]),
+            pairs=KeyIndex(old_to_new[first] << 32 | old_to_new[second]),
         )
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -141,10 +141,10 @@ class Weights:
         self.__dict__.update(self.copy().arrays())
 
 
-def heirs_of(origins: np.ndarray) -> np.ndarray:
+def invert_index_map(new_to_old: np.ndarray) -> np.ndarray:
     """The first new feature that comes from each old one."""
-    firsts = np.full(origins.max(initial=-1) + 2, len(origins))  # the last is for -1
-    np.minimum.at(firsts, origins, np.arange(len(origins)))
+    firsts = np.full(new_to_old.max(initial=-1) + 2, len(new_to_old))  # the last is for -1
+    np.minimum.at(firsts, new_to_old, np.arange(len(new_to_old)))
     return firsts[:-1]
 
 

@@ -28,13 +28,13 @@ _LEAST_GAIN = 2e-4
 class DeviceExamples:
     def __init__(self, examples: Examples, n_fields: int, device: torch.device) -> None:
         self.examples, self.rows = examples, DeviceRows(examples.rows, n_fields, device)
-        self.targets, self.importances = (
+        self.targets, self.sample_weight = (
             torch.tensor(array, dtype=torch.float32, device=device)
-            for array in (examples.targets, examples.importances)
+            for array in (examples.targets, examples.sample_weight)
         )
 
     def loss(self, link: Link, scores: Tensor, chosen: Tensor) -> Tensor:
-        return summed_loss(link.loss, scores, self.targets[chosen], self.importances[chosen])
+        return summed_loss(link.loss, scores, self.targets[chosen], self.sample_weight[chosen])
 
 
 def feature_counts(examples: Examples, weights: Weights) -> np.ndarray:
@@ -104,16 +104,16 @@ class Epochs:
         for epoch in range(1, n_epochs + 1):
             began = time.perf_counter()
             measure = self._measure(self._epoch(learner, train, rng), train, "loss")
-            figures = {"epoch": epoch, "train_loss": self.link.reported(measure.badness)}
-            if held and np.isfinite(measure.badness):
+            figures = {"epoch": epoch, "train_loss": self.link.reported(measure.loss)}
+            if held and np.isfinite(measure.loss):
                 measure = self._measure(learner.held_scores(), held, self.eval_metric)
                 figures |= measure.figures
-            if not np.isfinite(measure.badness):
+            if not np.isfinite(measure.loss):
                 raise DivergenceError(f"training diverged in epoch {epoch}: lower learning_rate")
             history.append(figures | {"seconds": time.perf_counter() - began})
             self.progress.report(history[-1])
-            gain = least.badness - measure.badness
-            if not self.stop_early or gain > max(floor, _LEAST_GAIN * abs(measure.badness)):
+            gain = least.loss - measure.loss
+            if not self.stop_early or gain > max(floor, _LEAST_GAIN * abs(measure.loss)):
                 last_gain = epoch
             if gain > 0 if self.stop_early else epoch == n_epochs:
                 least, best = measure, epoch

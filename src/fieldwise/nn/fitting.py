@@ -157,7 +157,7 @@ def _random_start(like: Model, train: Examples, n_factors: int | None, seed: int
     n_factors = n_factors or TERMS["fm"].default_factors(old.n_fields)
     weights = Weights.zeros("fm", n_factors, old.n_fields, old.n_features, old.n_outputs)
     randomise(weights, train, _RANDOM_SPREAD, seed, with_linear=True)
-    weights.intercept[:] = like.link.best_constant(train.targets, train.importances)
+    weights.intercept[:] = like.link.best_constant(train.targets, train.sample_weight)
     return Model(like.encoder, weights, like.link)
 
 
@@ -166,10 +166,10 @@ def _default_dropout(fm: Model, examples: Examples) -> float:
     sample = examples.take(np.arange(0, len(examples), 1 + len(examples) // 20_000))
     scores = fm.score_rows(sample.rows)
     constant = np.broadcast_to(
-        fm.link.best_constant(sample.targets, sample.importances), scores.shape
+        fm.link.best_constant(sample.targets, sample.sample_weight), scores.shape
     )
     left, whole = (
-        fm.link.row_losses(own, sample.targets) @ sample.importances for own in (scores, constant)
+        fm.link.row_losses(own, sample.targets) @ sample.sample_weight for own in (scores, constant)
     )
     rate = _MOST_DROPOUT * (left / whole if left < whole else 1) ** 2
     return round(float(rate), 2) if rate > 0.03 else 0.0

@@ -14,7 +14,7 @@ _PULL = 5.0
 """Holds a calibration to where it starts, as a few dozen rows would."""
 
 
-def summed_loss(name: str, scores: Tensor, targets: Tensor, importances: Tensor) -> Tensor:
+def summed_loss(name: str, scores: Tensor, targets: Tensor, sample_weight: Tensor) -> Tensor:
     """Of kernel scores (rows, outputs), up to a constant."""
     if name == "softmax":
         losses = functional.cross_entropy(scores, targets.long(), reduction="none")
@@ -26,24 +26,24 @@ def summed_loss(name: str, scores: Tensor, targets: Tensor, importances: Tensor)
         losses = functional.poisson_nll_loss(scores[:, 0], targets, reduction="none")
     else:
         losses = functional.mse_loss(scores[:, 0], targets, reduction="none") / 2
-    return losses @ importances
+    return losses @ sample_weight
 
 
 def calibration(
-    name: str, terms: Tensor, shares: Tensor, targets: Tensor, importances: Tensor
+    name: str, terms: Tensor, shares: Tensor, targets: Tensor, sample_weight: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The shares of `terms` (rows, outputs, terms), and the shift, that best fit held-out rows.
 
     A perceptron learns from rows that its embeddings were fitted to, so it comes out too sure.
     """
-    terms, targets, importances = (one.cpu().double() for one in (terms, targets, importances))
+    terms, targets, sample_weight = (one.cpu().double() for one in (terms, targets, sample_weight))
     start = torch.cat([shares.cpu().double(), terms.new_zeros(terms.shape[1])])
 
     @torch.enable_grad()
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
         numbers = start.new_tensor(point, requires_grad=True)
         scores = terms @ numbers[: len(shares)] + numbers[len(shares) :]
-        loss = summed_loss(name, scores, targets, importances)
+        loss = summed_loss(name, scores, targets, sample_weight)
         loss = (loss + _PULL * (numbers - start).square().sum() / 2) / len(terms)
         return loss.item(), torch.autograd.grad(loss, numbers)[0].numpy()
 

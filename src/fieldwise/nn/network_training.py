@@ -106,7 +106,7 @@ class _Learner:
         fm = FactorizationMachine.from_weights(start.weights).requires_grad_(False)
         self.module = NetworkModule(fm, plan.hidden_layers, _FM_SHARE * plan.adds_fm)
         sample = self.train.rows[rng.permutation(len(train))[: self.train.rows.batch_size_for(fm)]]
-        constant = self.link.best_constant(train.targets, train.importances)
+        constant = self.link.best_constant(train.targets, train.sample_weight)
         spread = self.module.to(plan.device).start(sample, constant, rng)
 
         self.dropout = None
@@ -145,7 +145,7 @@ class _Learner:
         if not (self.calibrates and terms.isfinite().all()):
             return module.score_terms(terms)
         shares, shift = calibration(
-            self.link.loss, terms, module.shares, held.targets, held.importances
+            self.link.loss, terms, module.shares, held.targets, held.sample_weight
         )
         self.fitted = {"shares": shares, "shift": shift}
         return terms @ shares + shift

@@ -12,7 +12,7 @@ class Examples:
     rows: Rows
     targets: np.ndarray
     """float64: class numbers, or targets brought to unit size by the `Link`."""
-    importances: np.ndarray
+    sample_weight: np.ndarray
     """float64 sample weights with a mean of 1."""
     mean_weight: float = 1.0
     """What the user's weights were divided by, so that `partial_fit` can weigh calls together."""
@@ -22,7 +22,9 @@ class Examples:
 
     def targets_of(self, chosen: np.ndarray) -> "Examples":
         """For measuring scores that are known already: the rows are not copied."""
-        return Examples(self.rows.take(chosen[:0]), self.targets[chosen], self.importances[chosen])
+        return Examples(
+            self.rows.take(chosen[:0]), self.targets[chosen], self.sample_weight[chosen]
+        )
 
     def take(self, chosen: np.ndarray) -> "Examples":
-        return Examples(self.rows.take(chosen), self.targets[chosen], self.importances[chosen])
+        return Examples(self.rows.take(chosen), self.targets[chosen], self.sample_weight[chosen])

@@ -51,7 +51,7 @@ class Job:
     @cached_property
     def constant_loss(self) -> float:
         """The loss of the best constant prediction, as `history_` reports losses."""
-        targets, weights = self.train.targets, self.train.importances
+        targets, weights = self.train.targets, self.train.sample_weight
         if self.link.is_classifier:
             shares = np.bincount(targets.astype(np.intp), weights) / weights.sum()
             return max(1e-9, float(-shares @ np.log(shares + 1e-300)))

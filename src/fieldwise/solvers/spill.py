@@ -69,7 +69,7 @@ class Spill:
             for start, stop in pairwise(cuts):
                 rows = sliced(examples.rows, start, stop)
                 spool.append(
-                    Examples(rows, examples.targets[start:stop], examples.importances[start:stop])
+                    Examples(rows, examples.targets[start:stop], examples.sample_weight[start:stop])
                 )
         return [
             _Pile(range(first + at, len(spool), len(sizes)), int(size))
@@ -95,5 +95,5 @@ def joined(parts: list[Examples]) -> Examples:
     return Examples(
         gathered((part.rows for part in parts), sum(map(len, parts))),
         np.concatenate([part.targets for part in parts]),
-        np.concatenate([part.importances for part in parts]),
+        np.concatenate([part.sample_weight for part in parts]),
     )

@@ -36,24 +36,24 @@ class Measure:
     row_losses: np.ndarray
     """Each row's share in the chosen metric, weighted by importance."""
     figures: dict[str, float]
-    badness: float
+    loss: float
     """The chosen metric, turned so that lower is better."""
 
     @classmethod
     def of(cls, scores: np.ndarray, examples: Examples, link: Link, metric: str) -> "Measure":
-        losses = link.row_losses(scores, examples.targets) * examples.importances
-        badness = float(losses.sum() / examples.importances.sum())
-        figures = {"validation_loss": link.reported(badness)}
+        losses = link.row_losses(scores, examples.targets) * examples.sample_weight
+        loss = float(losses.sum() / examples.sample_weight.sum())
+        figures = {"validation_loss": link.reported(loss)}
         if metric == "auc":
-            ranked = link.predictions(scores), examples.targets, examples.importances
+            ranked = link.predictions(scores), examples.targets, examples.sample_weight
             figures["validation_auc"], losses = auc(*ranked), _shares_of_misranking(*ranked)
-            badness = -figures["validation_auc"]
-        return cls(losses, figures, badness if np.isfinite(badness) else np.inf)
+            loss = -figures["validation_auc"]
+        return cls(losses, figures, loss if np.isfinite(loss) else np.inf)
 
     def clearly_beats(self, other: "Measure") -> bool:
         """Whether this is better by more than the choice of rows could well explain."""
-        if not np.isfinite(other.badness):
-            return self.badness < other.badness
+        if not np.isfinite(other.loss):
+            return self.loss < other.loss
         gains = other.row_losses - self.row_losses
         return bool(gains.mean() > max(gains.std() / np.sqrt(len(gains)), _LEAST_GAIN))
 

@@ -106,7 +106,7 @@ def dealt(data: Labelled, encoder: Shipment, with_fields: bool, layout: Layout, 
             rows = sliced(examples.rows, start, stop)
             yield (
                 key,
-                Hand(Examples(rows, examples.targets[own], examples.importances[own]), lots[own]),
+                Hand(Examples(rows, examples.targets[own], examples.sample_weight[own]), lots[own]),
             )
 
     def deal(tables: Iterator[pa.Table], partition: int) -> Iterator[tuple[int, Hand]]:

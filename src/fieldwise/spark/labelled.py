@@ -39,10 +39,10 @@ class Targets:
 
     def of(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
         targets = self.task.targets(table[LABEL].to_numpy())
-        importances = table[WEIGHT].to_numpy() / self.mean_weight
+        sample_weight = table[WEIGHT].to_numpy() / self.mean_weight
         if self.by_class is not None:
-            importances *= self.by_class[targets.astype(np.intp)]
-        return targets, importances
+            sample_weight *= self.by_class[targets.astype(np.intp)]
+        return targets, sample_weight
 
 
 class Labelled(NamedTuple):

@@ -39,7 +39,7 @@ class _Survey(NamedTuple):
         examples, rows = part.examples, part.examples.rows
         squares = len(rows.features) if rows.values is None else np.vdot(rows.values, rows.values)
         targets, which = np.unique(np.round(16 * examples.targets) / 16, return_inverse=True)
-        sums = np.bincount(which), np.bincount(which, examples.importances)
+        sums = np.bincount(which), np.bincount(which, examples.sample_weight)
         return cls(len(examples), len(part.features), len(rows.features), squares, targets, *sums)
 
 
@@ -92,7 +92,7 @@ def _start(job: Job, surveys: list[_Survey], counts: np.ndarray) -> Start:
     rounded, row_counts, weights = map(np.concatenate, histograms)
     targets, which = np.unique(rounded, return_inverse=True)
     job = replace(
-        job, train=replace(job.train, targets=targets, importances=np.bincount(which, weights))
+        job, train=replace(job.train, targets=targets, sample_weight=np.bincount(which, weights))
     )
     blank, n = blank_weights(job), sum(n_rows)
     n_unusual = n - int(np.bincount(which, row_counts).max())

@@ -34,9 +34,9 @@ def fit(job: Job) -> Fit:
     return resume(job, None, NO_ROWS)
 
 
-def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
     with one_blas_thread():
-        design, memory = recalled(job, previous, origins, is_rich=False)
+        design, memory = recalled(job, previous, new_to_old, is_rich=False)
         n_factors = chosen_factors(job, design) if job.model in ("auto", "fm") else 0
         penalties, measure = (job.l2 or 0, job.l2 or 0), UNMEASURED
         if job.l2 is None and previous:
@@ -60,7 +60,7 @@ def _noise(chain: Chain, measure: Measure) -> float:
     """Between the training error, which is too low, and the held-out error, which is too high."""
     n_rows, squares = chain.likelihood.evidence
     training = max(1e-12, squares / n_rows)
-    return training if measure is UNMEASURED else (training + 2 * measure.badness) / 2
+    return training if measure is UNMEASURED else (training + 2 * measure.loss) / 2
 
 
 def _solved(
@@ -93,7 +93,7 @@ def _solved(
 
 def _searched(job: Job, design: Design, n_factors: int) -> tuple[tuple[float, float], Measure]:
     """The penalties for linear weights and for factors, one after the other."""
-    slope = job.link.constant_slope_square(job.train.targets, job.train.importances) ** 0.5
+    slope = job.link.constant_slope_square(job.train.targets, job.train.sample_weight) ** 0.5
     rows_per_feature = len(job.train.rows.features) / max(1, job.encoder.n_features)
     linear, factors = 5 * slope + 0.01, slope * max(1, rows_per_feature) ** 0.5 + 0.01
     if len(job.train) < LEAST_ROWS_TO_HOLD_OUT:
@@ -132,9 +132,9 @@ def _climb(l2: float, trial: Callable[[float], Measure]) -> tuple[float, Measure
         for _ in range(10):
             candidate *= factor
             measure = trial(candidate)
-            if measure.badness < best.badness - 1e-4 * abs(best.badness):
+            if measure.loss < best.loss - 1e-4 * abs(best.loss):
                 l2, best = candidate, measure
-            elif factor > 1 or measure.badness > best.badness + 1e-3 * abs(best.badness):
+            elif factor > 1 or measure.loss > best.loss + 1e-3 * abs(best.loss):
                 break  # on the way down, a flat stretch only means that the factors are still zero
         if l2 != start:
             break

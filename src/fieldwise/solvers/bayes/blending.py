@@ -33,12 +33,12 @@ def finished(
 
     `gains` has what candidate crosses promised, or is None for a model without target rates.
     """
-    train = replace(chain.job.train, importances=chain.importances.astype(np.float64))
+    train = replace(chain.job.train, sample_weight=chain.sample_weight.astype(np.float64))
     earlier = memory.state if memory else {}
     calibration = earlier.get("calibration", np.append(1.0, np.zeros(len(chain.outputs))))
     blend, n_events = earlier.get("blend", _NO_BLEND), 0
     if held:
-        labels, weights = train.targets[held.rows], train.importances[held.rows]
+        labels, weights = train.targets[held.rows], train.sample_weight[held.rows]
         latest = np.append(*fitted_scale(held.scores, held.chances, labels, weights))
         share = min(1, 2 * len(train) / (len(train) + chain.n_earlier_rows))
         calibration = share * latest + (1 - share) * calibration

@@ -54,11 +54,13 @@ class Chain:
     def __init__(self, job: Job, design: Design, prior: Prior, is_noisy: bool) -> None:
         self.job, self.design, self.is_noisy = job, design, is_noisy
         self.rng = np.random.default_rng(job.seed)
-        importances = job.train.importances
-        self.weight_unit = job.train.mean_weight * (np.mean(importances**2) if is_noisy else 1)
+        sample_weight = job.train.sample_weight
+        self.weight_unit = job.train.mean_weight * (np.mean(sample_weight**2) if is_noisy else 1)
         """The weight that counts as one row. Uneven ones tell as much as fewer even ones would."""
-        self.importances = (importances * (job.train.mean_weight / self.weight_unit)).astype("f4")
-        self.weights = self.importances.copy()
+        self.sample_weight = (sample_weight * (job.train.mean_weight / self.weight_unit)).astype(
+            "f4"
+        )
+        self.weights = self.sample_weight.copy()
         """A row's importance, or 0 while it is held out."""
         self.likelihood: Gaussian | Logistic = Gaussian(job.train.targets, np.zeros(2))
         if job.link.is_classifier:
@@ -96,7 +98,7 @@ class Chain:
             )
             for _ in range(job.link.n_outputs)
         ]
-        constants = job.link.best_constant(job.train.targets, job.train.importances)
+        constants = job.link.best_constant(job.train.targets, job.train.sample_weight)
         for output, constant in zip(self.outputs, constants, strict=True):
             output.dense.values[0] = constant
             output.working.residuals -= np.float32(constant)
@@ -111,9 +113,9 @@ class Chain:
         """
         units = np.array([earlier_unit, self.weight_unit])
         relative = units / units.max()
-        counts = np.array([n_earlier, self.importances.sum(dtype=np.float64)])
+        counts = np.array([n_earlier, self.sample_weight.sum(dtype=np.float64)])
         unit = np.average(units, weights=counts * relative if self.is_noisy else counts)
-        self.importances *= np.float32(self.weight_unit / unit)
+        self.sample_weight *= np.float32(self.weight_unit / unit)
         self.weight_unit, self.earlier_weight = unit, n_earlier * earlier_unit / unit
         self.hold_out(np.zeros(0, np.int64))
         return float(earlier_unit / unit)
@@ -172,7 +174,7 @@ class Chain:
 
     def hold_out(self, rows: np.ndarray) -> None:
         """Learn from all rows but these."""
-        self.weights[:] = self.importances
+        self.weights[:] = self.sample_weight
         self.weights[rows] = 0
 
     @property

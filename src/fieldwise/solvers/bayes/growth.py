@@ -114,7 +114,7 @@ def try_factors(chain: Chain, held: np.ndarray, n_factors: int, n_sweeps: int) -
     # What the factors merely took over from other effects does not count.
     known = np.column_stack([np.ones(len(held)), without.scores])
     novel = pair_scores - known @ np.linalg.lstsq(known, pair_scores)[0]
-    agreement = ((observed - expected) * novel).sum(axis=1) * chain.job.train.importances[held]
+    agreement = ((observed - expected) * novel).sum(axis=1) * chain.job.train.sample_weight[held]
     least = _LIKELY_Z_SCORE if len(_recurring_ids(chain.design)) > 1 else _CLEAR_Z_SCORE
     if agreement.sum() <= least * np.linalg.norm(agreement):
         chain.drop_factors()

@@ -46,7 +46,7 @@ class Held:
         examples = job.train.targets_of(self.rows)
         if job.link.is_classifier:
             scale, shift = fitted_scale(
-                scores, self.chances, examples.targets, examples.importances
+                scores, self.chances, examples.targets, examples.sample_weight
             )
             scores = scale * scores + shift
         return Measure.of(scores, examples, job.link, job.eval_metric)

@@ -37,16 +37,16 @@ def fit(job: Job) -> Fit:
     return resume(job, None, NO_ROWS)
 
 
-def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
     with one_blas_thread():
-        return _sample(job, previous, origins)
+        return _sample(job, previous, new_to_old)
 
 
-def _sample(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+def _sample(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
     is_auto = job.model == "auto" and job.l2 is None and job.fit_linear
     n_sweeps = job.max_iter or _default_sweeps(job)
     job.progress.start("Sampling", n_sweeps)
-    design, memory = recalled(job, previous, origins, is_auto)
+    design, memory = recalled(job, previous, new_to_old, is_auto)
     chain = Chain(job, design, Prior(job.l2), is_noisy=True)
     if memory:
         with reading_state():

@@ -13,7 +13,7 @@ from scipy import sparse
 
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.model.terms.poly2 import split_keys
-from fieldwise.model.weights import heirs_of
+from fieldwise.model.weights import invert_index_map
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.dependents import add_side
 from fieldwise.solvers.bayes.design import Design
@@ -52,7 +52,7 @@ def remembered(chain: Chain, factor_evidence: list[np.ndarray]) -> dict[str, np.
     pairs = [(owner, part) for owner, parts in design.dependents.items() for part in parts]
     state = {
         "n_rows": np.array([design.n_rows + chain.n_earlier_rows]),
-        "weight": np.array([chain.weight_unit, chain.earlier_weight + chain.importances.sum()]),
+        "weight": np.array([chain.weight_unit, chain.earlier_weight + chain.sample_weight.sum()]),
         "part_of": design.part_of[: chain.job.encoder.n_features],
         "key_counts": counts,
         "evidence": evidence,
@@ -94,25 +94,27 @@ def remembered(chain: Chain, factor_evidence: list[np.ndarray]) -> dict[str, np.
 class Memory:
     """A previous fit's state, with its features renumbered to the job's."""
 
-    def __init__(self, previous: Fit, origins: np.ndarray, job: Job) -> None:
+    def __init__(self, previous: Fit, new_to_old: np.ndarray, job: Job) -> None:
         self.state, self.crosses = previous.state, previous.model.crosses
         check_state(previous)
-        heirs, old_pairs = heirs_of(origins), previous.model.weights.pairs
+        old_to_new, old_pairs = invert_index_map(new_to_old), previous.model.weights.pairs
         first, second = split_keys(old_pairs.keys())
-        self.pairs = KeyIndex(heirs[first] << 32 | heirs[second])
-        self.heirs = np.concatenate([heirs, len(origins) + np.arange(old_pairs.n_keys)])
+        self.pairs = KeyIndex(old_to_new[first] << 32 | old_to_new[second])
+        self.old_to_new = np.concatenate(
+            [old_to_new, len(new_to_old) + np.arange(old_pairs.n_keys)]
+        )
         self.unit = job.link.scale / previous.model.link.scale
         """How much larger the target's unit has become."""
         self.worth = 1.0
         """Of earlier evidence, once `restore` has weighed it against the new rows."""
         self.n_rows = int(self.state["n_rows"][0])
-        self.part_of = self.state["part_of"][origins].astype(np.int32)
-        self.loose_features = self.heirs[self.state["loose_features"]]
+        self.part_of = self.state["part_of"][new_to_old].astype(np.int32)
+        self.loose_features = self.old_to_new[self.state["loose_features"]]
         self.dense_features = self.loose_features[: int(self.state["n_dense"][0])]
         self.dependents: dict[int, list[int]] = {}
         for owner, part in self.state["dependents"].tolist():
             self.dependents.setdefault(owner, []).append(part)
-        self.varied_features = self.heirs[self.state["evidence"][:, 0].any(axis=1)]
+        self.varied_features = self.old_to_new[self.state["evidence"][:, 0].any(axis=1)]
         """Among those of dependent parts, the features that have evidence of their own."""
 
     @property
@@ -121,12 +123,12 @@ class Memory:
 
     def by_feature(self, name: str, n_features: int) -> np.ndarray:
         array = np.zeros((n_features, *self.state[name].shape[1:]), self.state[name].dtype)
-        array[self.heirs] = self.state[name]
+        array[self.old_to_new] = self.state[name]
         return array
 
     def loosen(self, part_of: np.ndarray, is_one_hot: np.ndarray) -> None:
         """Make loose features of the columns that are one-hot no longer."""
-        state, parts = self.state, part_of[self.heirs]
+        state, parts = self.state, part_of[self.old_to_new]
         columns = np.unique(parts[state["key_counts"] > 0])
         if is_one_hot[columns].all():
             return
@@ -138,7 +140,7 @@ class Memory:
             means = pulls.sum(axis=0) / (precisions.sum(axis=0) + 1e-20)
             evidence[parts == part, 1] -= precisions * means
             dense[:, -1] += dense[:, 0] * means
-        self.loose_features = np.append(self.loose_features, self.heirs[is_loosened])
+        self.loose_features = np.append(self.loose_features, self.old_to_new[is_loosened])
         # Target rates are of whole columns, and the sampler's score can do without them.
         self.state = {name: state[name] for name in state if not name.startswith(("rate", "blend"))}
         self.state |= {
@@ -165,7 +167,10 @@ class Memory:
             if (entries := self.state.get(f"side_{column.part}")) is not None:
                 key_of = np.zeros(len(design.part_of), np.int64)
                 key_of[column.keys.members[:, 0]] = np.arange(n_keys)
-                keys, features = key_of[self.heirs[entries[:, 0]]], self.heirs[entries[:, 1]]
+                keys, features = (
+                    key_of[self.old_to_new[entries[:, 0]]],
+                    self.old_to_new[entries[:, 1]],
+                )
                 values = self.state[f"side_values_{column.part}"]
                 add_side(
                     column, sparse.csr_array((values, (keys, features)), (n_keys, len(key_of)))
@@ -190,7 +195,7 @@ class Memory:
         ]
         for parts, place in zip(self.crosses.parts if self.crosses else [], places, strict=True):
             assert self.crosses
-            members = self.heirs[self.crosses.members[place, : np.count_nonzero(parts >= 0)]]
+            members = self.old_to_new[self.crosses.members[place, : np.count_nonzero(parts >= 0)]]
             earlier = Keys(
                 members[:0, 0], members.astype(np.int32), self.state["cross_counts"][place]
             )

@@ -70,7 +70,7 @@ class Tally:
 
 
 def _sums(codes: np.ndarray, size: int, examples: Examples) -> np.ndarray:
-    weights = (examples.importances, examples.importances * examples.targets)
+    weights = (examples.sample_weight, examples.sample_weight * examples.targets)
     return np.column_stack([np.bincount(codes, weight, size) for weight in weights]).astype("f4")
 
 
@@ -115,7 +115,7 @@ class RateModel:
         self.coefficients = logistic_ridge(
             inputs[len(held) :],
             examples.targets[chosen],
-            examples.importances[chosen],
+            examples.sample_weight[chosen],
             ridge,
         )
         return inputs[: len(held)]

@@ -27,12 +27,12 @@ def reading_state() -> Iterator[None]:
 
 
 def recalled(
-    job: Job, previous: Fit | None, origins: np.ndarray, is_rich: bool
+    job: Job, previous: Fit | None, new_to_old: np.ndarray, is_rich: bool
 ) -> tuple[Design, Memory | None]:
     if previous is None:
         return design_for(job, None, is_rich), None
     with reading_state():
-        memory = Memory(previous, origins, job)
+        memory = Memory(previous, new_to_old, job)
         return design_for(job, memory, is_rich), memory
 
 

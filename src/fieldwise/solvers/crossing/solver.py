@@ -9,7 +9,7 @@ from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.blas import one_blas_thread
 from fieldwise.model.crosses import MAX_ARITY
 from fieldwise.model.model import Model
-from fieldwise.model.weights import Weights, heirs_of
+from fieldwise.model.weights import Weights, invert_index_map
 from fieldwise.solvers.bayes.design import Column
 from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.screening import Cross, Screen
@@ -73,15 +73,15 @@ def _figures(job: Job, model: Model, examples: Examples) -> dict[str, float]:
     return Measure.of(model.score_rows(examples.rows), examples, job.link, job.eval_metric).figures
 
 
-def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
+def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
     job = replace(job, model="fm") if job.model == "auto" else job
     if previous is None or previous.model.crosses is None:
-        return gradient.resume(job, previous, origins)
+        return gradient.resume(job, previous, new_to_old)
     with reading_state():
         stack = Stack.of_state(previous.state, previous.model.crosses)
         previous = replace(previous, model=stack.taken_from(previous.model))
-        stack = stack.renumbered(heirs_of(origins))
-    fit = gradient.resume(job, previous, origins)
+        stack = stack.renumbered(invert_index_map(new_to_old))
+    fit = gradient.resume(job, previous, new_to_old)
     _tally(job, stack, fit.model.weights, all_rows(job))
     return _joined(job, fit, stack)
 
@@ -108,7 +108,7 @@ def _fitted_stack(job: Job, weights: Weights, chosen: LocalFeed, held: Examples)
     del examples, order
     if not tallies:
         return None
-    mean = float(np.average(job.train.targets, weights=job.train.importances))
+    mean = float(np.average(job.train.targets, weights=job.train.sample_weight))
     stack = Stack(tallies, np.zeros(0), mean if job.link.is_classifier else None)
     _tally(job, stack, weights, chosen)
     stacked = held.take(np.arange(0, len(held), -(-len(held) // (_MOST_STACKED_ROWS + 1))))

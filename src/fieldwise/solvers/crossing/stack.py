@@ -22,10 +22,10 @@ _LEAST_FM_SHARE = 0.05
 def read(job: Job, weights: Weights, examples: Examples) -> tuple[np.ndarray, np.ndarray]:
     """The rows' features by part, and what each row adds to a tally."""
     assert isinstance(job.encoder, TableEncoder)
-    targets, importances = examples.targets, examples.importances
+    targets, sample_weight = examples.targets, examples.sample_weight
     scores = score(weights, examples.rows, job.n_threads)[:, 0]
-    slopes = slopes_of(scores, targets, importances, None if job.link.is_classifier else 1)
-    rows = np.column_stack([importances, importances * targets, *slopes])
+    slopes = slopes_of(scores, targets, sample_weight, None if job.link.is_classifier else 1)
+    rows = np.column_stack([sample_weight, sample_weight * targets, *slopes])
     return features_by_part(examples.rows, job.encoder.offsets), rows
 
 
@@ -54,9 +54,9 @@ class Stack:
         )
         inputs = np.hstack([np.ones((len(held), 1), np.float32), *blocks])
         scores = score(weights, held.rows, job.n_threads)[:, 0].astype(float)
-        errors = np.average((scores - held.targets) ** 2, weights=held.importances)
+        errors = np.average((scores - held.targets) ** 2, weights=held.sample_weight)
         noise = None if job.link.is_classifier else errors + 1e-9
-        found = correction(inputs, scores, scores, held.targets, held.importances, noise)
+        found = correction(inputs, scores, scores, held.targets, held.sample_weight, noise)
         if found is None or 1 + found[1] < _LEAST_FM_SHARE:
             return False
         self.coefficients = np.append(1 + found[1], found[0])
@@ -130,8 +130,8 @@ class Stack:
             raise ValueError("the tallies do not fit the crosses")
         return stack
 
-    def renumbered(self, heirs: np.ndarray) -> "Stack":
-        padded = np.append(heirs, -1).astype(np.int32)
+    def renumbered(self, old_to_new: np.ndarray) -> "Stack":
+        padded = np.append(old_to_new, -1).astype(np.int32)
         tallies = [
             Tally(tally.parts, tally.most_keys, padded[tally.members], tally.sums)
             for tally in self.tallies

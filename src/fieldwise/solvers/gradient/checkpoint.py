@@ -27,7 +27,7 @@ class Checkpoint:
         digest = hashlib.sha256(repr((shape, settings)).encode())
         digest.update(counts.data)
         for examples in filter(None, (job.train, job.validation)):
-            for array in (*examples.rows, examples.targets, examples.importances):
+            for array in (*examples.rows, examples.targets, examples.sample_weight):
                 digest.update(b"" if array is None else np.ascontiguousarray(array).data)
         self.path = job.checkpoint / f"run-{digest.hexdigest()[:20]}.checkpoint"
 

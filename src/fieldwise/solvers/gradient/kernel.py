@@ -19,12 +19,12 @@ def _row_ahead(order: Any, position: int, distance: int) -> int:
 
 
 @piece
-def _visit(rows: Any, targets: Any, importances: Any, order: Any, position: int) -> Any:
+def _visit(rows: Any, targets: Any, sample_weight: Any, order: Any, position: int) -> Any:
     """The span of the row at `position`. Rows come shuffled, so later ones are fetched now."""
     far = _row_ahead(order, position, 8)
     prefetch(rows.starts, far)
     prefetch(targets, far)
-    prefetch(importances, far)
+    prefetch(sample_weight, far)
     near = _row_ahead(order, position, 4)
     for entry in range(rows.starts[near], rows.starts[near + 1] + LINE - 1, LINE):
         prefetch(rows.features, entry)
@@ -53,7 +53,7 @@ def train_rows(kind: str, width: int, solver: str) -> Callable[..., tuple[float,
     def run(
         rows: Any,
         targets: Any,
-        importances: Any,
+        sample_weight: Any,
         order: Any,
         loss: int,
         tables: Any,
@@ -64,13 +64,13 @@ def train_rows(kind: str, width: int, solver: str) -> Callable[..., tuple[float,
         summed_loss = summed_squares = 0.0
         float_mode = swap_float_mode(FLUSH_SUBNORMALS)
         for position in range(len(order)):
-            span = _visit(rows, targets, importances, order, position)
+            span = _visit(rows, targets, sample_weight, order, position)
             row = unsigned(order[position])
             for output in range(tables.n_outputs):
                 slopes[output] = score_row(rows, span, tables, output, scratch)
-            summed_loss += importances[row] * loss_and_gradient(loss, slopes, targets[row])
+            summed_loss += sample_weight[row] * loss_and_gradient(loss, slopes, targets[row])
             for output in range(tables.n_outputs):
-                slope = slopes[output] * importances[row]
+                slope = slopes[output] * sample_weight[row]
                 summed_squares += slope * slopes[output]
                 step_interactions(rows, span, tables, output, scratch, slope, steps)
                 for entry in range(span.start, span.stop):

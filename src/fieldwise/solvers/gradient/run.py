@@ -78,8 +78,8 @@ def run_epochs(
         run.history.append(figures | {"seconds": time.perf_counter() - began})
         progress.report(run.history[-1])
         if stop_early and run.epoch:
-            gain = run.measure.badness - measure.badness
-            run.last_gain = epoch if gain > _LEAST_GAIN * abs(measure.badness) else run.last_gain
+            gain = run.measure.loss - measure.loss
+            run.last_gain = epoch if gain > _LEAST_GAIN * abs(measure.loss) else run.last_gain
             is_kept = gain > 0
         else:
             is_kept, run.last_gain = stop_early or epoch == n_epochs, epoch
@@ -126,7 +126,7 @@ def _resumed(
 
 def _hopeless_loss(job: Job) -> float:
     """Far above what any constant prediction gives."""
-    targets, weights = job.train.targets, job.train.importances
+    targets, weights = job.train.targets, job.train.sample_weight
     size = 1 if job.link.is_classifier else np.average(targets**2, weights=weights)
     return job.link.reported(100 * (1 + float(size)))
 

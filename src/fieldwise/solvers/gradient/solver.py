@@ -85,14 +85,14 @@ def completed(start: Start, best: Run, everything: Feed, held: Feed) -> Fit:
     return _fit_of(start, replace(final, history=best.history, epoch=best.epoch))
 
 
-def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
-    """One epoch on the job's rows. Feature i was feature `origins[i]` of the `previous` model."""
+def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
+    """One epoch on the job's rows. Feature i was feature `new_to_old[i]` of the `previous` model."""
     if previous is None:
         weights, state, history = blank_weights(job), {}, []
     else:
         check_state(previous)
-        weights, history = previous.model.weights.renumbered(origins), previous.history
-        state = renumbered_state(previous.state, origins)
+        weights, history = previous.model.weights.renumbered(new_to_old), previous.history
+        state = renumbered_state(previous.state, new_to_old)
         if previous.solver != job.solver or previous.model.link != job.link:
             state = {name: array for name, array in state.items() if name.endswith("counts")}
             link = previous.model.link
@@ -101,7 +101,7 @@ def resume(job: Job, previous: Fit | None, origins: np.ndarray) -> Fit:
     _require_memory(job, weights, n_snapshots=previous is not None)
     multipliers = previous.chosen.get("multipliers", ()) if previous else ()
     if previous and previous.solver == IMPORTED:
-        state = _imported_state(job, weights, is_old=origins >= 0)
+        state = _imported_state(job, weights, is_old=new_to_old >= 0)
         multipliers = (1.0, penalty_multiplier(job.train.rows))
     start = Start.of(job, weights, state, is_blank=previous is None)
     tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear, *multipliers)
@@ -202,7 +202,7 @@ def _climb(best: Run, name: str, trial: Callable[[Tuning], Run], n_threads: int)
         tuning = best.schedule.tuning
         neighbours = [replace(tuning, **{name: getattr(tuning, name) * by}) for by in factors]
         runs = run_all(trial, neighbours, n_threads)
-        winner = min(range(len(runs)), key=lambda index: runs[index].measure.badness)
+        winner = min(range(len(runs)), key=lambda index: runs[index].measure.loss)
         if not runs[winner].measure.clearly_beats(best.measure):
             break
         best, factors = runs[winner], [factors[winner]]

@@ -16,7 +16,7 @@ from fieldwise.model.model import Encoder
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import CELL
 from fieldwise.model.terms.poly2 import pair_keys
-from fieldwise.model.weights import Weights, heirs_of
+from fieldwise.model.weights import Weights, invert_index_map
 from fieldwise.solvers.gradient.replicas import hot_features
 from fieldwise.solvers.gradient.rules import PENALTY_SHARE
 from fieldwise.solvers.gradient.schedule import Schedule, Tuning
@@ -66,7 +66,7 @@ class Start:
 
     def schedule(self, tuning: Tuning) -> Schedule:
         job = self.job
-        slope_square = job.link.constant_slope_square(job.train.targets, job.train.importances)
+        slope_square = job.link.constant_slope_square(job.train.targets, job.train.sample_weight)
         if "slope_square" in self.state:
             slope_square = float(self.state["slope_square"][0])
         is_regression = not job.link.is_classifier
@@ -115,7 +115,7 @@ def blank_weights(job: Job) -> Weights:
     n_fields, n_outputs = len(job.encoder.field_names), job.link.n_outputs
     n_factors = job.n_factors or TERMS[job.model].default_factors(n_fields)
     weights = Weights.zeros(job.model, n_factors, n_fields, job.encoder.n_features, n_outputs)
-    weights.intercept[:] = job.link.best_constant(job.train.targets, job.train.importances)
+    weights.intercept[:] = job.link.best_constant(job.train.targets, job.train.sample_weight)
     return weights
 
 
@@ -140,14 +140,14 @@ def _with_new_pairs(weights: Weights, counts: np.ndarray, job: Job) -> tuple[Wei
     return grown, counts[: pairs.n_keys]
 
 
-def renumbered_state(state: dict[str, np.ndarray], origins: np.ndarray) -> dict[str, np.ndarray]:
-    """The state for `Weights.renumbered(origins)`: features that are new have no history."""
+def renumbered_state(state: dict[str, np.ndarray], new_to_old: np.ndarray) -> dict[str, np.ndarray]:
+    """The state for `Weights.renumbered(new_to_old)`: features that are new have no history."""
     if "counts" not in state:
         return {}
-    heirs = heirs_of(origins)
-    counts = np.zeros(len(origins), np.int64)
-    counts[heirs] = state["counts"]
-    return state | {"counts": counts, "heirs": heirs}
+    old_to_new = invert_index_map(new_to_old)
+    counts = np.zeros(len(new_to_old), np.int64)
+    counts[old_to_new] = state["counts"]
+    return state | {"counts": counts, "old_to_new": old_to_new}
 
 
 def fill_untrained(weights: Weights, encoder: Encoder, counts: np.ndarray) -> None:

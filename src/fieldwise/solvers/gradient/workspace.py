@@ -70,7 +70,7 @@ class Workspace:
         places = np.random.default_rng(0).integers(max(1, n_entries), size=min(128, n_entries))
         self._sampled = self.rows.features[places]
         self.targets = examples.targets.astype(np.float32)
-        self.importances = examples.importances.astype(np.float32)
+        self.sample_weight = examples.sample_weight.astype(np.float32)
 
     def _block(self, scalars: np.ndarray, vectors: np.ndarray) -> Block:
         n_items, n_outputs = len(vectors), scalars.shape[1]
@@ -99,10 +99,10 @@ class Workspace:
 
     def restore(self, state: dict[str, np.ndarray]) -> None:
         """Take over the rule's numbers. By now there may be more pairs, and the features of the
-        state may have moved to its "heirs"."""
+        state may have moved to its "old_to_new"."""
         for name, array in self.arrays(_RULE_ARRAYS).items():
-            has_moved = name.startswith("features") and "heirs" in state
-            places = state["heirs"] if has_moved else np.arange(len(state[name]))
+            has_moved = name.startswith("features") and "old_to_new" in state
+            places = state["old_to_new"] if has_moved else np.arange(len(state[name]))
             if name.endswith("cells"):
                 for slot in (WEIGHT_SQUARES, VECTOR_SQUARES):
                     array[places, slot::CELL] = state[name][:, slot::CELL]
@@ -159,7 +159,7 @@ class Workspace:
                 tables, replicas = self._tables_for(thread)
             scratch = term.new_scratch(self.weights.n_outputs)
             slopes = aligned_zeros((self.weights.n_outputs + 16,))[:-16]  # on its own cache line
-            arguments = (self.rows, self.targets, self.importances)
+            arguments = (self.rows, self.targets, self.sample_weight)
             summed = 0.0
             for start, stop in spans(len(own), chunk):
                 schedule.factor_square = self._factor_square()
@@ -175,9 +175,9 @@ class Workspace:
                     break
             return summed
 
-        importances = self.examples.importances
+        sample_weight = self.examples.sample_weight
         weight = float(
-            (importances if len(order) == len(importances) else importances[order]).sum()
+            (sample_weight if len(order) == len(sample_weight) else sample_weight[order]).sum()
         )
         try:
             summed = sum(run_all(work, range(self.n_threads), self.n_threads))

@@ -22,7 +22,7 @@ class LossSums(NamedTuple):
 
     @classmethod
     def of(cls, scores: np.ndarray, examples: Examples, link: Link, metric: str) -> "LossSums":
-        targets, weights = examples.targets, examples.importances
+        targets, weights = examples.targets, examples.sample_weight
         groups = np.arange(len(targets)) % _N_GROUPS
         losses = np.bincount(groups, link.row_losses(scores, targets) * weights, _N_GROUPS)
         if metric != "auc":
@@ -43,12 +43,12 @@ class LossSums(NamedTuple):
 def measure_of(parts: list[LossSums], link: Link) -> Measure:
     losses, weights, histograms = zip(*parts, strict=True)
     means = np.sum(losses, axis=0) * (_N_GROUPS / sum(weights))
-    badness = float(means.mean())
-    figures = {"validation_loss": link.reported(badness)}
+    loss = float(means.mean())
+    figures = {"validation_loss": link.reported(loss)}
     if histograms[0] is not None:
-        figures["validation_auc"] = _auc(np.sum(histograms, 0)) if np.isfinite(badness) else 0.0
-        badness = -figures["validation_auc"]
-    return Measure(means, figures, badness if np.isfinite(badness) else np.inf)
+        figures["validation_auc"] = _auc(np.sum(histograms, 0)) if np.isfinite(loss) else 0.0
+        loss = -figures["validation_auc"]
+    return Measure(means, figures, loss if np.isfinite(loss) else np.inf)
 
 
 def _auc(histograms: np.ndarray) -> float:

@@ -29,7 +29,7 @@ def contents_of(examples: Examples) -> np.ndarray:
     """A 64-bit hash of each row."""
     rows = examples.rows
     # In float32, since the last bits follow the order in which their means were summed.
-    pairs = np.column_stack([examples.targets, examples.importances]).astype(np.float32)
+    pairs = np.column_stack([examples.targets, examples.sample_weight]).astype(np.float32)
     contents = pairs.view(np.int64).ravel()
     _mix_in(rows.starts, rows.features, contents)
     if rows.values is not None:
