@@ -12,7 +12,7 @@ from fieldwise.estimators.recommender import recommender_from
 from fieldwise.estimators.regressor import FMRegressor
 from fieldwise.estimators.stored import content_of, model_and_task
 from fieldwise.model.network import NETWORK_SOLVER, Network
-from fieldwise.model.storage import are_numbers, require
+from fieldwise.model.storage import are_numbers, require, unpack
 from fieldwise.nn.estimators import NETWORKS
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import IMPORTED, Fit
@@ -41,7 +41,8 @@ def load(path: str | os.PathLike[str], *, memory_map: bool = False) -> Any:
         if "hidden_layers" in parameters:
             parameters["hidden_layers"] = tuple(parameters["hidden_layers"])
         estimator = _ESTIMATORS[content["estimator"]](**parameters)
-        estimator._fit, estimator._task = Fit(model, **content["fit"]), task
+        fit = unpack(content["fit"], "solver", "history", "best_iteration", chosen={}, state={})
+        estimator._fit, estimator._task = Fit(model, *fit), task
         require(is_classifier(estimator) == (classes is not None), "the estimator")
         require((content["estimator"] in NETWORKS) == isinstance(model, Network), "the estimator")
         _check_fit(estimator._fit)

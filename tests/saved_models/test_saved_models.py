@@ -35,3 +35,17 @@ def test_an_old_model_scores_as_it_did_and_trains_on(name):
     if hasattr(estimator, "partial_fit"):
         n_epochs = estimator.n_iter_
         assert estimator.partial_fit(expected["rows"], expected["targets"]).n_iter_ > n_epochs
+
+
+def read_header(path):
+    """The JSON content of a model file, and the type and shape of each tensor by its name."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    content = json.loads(header.pop("__metadata__")["content"])
+    return content, {name: (entry["dtype"], entry["shape"]) for name, entry in header.items()}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_saving_an_old_model_writes_the_same_keys_values_and_tensors(name, tmp_path):
+    load(FOLDER / name).save(tmp_path / "again.fm")
+    assert read_header(tmp_path / "again.fm") == read_header(FOLDER / name)

@@ -1,7 +1,7 @@
 """Save a classifier or a regressor; `fieldwise.loading` is the reverse."""
 
 import os
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,13 @@ def save(estimator: Any, path: str | os.PathLike[str], training_state: bool) -> 
         "classes": None if classes is None else _plain_labels(classes),
         "target": estimator._task.target,
         **stored_content(fit.model),
-        "fit": {name: value for name, value in vars(fit).items() if name != "model"},
+        "fit": {
+            "solver": fit.solver,
+            "history": fit.history,
+            "best_iteration": fit.best_iteration,
+            "chosen": fit.chosen,
+            "state": fit.state,
+        },
     }
     write_archive(path, content)
 
@@ -33,7 +39,13 @@ def save(estimator: Any, path: str | os.PathLike[str], training_state: bool) -> 
 def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any]:
     plain = plain_settings(parameters)
     if history := plain.get("user_history"):
-        plain["user_history"] = asdict(History.of(history))
+        history = History.of(history)
+        plain["user_history"] = {
+            "user": history.user,
+            "item": history.item,
+            "time": history.time,
+            "past_only": history.past_only,
+        }
     if plain["fields"] is not None:
         fields = np.asarray(plain["fields"])
         plain["fields"] = fields if fields.dtype.kind in "iuf" else fields.astype(str).tolist()

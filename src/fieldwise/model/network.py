@@ -13,7 +13,7 @@ from fieldwise.kernels.vectors import aligned_zeros, load, store
 from fieldwise.model.embedding import add_by_field, joined_table, with_fields
 from fieldwise.model.losses import Link
 from fieldwise.model.model import Encoder, Model
-from fieldwise.model.storage import model_content, model_from, require
+from fieldwise.model.storage import model_content, model_from, require, unpack
 
 NETWORK_SOLVER = "adam"
 _LANES, _ROWS = 32, 4
@@ -135,7 +135,7 @@ def stored_content(model: Model | Network) -> dict[str, Any]:
     """A network lies a level down, where no reader of models can take its FM for the whole."""
     if isinstance(model, Model):
         return model_content(model)
-    layers = [layer._asdict() for layer in model.layers]
+    layers = [{"weights": layer.weights, "biases": layer.biases} for layer in model.layers]
     return {
         "network": {"fm": model_content(model.fm), "layers": layers, "fm_share": model.fm_share}
     }
@@ -144,7 +144,10 @@ def stored_content(model: Model | Network) -> dict[str, Any]:
 def network_from(content: dict[str, Any]) -> Network:
     """Raises `ValueError`, `KeyError` or `TypeError` if the content is not a whole network."""
     fm, share = model_from(content["fm"]), content["fm_share"]
-    layers, weights = [Layer(**layer) for layer in content["layers"]], fm.weights
+    layers, weights = (
+        [Layer(*unpack(layer, "weights", "biases")) for layer in content["layers"]],
+        fm.weights,
+    )
     require(isinstance(share, float) and np.isfinite(share), "the FM's share")
     size = weights.n_fields * (weights.n_outputs + weights.factors[0].size)
     for layer in layers:

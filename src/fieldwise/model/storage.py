@@ -1,7 +1,7 @@
 """A model as the content of an archive, and back, checked before any kernel sees it."""
 
 import math
-from dataclasses import asdict, fields, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from fieldwise.encoding.imported_encoder import ImportedEncoder
 from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.numbers import READINGS
-from fieldwise.encoding.parts import PARTS, Bins, Hashed, Part, Quantity, Scaled, Vocabulary
+from fieldwise.encoding.parts import Bins, Hashed, Part, Quantity, Scaled, Vocabulary
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
@@ -26,37 +26,113 @@ from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
 
+_COLUMN_TYPES: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "Vocabulary": (Vocabulary, ("is_list", "ids")),
+    "Hashed": (Hashed, ("is_list", "n_buckets")),
+    "Bins": (Bins, ("reading", "edges")),
+    "Scaled": (Scaled, ("reading", "low", "high", "centre", "scale")),
+}
+"""For each `type` in a file: the class, and the keys of its arguments after `column`."""
+
 
 def model_content(model: Model) -> dict[str, Any]:
-    weights, encoder = model.weights, model.encoder
-    if isinstance(encoder, TableEncoder):
-        encoding = {"parts": parts_content(encoder.inputs)}
-        if isinstance(encoder, JoinedEncoder):
-            encoding["sides"] = [side_content(side) for side in encoder.sides]
-    else:
-        encoding = _members(encoder)
+    link, weights, crosses = model.link, model.weights, model.crosses
+    variance, background = model.spread, model.background
     return {
-        "link": asdict(model.link),
-        "encoder": encoding,
+        "link": {
+            "loss": link.loss,
+            "n_outputs": link.n_outputs,
+            "offset": link.offset,
+            "scale": link.scale,
+            "is_probit": link.is_probit,
+            "low": link.low,
+            "high": link.high,
+        },
+        "encoder": _encoder_content(model.encoder),
         "weights": {
             "kind": weights.kind,
             "n_factors": weights.n_factors,
             "pair_keys": weights.pairs.keys(),
-            **weights.arrays(),
+            "intercept": weights.intercept,
+            "shared": weights.shared,
+            "linear": weights.linear,
+            "vectors": weights.vectors,
+            "pair_weights": weights.pair_weights,
         },
-        "crosses": model.crosses and _members(model.crosses),
-        "spread": model.spread and _members(model.spread),
-        "background": model.background and _members(model.background),
+        "crosses": crosses
+        and {"parts": crosses.parts, "members": crosses.members, "weights": crosses.weights},
+        "spread": variance
+        and {
+            "noise": variance.noise,
+            "base": variance.base,
+            "features": variance.features,
+            "crosses": variance.crosses,
+        },
+        "background": background
+        and {
+            "n_rows": background.n_rows,
+            "means": background.means,
+            "terms": background.terms,
+            "counts": background.counts,
+            "strays": background.strays,
+        },
     }
 
 
+def _encoder_content(encoder: Encoder) -> dict[str, Any]:
+    content: dict[str, Any]
+    if isinstance(encoder, TableEncoder):
+        content = {"parts": parts_content(encoder.inputs)}
+        if isinstance(encoder, JoinedEncoder):
+            content["sides"] = [side_content(side) for side in encoder.sides]
+        return content
+    content = {
+        "fields": encoder.fields,
+        "field_names": encoder.field_names,
+        "centres": encoder.centres,
+        "scales": encoder.scales,
+    }
+    if isinstance(encoder, SparseEncoder):
+        content |= {
+            "keys": encoder.keys,
+            "has_fields": encoder.has_fields,
+            "hash_size": encoder.hash_size,
+        }
+    if isinstance(encoder, ImportedEncoder):
+        content["normalization"] = encoder.normalization
+    return content
+
+
 def parts_content(encoder: TableEncoder) -> list[dict[str, Any]]:
-    return [{"type": type(part).__name__, **_members(part)} for part in encoder.parts]
+    return [_part_content(part) for part in encoder.parts]
+
+
+def _part_content(part: Part) -> dict[str, Any]:
+    settings: dict[str, Any]
+    match part:
+        case Vocabulary():
+            kind, settings = "Vocabulary", {"is_list": part.is_list, "ids": part.ids}
+        case Hashed():
+            kind, settings = "Hashed", {"is_list": part.is_list, "n_buckets": part.n_buckets}
+        case Bins():
+            kind, settings = "Bins", {"reading": part.reading, "edges": part.edges}
+        case Scaled():
+            kind, settings = "Scaled", {"reading": part.reading, "low": part.low, "high": part.high}
+            settings |= {"centre": part.centre, "scale": part.scale}
+        case _:
+            raise TypeError(f"a model file cannot hold a {type(part).__name__}")
+    return {"type": kind, "column": part.column, **settings}
 
 
 def side_content(side: Side) -> dict[str, Any]:
-    rows = {name: getattr(side.rows, name) for name in ("starts", "features", "values")}
-    return {"key": side.key, "ids": side.ids.ids, "parts": parts_content(side.encoder), **rows}
+    return {
+        "key": side.key,
+        "ids": side.ids.ids,
+        "parts": parts_content(side.encoder),
+        "starts": side.rows.starts,
+        "features": side.rows.features,
+        "values": side.rows.values,
+    }
 
 
 def model_from(content: dict[str, Any]) -> Model:
@@ -80,8 +156,12 @@ def require(holds: Any, subject: str) -> None:
         raise ValueError(f"{subject} does not fit the rest of the model")
 
 
-def _members(instance: Any) -> dict[str, Any]:
-    return {field.name: getattr(instance, field.name) for field in fields(instance)}
+def unpack(content: dict[str, Any], *required: str, **defaults: Any) -> list[Any]:
+    """The values of the keys, in the order of the arguments. Any other key raises `KeyError`."""
+    if unknown := content.keys() - {*required, *defaults}:
+        raise KeyError(f"unknown keys {sorted(unknown)}")
+    optional = [content.get(key, default) for key, default in defaults.items()]
+    return [*(content[key] for key in required), *optional]
 
 
 def are_numbers(*values: Any) -> bool:
@@ -89,7 +169,10 @@ def are_numbers(*values: Any) -> bool:
 
 
 def _link_from(content: dict[str, Any]) -> Link:
-    link, subject = Link(**content), "the link"
+    values = unpack(
+        content, "loss", n_outputs=1, offset=0.0, scale=1.0, is_probit=False, low=None, high=None
+    )
+    link, subject = Link(*values), "the link"
     require(link.loss in LOSSES and are_numbers(link.offset, link.scale), subject)
     require(link.scale > 0 and type(link.n_outputs) is int, subject)
     require(link.n_outputs > 2 if link.loss == "softmax" else link.n_outputs == 1, subject)
@@ -108,8 +191,15 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
         require(encoder.parts and (np.diff(encoder.part_fields) >= 0).all(), "the list of columns")
         require(len(encoder.field_names) <= MAX_FIELDS, "the list of columns")
         return encoder
-    kind = SparseEncoder if "keys" in content else MatrixEncoder
-    matrix = (ImportedEncoder if "normalization" in content else kind)(**content)
+    matrix_keys = ("fields", "field_names", "centres", "scales")
+    sparse_keys = (*matrix_keys, "keys", "has_fields")
+    matrix: MatrixEncoder
+    if "normalization" in content:
+        matrix = ImportedEncoder(*unpack(content, *sparse_keys, hash_size=None, normalization=None))
+    elif "keys" in content:
+        matrix = SparseEncoder(*unpack(content, *sparse_keys, hash_size=None))
+    else:
+        matrix = MatrixEncoder(*unpack(content, *matrix_keys))
     require(not isinstance(matrix, SparseEncoder) or matrix.is_sound(), "the list of indices")
     shape = (matrix.n_features,)
     require(matrix.fields.shape == matrix.centres.shape == matrix.scales.shape == shape, "scaling")
@@ -144,7 +234,7 @@ def side_from(content: dict[str, Any], own: TableEncoder) -> Side:
 
 
 def _crosses_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> Crosses:
-    crosses = Crosses(**content)
+    crosses = Crosses(*unpack(content, "parts", "members", "weights"))
     parts, members = crosses.parts, crosses.members
     require(is_array(parts, np.int32, (len(parts), MAX_ARITY)), "crosses")
     require(is_array(members, np.int32, (len(members), MAX_ARITY)), "crosses")
@@ -161,7 +251,8 @@ def _are_combinations(members: np.ndarray, encoder: Encoder) -> bool:
 
 
 def _background_from(content: dict[str, Any], model: Model) -> Background:
-    background, weights, subject = Background(**content), model.weights, "the background"
+    background = Background(*unpack(content, "n_rows", "means", "terms", "counts", "strays"))
+    weights, subject = model.weights, "the background"
     n_slots = weights.n_features * slots_per_feature(model.encoder, weights)
     strays, n_weighted = background.strays, len(model.crosses.weights) if model.crosses else 0
     require(0 < background.n_rows < np.inf, subject)
@@ -174,7 +265,8 @@ def _background_from(content: dict[str, Any], model: Model) -> Background:
 
 
 def _spread_from(content: dict[str, Any], weights: Weights, crosses: Crosses | None) -> Spread:
-    spread, n_combinations = Spread(**content), len(crosses.weights) if crosses else 0
+    spread = Spread(*unpack(content, "noise", "base", "features", "crosses"))
+    n_combinations = len(crosses.weights) if crosses else 0
     require(0 <= spread.noise < np.inf, "the noise")
     require(is_array(spread.base, np.float32, weights.intercept.shape), "the spread")
     require(is_array(spread.features, np.float32, weights.linear.shape), "the spread")
@@ -183,7 +275,8 @@ def _spread_from(content: dict[str, Any], weights: Weights, crosses: Crosses | N
 
 
 def _part_from(content: dict[str, Any]) -> Part:
-    part = PARTS[content.pop("type")](**content)
+    kind, keys = _COLUMN_TYPES[content.pop("type")]
+    part = kind(*unpack(content, "column", *keys))
     require(isinstance(part.column, str) and is_sound(part), f"column {part.column!r}")
     return part
 
@@ -225,6 +318,17 @@ def _weights_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> 
     arrays = {name: np.require(content[name], requirements=["C", "A", "W"]) for name in shapes}
     if term.stride % LINE == 0 and arrays["vectors"].ctypes.data % (4 * LINE):  # from a pickle
         arrays["vectors"] = aligned_copy(arrays["vectors"])
-    weights = Weights(content["kind"], n_factors, n_fields, pairs=pairs, **arrays)
+    intercept, shared, linear, vectors, pair_weights = arrays.values()
+    weights = Weights(
+        content["kind"],
+        n_factors,
+        n_fields,
+        intercept,
+        shared,
+        linear,
+        vectors,
+        pairs,
+        pair_weights,
+    )
     require(weights.are_finite(), "a weight that is not finite")
     return weights
