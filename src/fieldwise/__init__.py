@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     from fieldwise.files.source import DataFileError, Files
     from fieldwise.loading import load
     from fieldwise.model.archive import ModelFileError
-    from fieldwise.ranking.measures import ranking_measures
-    from fieldwise.ranking.splits import random_split, time_split
+    from fieldwise.recommend.evaluation import random_split, ranking_measures, time_split
 
 __all__ = [
     "DataFileError",
@@ -40,9 +39,9 @@ _MODULES = {
     "import_model": "estimators.importing",
     "load": "loading",
     "load_scorer": "estimators.stored",
-    "random_split": "ranking.splits",
-    "ranking_measures": "ranking.measures",
-    "time_split": "ranking.splits",
+    "random_split": "recommend.evaluation",
+    "ranking_measures": "recommend.evaluation",
+    "time_split": "recommend.evaluation",
 }
 
 

@@ -51,14 +51,9 @@ def _of_predictor(estimator: Any) -> dict[str, Any]:
 
 def _of_recommender(recommender: Any) -> dict[str, Any]:
     fit = recommender._fitted
-    ranker = fit.ranker
-    tables = [ranker.users.vectors, ranker.users.feature_vectors, ranker.items.vectors]
-    tables += [ranker.items.feature_vectors, ranker.context and ranker.context.vectors]
     return {
         "task": "recommendation",
-        **dict(zip(("n_users", "n_items"), ranker.taken.shape, strict=True)),
-        "n_pairs": ranker.taken.nnz,
-        "n_weights": sum(vectors.size for vectors in tables if vectors is not None),
+        **fit.sizes,
         "chosen": fit.settings,
         "fields": fit.columns,
     }

@@ -8,7 +8,7 @@ from fieldwise.files.source import Files
 if TYPE_CHECKING:
     from fieldwise.estimators.tasks import Task
     from fieldwise.model.model import Model
-    from fieldwise.recommending.requests import Request
+    from fieldwise.recommend.requests import Request
 
 
 def stored_model(
@@ -27,9 +27,9 @@ def recommender_request(path: Path, sides: dict[str, Files], n_jobs: int | None)
     """With `sides` added to its own side tables."""
     from fieldwise.estimators.stored import content_of
     from fieldwise.kernels.threads import thread_count
-    from fieldwise.recommending.facts import Fit
-    from fieldwise.recommending.requests import Request
+    from fieldwise.persistence.recommender import restore_recommender
+    from fieldwise.recommend.requests import Request
 
     with content_of(path) as content:
-        fit = Fit.stored_in(content)
-    return Request.to(fit.ranker, sides, fit.weight, thread_count(n_jobs))
+        fit = restore_recommender(content)
+    return Request.from_fit(fit, sides, thread_count(n_jobs))

@@ -63,7 +63,7 @@ def recommend(
     from fieldwise.estimators.stored import RecommenderFileError
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import thread_count
-    from fieldwise.ranking.predicted import top_columns
+    from fieldwise.recommend.retrieval import rank_by_prediction
 
     values = _assignments(context)
     if sum(map(bool, [users, user, similar_to])) > 1:
@@ -76,9 +76,9 @@ def recommend(
             request = recommender_request(model, sides, n_jobs)
             if similar_to:
                 options.refuse("--similar-to", context=context, interactions=fresh)
-                columns = request.neighbours(similar_to, n, offered)
+                columns = request.similar_items(similar_to, n, offered)
             else:
-                columns = request.lists(users or user, n, offered, exclude_seen, values, fresh)
+                columns = request.recommend(users or user, n, offered, exclude_seen, values, fresh)
         else:
             options.refuse(PREDICTOR, user=user, similar_to=similar_to, interactions=fresh)
             if users is None or offered is None:
@@ -86,7 +86,7 @@ def recommend(
             classes = () if task.classes is None else task.classes.tolist()
             chosen = {str(one): one for one in classes}.get(str(label), label)
             n_threads = thread_count(n_jobs)
-            columns = top_columns(
+            columns = rank_by_prediction(
                 fitted, task.classes, users, offered, n, banned, values, chosen, n_threads
             )
     table = pa.table(columns)

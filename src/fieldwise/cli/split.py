@@ -33,7 +33,7 @@ def split(
     if train.resolve() == test.resolve():
         raise ValueError("--train and --test must be different files")
     from fieldwise.files.writing import write_tables
-    from fieldwise.ranking.splits import random_split, time_split
+    from fieldwise.recommend.evaluation import random_split, time_split
 
     with showing_progress(options.shows_bar(quiet, train, test), "Splitting"):
         if time:

@@ -21,14 +21,13 @@ from fieldwise.files.whole_tables import loaded
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.archive import write_archive
+from fieldwise.persistence.recommender import ESTIMATOR, ranker_content, restore_recommender
 from fieldwise.progress import Progress, showing_progress
 from fieldwise.ranking.columns import require_columns, table_of
+from fieldwise.recommend.requests import Request, evaluate_recommender
 from fieldwise.recommending import facts
 from fieldwise.recommending.context import guessed_columns
-from fieldwise.recommending.evaluating import measured
 from fieldwise.recommending.interactions import Interactions
-from fieldwise.recommending.requests import Request
-from fieldwise.recommending.storage import ESTIMATOR, ranker_content
 from fieldwise.recommending.training import trained
 from fieldwise.solvers.implicit.fitting import Job
 
@@ -129,8 +128,7 @@ class FMRecommender(Estimator[facts.Fit]):
         return self
 
     def _request(self, side_tables: Any) -> Request:
-        fit = self._fitted
-        return Request.to(fit.ranker, side_tables, fit.weight, thread_count(self.n_jobs))
+        return Request.from_fit(self._fitted, side_tables, thread_count(self.n_jobs))
 
     def recommend(
         self,
@@ -165,7 +163,7 @@ class FMRecommender(Estimator[facts.Fit]):
         """
         request = self._request(side_tables)
         return frame_like(
-            users, request.lists(users, n, candidates, exclude_seen, context, interactions)
+            users, request.recommend(users, n, candidates, exclude_seen, context, interactions)
         )
 
     def recommend_one(
@@ -178,7 +176,7 @@ class FMRecommender(Estimator[facts.Fit]):
         self, items: Any = None, n: int = 10, candidates: Any = None, *, side_tables: Any = None
     ) -> Any:
         """A table of item, `similar` and score: each item's `n` nearest, by cosine."""
-        return frame_like(items, self._request(side_tables).neighbours(items, n, candidates))
+        return frame_like(items, self._request(side_tables).similar_items(items, n, candidates))
 
     def user_vectors(
         self,
@@ -225,7 +223,9 @@ class FMRecommender(Estimator[facts.Fit]):
         each distinct user and context.
         """
         request = self._request(side_tables)
-        return measured(request, held_out, k, candidates, exclude_seen, known_only, by_context)
+        return evaluate_recommender(
+            request, held_out, k, candidates, exclude_seen, known_only, by_context
+        )
 
     def score(self, held_out: Any, y: None = None) -> float:
         """NDCG at 10, for scikit-learn's model selection."""
@@ -274,7 +274,7 @@ class FMRecommender(Estimator[facts.Fit]):
 def recommender_from(content: dict[str, Any]) -> FMRecommender:
     """The reverse of `save`."""
     recommender = FMRecommender(**checked_settings(content["parameters"]))
-    recommender._fit = facts.Fit.stored_in(content)
+    recommender._fit = restore_recommender(content)
     return recommender
 
 

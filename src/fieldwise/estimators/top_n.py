@@ -5,7 +5,7 @@ from typing import Any
 from fieldwise.estimators.frames import frame_like
 from fieldwise.estimators.scoring import RowScorer
 from fieldwise.kernels.threads import thread_count
-from fieldwise.ranking.predicted import top_columns
+from fieldwise.recommend.retrieval import rank_by_prediction
 
 
 class TopN(RowScorer):
@@ -43,7 +43,7 @@ class TopN(RowScorer):
             raise TypeError("users must be a table that names its columns, such as {'user': ids}")
         model = self._model_with(side_tables)
         classes, n_threads = self._task.classes, thread_count(self.n_jobs)
-        columns = top_columns(
+        columns = rank_by_prediction(
             model, classes, users, candidates, n, exclude, context, label, n_threads
         )
         return frame_like(users, columns)

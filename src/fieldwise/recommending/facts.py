@@ -1,12 +1,10 @@
 """A fitted recommender, with what its summary tells."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from fieldwise.model.storage import require
 from fieldwise.recommending.ranker import Ranker
-from fieldwise.recommending.storage import ranker_from
 
 
 class Fit(NamedTuple):
@@ -17,14 +15,16 @@ class Fit(NamedTuple):
     n_sweeps: int
     history: list[dict[str, float]]
 
-    @classmethod
-    def stored_in(cls, content: dict[str, Any]) -> "Fit":
-        fit = cls(ranker_from(content), **content["fit"])
-        figures = [fit.n_sweeps, *(figure for trial in fit.history for figure in trial.values())]
-        require(all(isinstance(figure, int | float) for figure in figures), "the history")
-        names = fit.unused if fit.weight is None else [fit.weight, *fit.unused]
-        require(all(isinstance(name, str) for name in names), "a column")
-        return fit
+    @property
+    def sizes(self) -> dict[str, int]:
+        ranker = self.ranker
+        tables = [ranker.users.vectors, ranker.users.feature_vectors, ranker.items.vectors]
+        tables += [ranker.items.feature_vectors, ranker.context.vectors if ranker.context else None]
+        return {
+            **dict(zip(("n_users", "n_items"), ranker.taken.shape, strict=True)),
+            "n_pairs": ranker.taken.nnz,
+            "n_weights": sum(vectors.size for vectors in tables if vectors is not None),
+        }
 
     @property
     def settings(self) -> dict[str, float]:

@@ -56,9 +56,9 @@ class Ranker:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle holds what a model file does, and passes the same checks."""
-        from fieldwise.recommending import storage  # it imports this module
+        from fieldwise.persistence import recommender  # it imports this module
 
-        return storage.ranker_from, (storage.ranker_content(self),)
+        return recommender.ranker_from, (recommender.ranker_content(self),)
 
     @cached_property
     def _popularity(self) -> np.ndarray:

@@ -13,9 +13,9 @@ import numpy as np
 from scipy import sparse
 
 from fieldwise.progress import Progress
-from fieldwise.ranking.measures import hits_in, ndcg
 from fieldwise.ranking.pairs import entries_where
 from fieldwise.ranking.top import Candidates, Queries, top_n
+from fieldwise.recommend.evaluation import hits_in, ndcg
 from fieldwise.solvers.implicit.als import ITEMS, Factors
 from fieldwise.solvers.implicit.problem import Problem, Settings
 

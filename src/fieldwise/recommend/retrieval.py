@@ -24,7 +24,7 @@ from fieldwise.ranking.pairs import pair_matrix
 from fieldwise.ranking.unjoined import best_candidates
 
 
-def top_columns(
+def rank_by_prediction(
     model: Model,
     classes: np.ndarray | None,
     users: Any,

@@ -19,6 +19,7 @@ from fieldwise.model.storage import (
 )
 from fieldwise.model.weights import MAX_FACTORS
 from fieldwise.recommending.context import Context
+from fieldwise.recommending.facts import Fit
 from fieldwise.recommending.interactions import Weighting
 from fieldwise.recommending.ranker import Ranker
 from fieldwise.recommending.tower import NUMBERS_AS_TEXT, Tower
@@ -61,6 +62,15 @@ def _matrix_content(matrix: sparse.csr_array) -> dict[str, Any]:
         "columns": matrix.indices.astype(np.int32, copy=False),
         "values": None if (matrix.data == 1).all() else matrix.data,
     }
+
+
+def restore_recommender(content: dict[str, Any]) -> Fit:
+    fit = Fit(ranker_from(content), **content["fit"])
+    figures = [fit.n_sweeps, *(figure for trial in fit.history for figure in trial.values())]
+    require(all(isinstance(figure, int | float) for figure in figures), "the history")
+    names = fit.unused if fit.weight is None else [fit.weight, *fit.unused]
+    require(all(isinstance(name, str) for name in names), "a column")
+    return fit
 
 
 def ranker_from(content: dict[str, Any]) -> Ranker:

@@ -1,4 +1,6 @@
-"""Read what a call to a recommender brings: ids, features, contexts and fresh interactions."""
+"""Read what a call to a recommender brings: ids, features, contexts and fresh interactions.
+
+Measure a recommender's lists against held-out interactions."""
 
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
@@ -22,10 +24,14 @@ from fieldwise.ranking.columns import (
     distinct_rows,
     first_of_each,
     places_in,
+    positions_among,
     positive_count,
     require_columns,
     table_of,
 )
+from fieldwise.ranking.pairs import entries_where, owners, pair_matrix, rows_at, values_at
+from fieldwise.recommend.evaluation import hits_in, mean_measures
+from fieldwise.recommending.facts import Fit
 from fieldwise.recommending.interactions import Interactions
 from fieldwise.recommending.ranker import Audience, Ranker
 from fieldwise.recommending.tower import Asked, Tower, described_by, feature_rows, with_further_ids
@@ -42,7 +48,8 @@ class Request:
     n_threads: int
 
     @classmethod
-    def to(cls, ranker: Ranker, side_tables: Any, weight: str | None, n_threads: int) -> "Request":
+    def from_fit(cls, fit: Fit, side_tables: Any, n_threads: int) -> "Request":
+        ranker, weight = fit.ranker, fit.weight
         if side_tables is None or (isinstance(side_tables, Mapping) and not side_tables):
             return cls(ranker, {}, weight, n_threads)
         towers = (ranker.users, ranker.items)
@@ -145,7 +152,7 @@ class Request:
         audience = Audience(asked, data.table.select(contexts).take(firsts) if contexts else None)
         return self._with_fresh(audience, fresh), numbers
 
-    def lists(
+    def recommend(
         self,
         users: Any,
         n: int,
@@ -169,7 +176,7 @@ class Request:
         ranker, n = self.ranker, positive_count(n, "n")
         [place] = places_in(ranker.users.ids, _cells([user], ranker.users.column))
         if place < 0:
-            columns = self.lists([user], n, None, exclude_seen, None, None)
+            columns = self.recommend([user], n, None, exclude_seen, None, None)
             items, scores = columns[ranker.items.column], columns["score"]
         else:
             _, places, scores = ranker.top_of_trained(place, n, exclude_seen).flattened()
@@ -180,7 +187,7 @@ class Request:
         tower = self.ranker.items
         return self.asked(tower, tower.shown_ids if items is None else items, "items")
 
-    def neighbours(self, items: Any, n: int, candidates: Any) -> dict[str, Any]:
+    def similar_items(self, items: Any, n: int, candidates: Any) -> dict[str, Any]:
         """The columns of `similar_items`' result."""
         n, (asked, table), key = positive_count(n, "n"), self.items(items), self.ranker.items.column
         offered, ids = self.offered(candidates)
@@ -257,3 +264,45 @@ def _cells(data: Any, name: str) -> pa.Array:
     elif isinstance(data, Set) or not hasattr(data, "__len__"):
         data = list(data)
     return contiguous(as_column(data, name))
+
+
+def evaluate_recommender(
+    request: Request,
+    held_out: object,
+    k: int,
+    candidates: object,
+    exclude_seen: bool,
+    known_only: bool,
+    by_context: bool,
+) -> dict[str, float]:
+    """The mean measures, and the number of `lists` that they are over."""
+    k, data = positive_count(k, "k"), request.interactions(held_out, "the held-out table")
+    ranker, (offered, _) = request.ranker, request.offered(candidates)
+    ids = ranker.items.all_ids if offered is None else offered.ids
+    if by_context and not request.context_columns:
+        raise ValueError("by_context needs a model that was fitted with contexts")
+    contexts = request.context_columns if by_context else []
+    require_columns(data.table, contexts, "the held-out table")
+    audience, queries = request.situations(data, contexts)
+    # Items that are not on offer get columns of their own: they count as misses.
+    columns, n_columns = positions_among(ids, data.items.ids), len(ids) + len(data.items.ids)
+    spare = np.arange(len(ids), n_columns) if candidates is None else -1
+    columns = np.where(columns >= 0, columns, spare)
+    if known_only:
+        columns[positions_among(ranker.items.ids.ids, data.items.ids) < 0] = -1
+        is_known = positions_among(ranker.users.ids.ids, data.users.ids) >= 0
+        queries = np.where(is_known[data.user_places], queries, -1)
+    relevant = pair_matrix(queries, columns[data.item_places], (len(audience.asked.ids), n_columns))
+    if exclude_seen:
+        seen = ranker.seen(audience, offered)
+        seen.resize(relevant.shape)
+        relevant = entries_where(relevant, values_at(seen, owners(relevant), relevant.indices) == 0)
+    if not (used := np.flatnonzero(np.diff(relevant.indptr))).size:
+        raise ValueError(
+            "no held-out pair is left to measure: each was trained on, is unknown, or is no "
+            "candidate. To count pairs that were trained on, turn exclude_seen off"
+        )
+    places = ranker.top(audience, offered, k, exclude_seen, request.n_threads).places[used]
+    relevant = rows_at(relevant, used)
+    figures = mean_measures(hits_in(places, relevant), np.diff(relevant.indptr), k)
+    return figures | {"lists": len(used)}

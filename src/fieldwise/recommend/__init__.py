@@ -1,0 +1,1 @@
+"""Top-N recommendation: implicit-feedback ALS, retrieval and ranking measures."""
