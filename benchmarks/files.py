@@ -155,10 +155,12 @@ class Benchmark:
 
 def _parse(text: Path) -> float:
     from fieldwise.files.source import DataFile, Files
-    from fieldwise.files.sparse_text import sparse_batches
+    from fieldwise.files.sparse_text import read_sparse_text
 
     def batches():
-        return sparse_batches(DataFile(text, text.name), Files(text), has_fields=True, n_threads=1)
+        return read_sparse_text(
+            DataFile(text, text.name), Files(text), has_fields=True, n_threads=1
+        )
 
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # or reading would overlap parsing
     next(batches())  # loads the kernels

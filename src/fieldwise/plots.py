@@ -17,7 +17,7 @@ _BLUE, _ORANGE, _GREY = "#2a6fb0", "#d9711c", "#666666"
 _NAME_WIDTH, _CELL_WIDTH = 28, 22
 
 
-def learning_curve(
+def draw_learning_curve(
     history: list[dict[str, float]], best: int, loss_name: str, unit: str, ax: Any
 ) -> Any:
     ax = ax or _new_axes(6.4, 4)
@@ -37,7 +37,7 @@ def learning_curve(
     return ax
 
 
-def heat_map(names: list[str], strengths: np.ndarray, n: int, ax: Any) -> Any:
+def draw_heat_map(names: list[str], strengths: np.ndarray, n: int, ax: Any) -> Any:
     shown = np.sort(np.argsort(-strengths.sum(axis=1), kind="stable")[: _checked(n)])
     side = 3 + 0.16 * len(shown) + 0.07 * min(_NAME_WIDTH, max(len(names[at]) for at in shown))
     ax = ax or _new_axes(side + 1.2, side)
@@ -54,7 +54,7 @@ def heat_map(names: list[str], strengths: np.ndarray, n: int, ax: Any) -> Any:
     return ax
 
 
-def waterfall(
+def draw_waterfall(
     steps: list[tuple[str, str | None]],
     values: np.ndarray,
     baseline: float,

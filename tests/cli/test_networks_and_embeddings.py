@@ -10,13 +10,13 @@ from support.processes import run_python
 
 from fieldwise import load
 from fieldwise.cli import main
-from fieldwise.files import embedding
+from fieldwise.files import scoring
 
 TRAIN = "train clicks.csv -t click -o n.fm --n-factors 3 --random-state 0 --n-jobs 1 --max-iter 2"
 
 
 def test_embed_writes_each_rows_embeddings(run, trained, monkeypatch):
-    monkeypatch.setattr(embedding, "_NUMBERS_AT_A_TIME", 1000)
+    monkeypatch.setattr(scoring, "_NUMBERS_AT_A_TIME", 1000)
     assert run("embed m.fm clicks.csv --keep user -o e.parquet").status == 0
     model, written = load("m.fm"), pd.read_parquet("e.parquet")
     assert list(written.columns) == ["user", *model.get_feature_names_out()]

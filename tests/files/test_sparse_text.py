@@ -16,7 +16,7 @@ from fieldwise import DataFileError, Files
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX
 from fieldwise.files import sparse_text
 from fieldwise.files.source import DataFile
-from fieldwise.files.sparse_kernel import PADDING, count_marks
+from fieldwise.files.sparse_text import PADDING, count_marks
 from fieldwise.kernels.rows import MAX_FIELDS
 
 NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -24,7 +24,7 @@ NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 def parse(content, has_fields, allow_repeats=True):
     text = np.frombuffer(bytearray(content + b"\n" + bytes(PADDING)), np.uint8)
-    return sparse_text.parsed(text, has_fields, allow_repeats)
+    return sparse_text.parse_block(text, has_fields, allow_repeats)
 
 
 def slow_parse(content, has_fields):
@@ -124,7 +124,7 @@ def test_marks_are_counted(content, n_copies):
 def read(path, content, **options):
     path.write_bytes(content)
     files = Files(path, **{"memory": "1MB"} | options)
-    return list(sparse_text.sparse_batches(DataFile(path, path.name), files, False, n_threads=2))
+    return list(sparse_text.read_sparse_text(DataFile(path, path.name), files, False, n_threads=2))
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])

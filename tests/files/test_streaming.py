@@ -18,8 +18,8 @@ from fieldwise.encoding.parts import Vocabulary
 from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.files.batch import Batch
-from fieldwise.files.sample import EvenSample
+from fieldwise.files.formats import Batch
+from fieldwise.files.scan import UniformSample
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.spill import Spill
@@ -153,7 +153,7 @@ def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(most_pi
 
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_the_sample_is_even_and_stays_in_few_pieces(is_sparse):
-    sample = EvenSample(most_bytes=0)
+    sample = UniformSample(most_bytes=0)
     for first in range(0, 30_000, 100):
         numbers = np.arange(first, first + 100)
         rows = SparseRows([Rows(np.arange(101), numbers, None, NO_FIELDS)], has_fields=False)

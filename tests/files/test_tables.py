@@ -16,7 +16,7 @@ from support.samples import classifier, clicks, regressor
 
 from fieldwise import DataFileError, Files
 from fieldwise.estimators.from_files import whole
-from fieldwise.files.reader import Request
+from fieldwise.files.reader import ReadRequest
 
 SHORT = {"max_iter": 2, "early_stopping": False}
 
@@ -48,7 +48,7 @@ def csv(table, **options):
 
 
 def columns(path, **options):
-    return whole(Files(path, **options), Request(), 1).data.to_pydict()
+    return whole(Files(path, **options), ReadRequest(), 1).data.to_pydict()
 
 
 def assert_as_in_memory(files, table, model):

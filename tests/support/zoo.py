@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from support import samples
+from support.internals import random_weights
 
 from fieldwise import FMClassifier, import_model
 from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.explaining.census import background_of
+from fieldwise.explaining.background import compute_background
 from fieldwise.model.crosses import Crosses, features_by_part
-from support import samples
-from support.internals import random_weights
 
 OTHER_TOOLS = Path(__file__).parents[1] / "files" / "other_tools"
 ITEMS = pd.DataFrame(
@@ -82,7 +82,7 @@ def encoded(estimator, data):
 def with_model(estimator, model, data):
     estimator._fit = replace(estimator._fit, model=model)
     rows = encoded(estimator, data)
-    model = replace(model, background=background_of(model, [rows], rows.n_rows))
+    model = replace(model, background=compute_background(model, [rows], rows.n_rows))
     estimator._fit = replace(estimator._fit, model=model)
     return estimator
 

@@ -48,15 +48,15 @@ def convert(
     given = locals().copy()
     training = replace(files, paths=like) if like else files
     for path in filter(None, [output, names]):
-        check_output(path, [*files.expanded(), *training.expanded()], may_be_stream=True)
+        check_output(path, [*files.expand_paths(), *training.expand_paths()], may_be_stream=True)
     if names == output:
         raise ValueError("--names and --output must differ")
     from fieldwise.estimators.converting import Conversion
-    from fieldwise.files.writing import output_stream, write_tables
+    from fieldwise.files.writing import open_output, write_tables
 
-    with showing_progress(options.shows_bar(quiet)) as progress, training.opened() as found:
+    with showing_progress(options.shows_bar(quiet)) as progress, training.open() as found:
         conversion = Conversion(found, training, target, given, to == "libffm", progress)
-        with output_stream(output) as stream:
+        with open_output(output) as stream:
             for text in conversion.of(files, labels) if like else conversion.of_training_rows():
                 stream.write(text)
             if names:

@@ -39,8 +39,8 @@ def embed(
     check_output(output, [model, *inputs], may_be_stream=True)
     import pyarrow as pa
 
-    from fieldwise.files.embedding import as_columns, embedded_tables
-    from fieldwise.files.reader import Reader, Request
+    from fieldwise.files.reader import Reader, ReadRequest
+    from fieldwise.files.scoring import as_columns, embed_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import thread_count
     from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_table
@@ -55,8 +55,6 @@ def embed(
         return
     embedder, names = Embedder.of(fitted, linear), column_names(fitted, linear, task.classes)
     is_shown = options.shows_bar(quiet, output)
-    with showing_progress(is_shown) as progress, files.opened() as found:
-        reader = Reader(found, files, Request(fitted.encoder, kept=options.kept_columns(keep)))
-        write_tables(
-            output, embedded_tables(embedder, names, reader, progress, thread_count(n_jobs))
-        )
+    with showing_progress(is_shown) as progress, files.open() as found:
+        reader = Reader(found, files, ReadRequest(fitted.encoder, kept=options.kept_columns(keep)))
+        write_tables(output, embed_batches(embedder, names, reader, progress, thread_count(n_jobs)))

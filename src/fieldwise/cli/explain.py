@@ -60,41 +60,45 @@ def explain(
     import pyarrow as pa
 
     from fieldwise.explaining import reports
-    from fieldwise.files.reader import Reader, Request, joined
-    from fieldwise.files.scoring import scored_batches
+    from fieldwise.files.reader import Reader, ReadRequest, concatenate_rows
+    from fieldwise.files.scoring import score_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import thread_count
 
     fitted, task = stored_model(model, sides)
-    chosen, n_threads = reports.output_of(task.classes, label), thread_count(n_jobs)
+    chosen, n_threads = reports.select_output(task.classes, label), thread_count(n_jobs)
     kept = options.kept_columns(keep)
 
     def batches(source: Files, progress: Progress, kept: list[str]) -> Any:
         # Scoring them first refuses a bad cell by its file and line.
-        with source.opened() as found:
-            reader = Reader(found, source, Request(fitted.encoder, kept=kept))
-            yield from scored_batches(fitted, reader, progress, n_threads)
+        with source.open() as found:
+            reader = Reader(found, source, ReadRequest(fitted.encoder, kept=kept))
+            yield from score_batches(fitted, reader, progress, n_threads)
 
     def whole(source: Files, progress: Progress) -> Any:
-        return joined([one.rows for one in batches(source, progress, [])], str(source.paths)).data
+        return concatenate_rows(
+            [one.rows for one in batches(source, progress, [])], str(source.paths)
+        ).data
 
     is_shown = options.shows_bar(quiet, output)
     with showing_progress(is_shown) as progress:
         against = whole(others, progress) if others else None
         if show == "pairs":
             rows = whole(files, progress)
-            columns = reports.strongest_pairs(fitted, task.classes, rows, top, 1, chosen)
+            columns = reports.find_strongest_pairs(fitted, task.classes, rows, top, 1, chosen)
         elif show == "interactions":
             rows = whole(files, progress)
-            columns = reports.square(*reports.interaction_strengths(fitted, rows, against, chosen))
+            columns = reports.tabulate_strengths(
+                *reports.compute_interaction_strengths(fitted, rows, against, chosen)
+            )
         elif show == "importances":
-            importances = reports.Importances(reports.explainer_of(fitted, against, by), chosen)
+            importances = reports.Importances(reports.get_explainer(fitted, against, by), chosen)
             for scored in batches(files, progress, []):
                 importances.add(scored.rows.data)
             columns = importances.columns()
         else:
             explainer, all_scored = (
-                reports.explainer_of(fitted, against, by),
+                reports.get_explainer(fitted, against, by),
                 batches(files, progress, kept),
             )
             tables = (_lines(explainer, one, task.classes, chosen, kept) for one in all_scored)
@@ -107,19 +111,19 @@ def _lines(explainer: Any, scored: Any, classes: Any, chosen: Any, kept: list[st
     import numpy as np
     import pyarrow as pa
 
-    from fieldwise.explaining.reports import Output, columns_of
+    from fieldwise.explaining.reports import Output, tabulate_shapley_values
 
-    values = explainer.values(scored.rows.data, 1)
-    taken = {*explainer.players.names}
+    values = explainer.explain(scored.rows.data, 1)
+    taken = {*explainer.groups.names}
     cells = {name + " (cell)" * (name in taken): scored.batch.data[name] for name in kept}
     if chosen:
-        return pa.table(cells | columns_of(explainer, values, chosen))
+        return pa.table(cells | tabulate_shapley_values(explainer, values, chosen))
     n_classes, n_rows = values.shape[1:]
     tables = [
         pa.table(
             cells
             | {_CLASS: pa.array(classes).take(np.full(n_rows, position))}
-            | columns_of(explainer, values, Output(position))
+            | tabulate_shapley_values(explainer, values, Output(position))
         )
         for position in range(n_classes)
     ]

@@ -16,11 +16,11 @@ def stored_model(
 ) -> "tuple[Model, Task]":
     """With `sides` in the place of its own side tables."""
     from fieldwise.estimators.stored import content_of, model_and_task
-    from fieldwise.files.sides import loaded_sides
+    from fieldwise.files.tables import load_side_tables
 
     with content_of(path) as content:
         model, task = model_and_task(content, may_be_network)
-    return model.with_side_tables(loaded_sides(sides, model.encoder) or None), task
+    return model.with_side_tables(load_side_tables(sides, model.encoder) or None), task
 
 
 def recommender_request(path: Path, sides: dict[str, Files], n_jobs: int | None) -> "Request":

@@ -144,7 +144,7 @@ def other_file(files: Files, path: str | None) -> Files | None:
 
 
 def paths_of(*all_files: Files | None) -> list[Path]:
-    return [path for files in all_files if files for path in files.expanded()]
+    return [path for files in all_files if files for path in files.expand_paths()]
 
 
 def kept_columns(keep: list[str] | None) -> list[str]:

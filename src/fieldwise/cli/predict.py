@@ -40,8 +40,8 @@ def predict(
     check_output(output, [model, *options.paths_of(files, *sides.values())], may_be_stream=True)
     import pyarrow as pa
 
-    from fieldwise.files.reader import Reader, Request
-    from fieldwise.files.scoring import scored_batches
+    from fieldwise.files.reader import Reader, ReadRequest
+    from fieldwise.files.scoring import score_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import thread_count
 
@@ -59,9 +59,9 @@ def predict(
         return pa.table({name: scored.batch.data[name] for name in kept} | results)
 
     is_shown = options.shows_bar(quiet, output)
-    with showing_progress(is_shown) as progress, files.opened() as found:
-        reader = Reader(found, files, Request(fitted.encoder, kept=kept))
-        batches = scored_batches(fitted, reader, progress, thread_count(n_jobs), bool(interval))
+    with showing_progress(is_shown) as progress, files.open() as found:
+        reader = Reader(found, files, ReadRequest(fitted.encoder, kept=kept))
+        batches = score_batches(fitted, reader, progress, thread_count(n_jobs), bool(interval))
         write_tables(output, map(table, batches))
 
 

@@ -29,7 +29,7 @@ def split(
 ) -> None:
     """Cut a table into rows to train on and rows to test on, at random or by time."""
     for output in (train, test):
-        check_output(output, files.expanded(), may_be_stream=True)
+        check_output(output, files.expand_paths(), may_be_stream=True)
     if train.resolve() == test.resolve():
         raise ValueError("--train and --test must be different files")
     from fieldwise.files.writing import write_tables

@@ -98,7 +98,7 @@ def train(
     from fieldwise import load
     from fieldwise.estimators.from_files import scanned
     from fieldwise.estimators.settings import encoding_settings
-    from fieldwise.files.sides import loaded_sides
+    from fieldwise.files.tables import load_side_tables
     from fieldwise.solvers.gradient.checkpoint import clear_checkpoints, prepare_checkpoints
 
     if checkpoint:
@@ -118,7 +118,7 @@ def train(
             kind = "recommender" if hasattr(estimator, "similar_items") else "network"
             raise ValueError(f"{continue_from} is a {kind}, which cannot be trained further")
         estimator = _with_options(estimator, given)
-        side_tables = loaded_sides(sides, estimator._fitted.model.encoder) or None
+        side_tables = load_side_tables(sides, estimator._fitted.model.encoder) or None
         estimator.set_params(verbose=is_shown)
         estimator.partial_fit(files, target, weight, eval_set, side_tables=side_tables)
     else:
@@ -127,7 +127,7 @@ def train(
         estimator = _with_options(kind(), given | {"class_weight": None})
         previous = start and start._fitted
         reading = previous.model.encoder if previous else encoding_settings(estimator.get_params())
-        side_tables = loaded_sides(sides, reading) or None
+        side_tables = load_side_tables(sides, reading) or None
         with ExitStack() as stack:
             with showing_progress(is_shown) as progress:
                 scan = stack.enter_context(
@@ -151,7 +151,7 @@ def train(
 
 def _guessed_task(scan: Any, quiet: bool) -> str:
     y, name = scan.targets, scan.reader.request.target
-    column = scan.reader.typing.types.get(name)
+    column = scan.reader.type_inference.types.get(name)
     if column and column.is_misfit_odd:
         raise column.misfit.error("is no number, unlike the other targets: mend it, or set --task")
     is_real = y.dtype.kind in "iuf" or type(y[0]).__name__ == "Decimal"

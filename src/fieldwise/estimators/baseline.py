@@ -8,7 +8,7 @@ from scipy import sparse
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
 from fieldwise.encoding.roles import even_sample
-from fieldwise.explaining.census import background_of, joined, slot_shape
+from fieldwise.explaining.background import compute_background, get_slot_shape, merge_backgrounds
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import spans
 from fieldwise.solvers.gradient.rules import RULES
@@ -26,9 +26,9 @@ def with_background(
     fit: Fit, job: Job, previous: Fit | None = None, new_to_old: np.ndarray | None = None
 ) -> Fit:
     model, n_passes = fit.model, len(fit.history) - (len(previous.history) if previous else 0)
-    background = background_of(model, _sample(fit, job, n_passes), len(job.spill or job.train))
+    background = compute_background(model, _sample(fit, job, n_passes), len(job.spill or job.train))
     if previous and previous.model.background and new_to_old is not None:
-        background = joined(model, background, previous.model, new_to_old)
+        background = merge_backgrounds(model, background, previous.model, new_to_old)
     return replace(fit, model=replace(model, background=background))
 
 
@@ -43,7 +43,7 @@ def _sample(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
     share = n_passes * (_SHARE_OF_EPOCH if fit.solver in RULES else _SHARE_OF_SWEEP)
     paid = share * len(job.spill or job.train) * weights.row_cost(rows)
     chosen = even_sample(rows.n_rows, max(_LEAST_ROWS, int(max(_FREE_COST, paid) / cost)))
-    lacks_fields = weights.term.uses_fields and slot_shape(fit.model)[1] == 1
+    lacks_fields = weights.term.uses_fields and get_slot_shape(fit.model)[1] == 1
     fields = encoder.fields if lacks_fields else None
     for start, stop in spans(len(chosen), int(_CHUNK_ENTRIES / length)):
         chunk = _joined(rows.take(chosen[start:stop]), by_id)

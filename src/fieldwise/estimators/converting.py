@@ -10,10 +10,10 @@ from fieldwise.estimators import streaming
 from fieldwise.estimators.from_files import labelled_request
 from fieldwise.estimators.settings import checked_parameters, encoding_settings
 from fieldwise.estimators.tasks import Task
-from fieldwise.files.reader import Labelled, Reader, Request
+from fieldwise.files.reader import LabelledRows, Reader, ReadRequest
 from fieldwise.files.scan import Scan
 from fieldwise.files.source import DataFile, Files
-from fieldwise.files.writing import sparse_text
+from fieldwise.files.writing import format_sparse_text
 from fieldwise.kernels.pipeline import in_order
 from fieldwise.kernels.threads import spans, thread_count
 from fieldwise.progress import Progress
@@ -34,7 +34,7 @@ class Conversion:
         """Learn the features of the training files. `parameters` are as an estimator's."""
         parameters = checked_parameters(parameters, metrics=()) | {"fields": None}
         self.progress, self.n_threads = progress, thread_count(parameters["n_jobs"])
-        request = Request(None, encoding_settings(parameters), with_targets=True, target=target)
+        request = ReadRequest(None, encoding_settings(parameters), with_targets=True, target=target)
         reader = Reader(found, files, request)
         if reader.is_sparse:
             raise ValueError(f"{reader.name} is {reader.format} text already, and not a table")
@@ -54,9 +54,11 @@ class Conversion:
 
     def of(self, files: Files, has_labels: bool) -> Iterator[pa.Buffer]:
         request = labelled_request(self.encoder, self.task, self.target, None)
-        with files.opened() as found:
-            reader = Reader(found, files, request if has_labels else Request(self.encoder))
-            batches = map(reader.labelled, reader.raw(self.progress, self.n_threads))
+        with files.open() as found:
+            reader = Reader(found, files, request if has_labels else ReadRequest(self.encoder))
+            batches = map(
+                reader.to_labelled_rows, reader.read_batches(self.progress, self.n_threads)
+            )
             yield from self._texts(batches, Progress())
 
     def names(self) -> pa.Table:
@@ -65,15 +67,15 @@ class Conversion:
             {"field": self.encoder.fields, "index": indices, "name": self.encoder.names()}
         )
 
-    def _texts(self, batches: Iterable[Labelled], progress: Progress) -> Iterator[pa.Buffer]:
-        def text(piece: tuple[Labelled, tuple[int, int]]) -> pa.Buffer:
+    def _texts(self, batches: Iterable[LabelledRows], progress: Progress) -> Iterator[pa.Buffer]:
+        def text(piece: tuple[LabelledRows, tuple[int, int]]) -> pa.Buffer:
             (table, y, _), span = piece
             rows = self.encoder.encode_span(table, span, with_fields=False)
             labels = np.zeros(rows.n_rows) if y is None else y[slice(*span)]
             if y is not None and self.task.classes is not None:
                 labels = self.task.targets(labels)
             progress.advance(rows.n_rows)
-            return sparse_text(labels, rows, self.fields)
+            return format_sparse_text(labels, rows, self.fields)
 
         size = _CELLS_AT_A_TIME // self.encoder.n_columns
         pieces = ((batch, span) for batch in batches for span in spans(len(batch.data), size))

@@ -9,7 +9,7 @@ from sklearn.utils import TransformerTags
 
 from fieldwise.estimators.frames import frame_like
 from fieldwise.estimators.scoring import RowScorer
-from fieldwise.files.embedding import as_columns
+from fieldwise.files.scoring import as_columns
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_table
 from fieldwise.model.model import Model

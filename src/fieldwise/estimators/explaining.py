@@ -45,11 +45,13 @@ class ExplainingMethods(RowScorer):
         """
         model = self._model_with(side_tables)
         output, data = self._output(label), self._rows(X)
-        explainer = reports.explainer_of(model, self._background(background), by)
-        values = explainer.values(data, thread_count(self.n_jobs))
+        explainer = reports.get_explainer(model, self._background(background), by)
+        values = explainer.explain(data, thread_count(self.n_jobs))
 
         def table(output: Output) -> Any:
-            return frame_like(X, reports.columns_of(explainer, values, output), keep_index=True)
+            return frame_like(
+                X, reports.tabulate_shapley_values(explainer, values, output), keep_index=True
+            )
 
         if output:
             return table(output)
@@ -66,7 +68,7 @@ class ExplainingMethods(RowScorer):
         encoded, _, output = self._one_row(row, label)
         model = self._fitted.model
         return frame_like(
-            row, reports.row_pairs(model, encoded, self._background(background), output)
+            row, reports.explain_row_pairs(model, encoded, self._background(background), output)
         )
 
     def field_importances(
@@ -76,7 +78,7 @@ class ExplainingMethods(RowScorer):
 
         Past two classes, and without a `label`, it is also the mean over classes.
         """
-        explainer = reports.explainer_of(self._fitted.model, self._background(background), by)
+        explainer = reports.get_explainer(self._fitted.model, self._background(background), by)
         importances = reports.Importances(explainer, self._output(label))
         importances.add(self._rows(X))
         return frame_like(X, importances.columns())
@@ -86,7 +88,7 @@ class ExplainingMethods(RowScorer):
 
         A square table, whose first column "(field)" names the rows; in pandas that is the index.
         """
-        columns = reports.square(*self._strengths(X, background, label))
+        columns = reports.tabulate_strengths(*self._strengths(X, background, label))
         return frame_like(X, columns, index=reports.FIELD)
 
     def strongest_pairs(self, X: Any, n: int = 20, *, min_rows: int = 1, label: Any = None) -> Any:
@@ -97,18 +99,18 @@ class ExplainingMethods(RowScorer):
         """
         model, classes, output = self._fitted.model, self._task.classes, self._output(label)
         return frame_like(
-            X, reports.strongest_pairs(model, classes, self._rows(X), n, min_rows, output)
+            X, reports.find_strongest_pairs(model, classes, self._rows(X), n, min_rows, output)
         )
 
     def plot_learning_curve(self, ax: Any = None) -> Any:
         """Draw the loss after each epoch, and return the axes. Plots need the extra `plot`."""
-        from fieldwise.plots import learning_curve
+        from fieldwise.plots import draw_learning_curve
 
         fit = self._fitted
         if not fit.history:
             raise ValueError("an imported model has no history of training to plot")
         unit = "sweep" if fit.solver in ("mcmc", "als") else "epoch"
-        return learning_curve(
+        return draw_learning_curve(
             fit.history, fit.best_iteration, fit.model.link.reported_name, unit, ax
         )
 
@@ -116,22 +118,22 @@ class ExplainingMethods(RowScorer):
         self, X: Any, ax: Any = None, *, background: Any = None, label: Any = None, n: int = 40
     ) -> Any:
         """Draw `interaction_strengths` as a heat map of the `n` columns that interact most."""
-        from fieldwise.plots import heat_map
+        from fieldwise.plots import draw_heat_map
 
-        return heat_map(*self._strengths(X, background, label), n, ax)
+        return draw_heat_map(*self._strengths(X, background, label), n, ax)
 
     def plot_waterfall(
         self, row: Any, ax: Any = None, *, background: Any = None, label: Any = None, n: int = 12
     ) -> Any:
         """Draw how one row's `n` largest Shapley values lead from the baseline to its raw score."""
-        from fieldwise.plots import waterfall
+        from fieldwise.plots import draw_waterfall
 
         encoded, cells, output = self._one_row(row, label)
-        explainer = reports.explainer_of(self._fitted.model, self._background(background), None)
-        values = output.sign * explainer.of_rows(encoded)[:, output.position, 0]
-        steps = [(name, cells.get(name)) for name in explainer.players.names]
+        explainer = reports.get_explainer(self._fitted.model, self._background(background), None)
+        values = output.sign * explainer.explain_rows(encoded)[:, output.position, 0]
+        steps = [(name, cells.get(name)) for name in explainer.groups.names]
         baseline = output.sign * explainer.baseline[output.position]
-        return waterfall(steps, values, baseline, self._score_name(output), n, ax)
+        return draw_waterfall(steps, values, baseline, self._score_name(output), n, ax)
 
     def _rows(self, X: Any) -> Any:
         return self._prepared(X, self._fitted.model.encoder)
@@ -143,11 +145,11 @@ class ExplainingMethods(RowScorer):
             raise ValueError(f"background: {error}") from None
 
     def _output(self, label: Any) -> Output | None:
-        return reports.output_of(self._task.classes, label)
+        return reports.select_output(self._task.classes, label)
 
     def _strengths(self, X: Any, background: Any, label: Any) -> tuple[list[str], np.ndarray]:
         model, data = self._fitted.model, self._rows(X)
-        return reports.interaction_strengths(
+        return reports.compute_interaction_strengths(
             model, data, self._background(background), self._output(label)
         )
 

@@ -14,23 +14,25 @@ from fieldwise.estimators.labelled import unpacked
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.targets import as_counts, as_vector
 from fieldwise.estimators.tasks import Task
-from fieldwise.files.reader import Labelled, Reader, Request
+from fieldwise.files.reader import LabelledRows, Reader, ReadRequest
 from fieldwise.files.scan import Scan
-from fieldwise.files.scoring import scored_batches
-from fieldwise.files.sides import own_settings
+from fieldwise.files.scoring import score_batches
 from fieldwise.files.source import Files, as_files, is_files
+from fieldwise.files.tables import restrict_to_main_table
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Encoder, Model
 from fieldwise.progress import Progress
 from fieldwise.solvers.job import Fit
 
 
-def labelled_request(encoder: Encoder | None, task: Task | None, y: Any, weights: Any) -> Request:
+def labelled_request(
+    encoder: Encoder | None, task: Task | None, y: Any, weights: Any
+) -> ReadRequest:
     if not isinstance(y, str | None):
         raise TypeError(f"with files, y is the name of the target's column, not {type(y).__name__}")
     if not isinstance(weights, str | None):
         weights = as_counts(as_vector(weights, len(weights), "sample_weight"), "sample_weight")
-    request = Request(encoder, with_targets=True, target=y, weights=weights)
+    request = ReadRequest(encoder, with_targets=True, target=y, weights=weights)
     if task is None:
         return request
     is_regression = task.classes is None
@@ -60,10 +62,10 @@ def scanned(
         keys = list(map(str, side_tables)) if isinstance(side_tables, Mapping) else []
         request = replace(
             labelled_request(None, None, y, weights),
-            settings=own_settings(encoding_settings(parameters), keys),
+            settings=restrict_to_main_table(encoding_settings(parameters), keys),
             is_regression="loss" in parameters,
         )
-    with files.opened() as found:
+    with files.open() as found:
         n_threads = thread_count(parameters["n_jobs"])
         yield Scan(Reader(found, files, request), progress, n_threads, files.memory_bytes)
 
@@ -75,7 +77,7 @@ def able_to_grow(previous: Fit | None) -> Fit | None:
     return replace(previous, model=replace(previous.model, encoder=SparseEncoder.over(encoder)))
 
 
-def like_training_files(eval_set: Any, reader: Reader) -> Labelled | None:
+def like_training_files(eval_set: Any, reader: Reader) -> LabelledRows | None:
     """Paths in `eval_set` take the training files' options."""
     if eval_set is None:
         return None
@@ -84,7 +86,7 @@ def like_training_files(eval_set: Any, reader: Reader) -> Labelled | None:
     return given._replace(data=replace(reader.files, paths=given.data)) if is_path else given
 
 
-def loaded_eval_set(eval_set: Any, encoder: Encoder, task: Task, n_threads: int) -> Labelled:
+def loaded_eval_set(eval_set: Any, encoder: Encoder, task: Task, n_threads: int) -> LabelledRows:
     """`eval_set` with rows in the place of any files."""
     X, y, weights = given = unpacked(eval_set, task.target)
     if not is_files(X):
@@ -92,15 +94,15 @@ def loaded_eval_set(eval_set: Any, encoder: Encoder, task: Task, n_threads: int)
     return whole(X, labelled_request(encoder, task, y, weights), n_threads)
 
 
-def whole(X: Any, request: Request, n_threads: int) -> Labelled:
+def whole(X: Any, request: ReadRequest, n_threads: int) -> LabelledRows:
     files = as_files(X)
-    with files.opened() as found:
+    with files.open() as found:
         return Scan(Reader(found, files, request), Progress(), n_threads, math.inf).rows
 
 
 def file_scores(model: Model, X: Any, n_threads: int) -> np.ndarray:
     files = as_files(X)
-    with files.opened() as found:
-        reader = Reader(found, files, Request(model.encoder))
-        batches = scored_batches(model, reader, Progress(), n_threads)
+    with files.open() as found:
+        reader = Reader(found, files, ReadRequest(model.encoder))
+        batches = score_batches(model, reader, Progress(), n_threads)
         return np.concatenate([scored.scores for scored in batches])

@@ -11,7 +11,7 @@ from fieldwise.encoding.tables import listed
 from fieldwise.estimators.classifier import FMClassifier
 from fieldwise.estimators.regressor import FMRegressor
 from fieldwise.estimators.tasks import Task
-from fieldwise.files.source import option
+from fieldwise.files.source import format_option
 from fieldwise.importers import libffm, libfm, xlearn
 from fieldwise.importers.foreign import Foreign
 from fieldwise.kernels.rows import MAX_FIELDS
@@ -84,7 +84,9 @@ def _one_of(name: str, given: Any, choices: tuple[Any, ...]) -> Any:
 
 def _settled(name: str, given: Any, recorded: Any, choices: tuple[Any, ...], path: Any) -> Any:
     if given is None and recorded is None:
-        raise ValueError(f"{path} does not record it, so set {option(name)}: {listed(choices)}")
+        raise ValueError(
+            f"{path} does not record it, so set {format_option(name)}: {listed(choices)}"
+        )
     if None not in (given, recorded) and given != recorded:
         raise ValueError(f"{path} records {name}={recorded!r}, not {given!r}")
     return _one_of(name, recorded if given is None else given, choices)
@@ -97,7 +99,7 @@ def _libfm_link(task: str, method: str | None, target_range: Any, path: Any) -> 
     if np.shape(target_range) != (2,) or not target_range[0] <= target_range[1]:
         raise ValueError(
             f"{path} does not record the range that libFM clips predictions to, so set "
-            f"{option('target_range')} to the lowest and the highest training target"
+            f"{format_option('target_range')} to the lowest and the highest training target"
         )
     return Link("squared", low=float(target_range[0]), high=float(target_range[1]))
 

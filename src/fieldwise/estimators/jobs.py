@@ -15,8 +15,8 @@ from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.targets import class_weights
 from fieldwise.estimators.tasks import Task
 from fieldwise.files.scan import Scan
-from fieldwise.files.sides import loaded_sides
 from fieldwise.files.source import is_files
+from fieldwise.files.tables import load_side_tables
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Encoder
@@ -66,7 +66,7 @@ class JobMethods(RowScorer):
         if previous:
             parameters |= _continued_parameters(parameters, previous)
         else:
-            side_tables = loaded_sides(side_tables, encoding_settings(parameters))
+            side_tables = load_side_tables(side_tables, encoding_settings(parameters))
         target = y if isinstance(y, str) else None
         if is_files(X) or isinstance(X, Scan):
             previous = from_files.able_to_grow(previous)
@@ -74,7 +74,7 @@ class JobMethods(RowScorer):
                 self, X, y, sample_weight, progress, previous, side_tables
             ) as scan:
                 eval_set = from_files.like_training_files(eval_set, scan.reader)
-                if not scan.fit_in_memory:
+                if not scan.fits_in_memory:
                     has_sides = previous and isinstance(previous.model.encoder, JoinedEncoder)
                     if has_sides or side_tables is not None or parameters["user_history"]:
                         raise ValueError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from fieldwise.encoding.tables import as_table, has_column_names, listed
 from fieldwise.estimators.targets import as_counts, as_vector
-from fieldwise.files.reader import Labelled
+from fieldwise.files.reader import LabelledRows
 from fieldwise.files.source import is_files
 
 
@@ -16,11 +16,11 @@ class EvalSetError(ValueError):
     """Its cause is what is wrong with the rows of `eval_set`."""
 
 
-def with_columns_taken(X: Any, y: Any, weights: Any) -> Labelled:
+def with_columns_taken(X: Any, y: Any, weights: Any) -> LabelledRows:
     """Where `y` or `weights` names a column of `X`, take that column out of it."""
     roles = {"target": y, "weight": weights}
     if not (names := {role: name for role, name in roles.items() if isinstance(name, str)}):
-        return Labelled(X, y, weights)
+        return LabelledRows(X, y, weights)
     for role, name in names.items():
         if not has_column_names(X):
             raise ValueError(f"the {role} is the name {name!r}, but X has no named columns")
@@ -29,20 +29,20 @@ def with_columns_taken(X: Any, y: Any, weights: Any) -> Labelled:
                 f"there is no {role} column {name!r}; the columns are {listed(X.column_names)}"
             )
     taken = roles | {role: X[name] for role, name in names.items()}
-    return Labelled(X.drop_columns(list(set(names.values()))), *taken.values())
+    return LabelledRows(X.drop_columns(list(set(names.values()))), *taken.values())
 
 
-def checked(data: Any, y: Any, weights: Any) -> Labelled:
+def checked(data: Any, y: Any, weights: Any) -> LabelledRows:
     """The rows with an array of targets and one of weights."""
     if (n_rows := data.shape[0]) == 0:
         raise ValueError("the table is empty: it has no rows")
     y = as_vector(y, n_rows, "y")
     if weights is None:
-        return Labelled(data, y, np.ones(n_rows))
+        return LabelledRows(data, y, np.ones(n_rows))
     weights = as_counts(as_vector(weights, n_rows, "sample_weight"), "sample_weight")
     if not weights.any():
         raise ValueError("every sample_weight is zero")
-    return Labelled(data, y, weights)
+    return LabelledRows(data, y, weights)
 
 
 def weighted(weights: Any, by_class: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
@@ -51,7 +51,7 @@ def weighted(weights: Any, by_class: np.ndarray | None, targets: np.ndarray) -> 
     return weights
 
 
-def unpacked(eval_set: Any, target: str | None) -> Labelled:
+def unpacked(eval_set: Any, target: str | None) -> LabelledRows:
     """Any form of `eval_set` as (X, y, weights). Without a y, it is the training `target`."""
     if isinstance(eval_set, list) and len(eval_set) == 1:  # as boosting libraries take it
         eval_set = eval_set[0]
@@ -65,7 +65,7 @@ def unpacked(eval_set: Any, target: str | None) -> Labelled:
             "table if y names its column"
         )
     X, y, weights = (*eval_set, None, None)[:3]
-    return Labelled(X, target if y is None else y, weights)
+    return LabelledRows(X, target if y is None else y, weights)
 
 
 @contextmanager

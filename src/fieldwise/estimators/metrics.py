@@ -10,7 +10,7 @@ from fieldwise.estimators.from_files import labelled_request
 from fieldwise.estimators.targets import as_reals
 from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import Reader
-from fieldwise.files.scoring import scored_batches
+from fieldwise.files.scoring import score_batches
 from fieldwise.files.source import Files
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress
@@ -21,9 +21,9 @@ def file_metrics(
     model: Model, task: Task, files: Files, y: Any, weight: Any, progress: Progress, n_threads: int
 ) -> dict[str, float]:
     """Of the rows, only their scores, targets and weights are held in memory."""
-    with files.opened() as found:
+    with files.open() as found:
         reader = Reader(found, files, labelled_request(model.encoder, task, y, weight))
-        batches = scored_batches(model, reader, progress, n_threads)
+        batches = score_batches(model, reader, progress, n_threads)
         parts = [(one.scores, one.rows.y, one.rows.weights) for one in batches if len(one.scores)]
     if not parts:
         raise ValueError(f"{reader.name} has no rows")

@@ -14,7 +14,7 @@ from fieldwise.estimators.exchange import encoded_rows, no_rows
 from fieldwise.estimators.labelled import EvalSetError, naming_eval_set, unpacked, weighted
 from fieldwise.estimators.targets import class_weights
 from fieldwise.estimators.tasks import Task
-from fieldwise.files.reader import Labelled
+from fieldwise.files.reader import LabelledRows
 from fieldwise.files.scan import Scan
 from fieldwise.files.source import is_files
 from fieldwise.interrupts import interruptible
@@ -44,21 +44,21 @@ def loaded(
     eval_set: Any,
     side_tables: Any,
     progress: Progress,
-) -> tuple[Labelled, Any]:
+) -> tuple[LabelledRows, Any]:
     """The checked rows, and `eval_set` with their target's name and the options of their files."""
     previous = fm._fit if fm.__sklearn_is_fitted__() else None
     if eval_set is not None:
         eval_set = unpacked(eval_set, y if isinstance(y, str) else None)
     if is_files(X) or isinstance(X, Scan):
         with from_files.scanned(fm, X, y, weights, progress, previous, side_tables) as scan:
-            require_in_memory(scan.n_rows, scan.fit_in_memory)
+            require_in_memory(scan.n_rows, scan.fits_in_memory)
             eval_set = from_files.like_training_files(eval_set, scan.reader)
         X, y, weights = scan.take_rows()
     return fm._labelled(X, y, weights, previous.model.encoder if previous else None), eval_set
 
 
 @interruptible
-def held_out(fm: FMEstimator, rows: Labelled, parameters: dict[str, Any]) -> np.ndarray | None:
+def held_out(fm: FMEstimator, rows: LabelledRows, parameters: dict[str, Any]) -> np.ndarray | None:
     """Which rows to stop early on, if the parameters and the rows allow that."""
     _, y, weights = rows
     assert weights is not None
@@ -85,13 +85,13 @@ def held_out(fm: FMEstimator, rows: Labelled, parameters: dict[str, Any]) -> np.
 
 
 @interruptible
-def part(rows: Labelled, kept: np.ndarray) -> Labelled:
+def part(rows: LabelledRows, kept: np.ndarray) -> LabelledRows:
     assert rows.weights is not None
-    return Labelled(inputs.rows_of(rows.data, kept), rows.y[kept], rows.weights[kept])
+    return LabelledRows(inputs.rows_of(rows.data, kept), rows.y[kept], rows.weights[kept])
 
 
 @contextmanager
-def as_one_table(rows: Labelled, is_held: np.ndarray | None) -> Iterator[None]:
+def as_one_table(rows: LabelledRows, is_held: np.ndarray | None) -> Iterator[None]:
     """While rows that were held out serve as an `eval_set`, errors speak of the user's table."""
     try:
         with counting_all_rows(None if is_held is None else ~is_held, rows.data):
@@ -113,14 +113,14 @@ class Encoding:
     n_threads: int
     by_class: np.ndarray | None = None
 
-    def weighting_classes(self, class_weight: Any, rows: Labelled) -> "Encoding":
+    def weighting_classes(self, class_weight: Any, rows: LabelledRows) -> "Encoding":
         assert rows.weights is not None
         targets = self.task.targets(rows.y)
         by_class = class_weights(class_weight, self.task.classes, targets, rows.weights)
         return replace(self, by_class=by_class)
 
     @interruptible
-    def examples(self, rows: Labelled) -> Examples:
+    def examples(self, rows: LabelledRows) -> Examples:
         assert rows.weights is not None
         targets = self.task.targets(rows.y)
         weights = weighted(rows.weights / rows.weights.max(), self.by_class, targets)

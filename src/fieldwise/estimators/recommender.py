@@ -16,8 +16,7 @@ from fieldwise.estimators.frames import frame_like
 from fieldwise.estimators.recommender_settings import checked_settings
 from fieldwise.estimators.settings import column_names, encoding_settings, plain_settings
 from fieldwise.estimators.summary import Summary
-from fieldwise.files.sides import loaded_sides, own_settings
-from fieldwise.files.whole_tables import loaded
+from fieldwise.files.tables import load_side_tables, load_table, restrict_to_main_table
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.archive import write_archive
@@ -285,9 +284,9 @@ def _trained(
     names, weight = [str(parameters["user"]), str(parameters["item"])], parameters["weight"]
     settings, n_threads = encoding_settings(parameters), thread_count(parameters["n_jobs"])
     sides = _checked_sides(side_tables, names)
-    reading = own_settings(settings, names)
+    reading = restrict_to_main_table(settings, names)
     reading = replace(reading, numeric=(*reading.numeric, *filter(None, [weight])))
-    table = table_of(loaded(interactions, settings=reading), "interactions")
+    table = table_of(load_table(interactions, settings=reading), "interactions")
     data = Interactions.of(table, names, weight, "the table of interactions", n_threads)
     if data.table.num_rows == 0:
         raise ValueError("every weight is zero" if len(table) else "the table has no rows")
@@ -300,7 +299,7 @@ def _trained(
         n_threads=n_threads,
         progress=progress,
     )
-    sides = loaded_sides(sides, settings)
+    sides = load_side_tables(sides, settings)
     with counting_all_rows(data.kept, table):
         ranker, solution = trained(data, context, sides, settings, job_on)
     unused = [name for name in others if name not in context]

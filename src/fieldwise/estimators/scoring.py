@@ -14,9 +14,9 @@ from fieldwise.estimators.fitted import FittedAttributes
 from fieldwise.estimators.metrics import file_metrics, metrics
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.tasks import Task
-from fieldwise.files.reader import Labelled, Request
-from fieldwise.files.sides import loaded_sides
+from fieldwise.files.reader import LabelledRows, ReadRequest
 from fieldwise.files.source import as_files, is_files
+from fieldwise.files.tables import load_side_tables
 from fieldwise.kernels.threads import thread_count
 from fieldwise.model.model import Encoder, Model
 from fieldwise.progress import Progress
@@ -28,7 +28,7 @@ class RowScorer(FittedAttributes):
 
     def _prepared(self, X: Any, encoder: Encoder) -> inputs.Data:
         if is_files(X):
-            X = from_files.whole(X, Request(encoder), thread_count(self.n_jobs)).data
+            X = from_files.whole(X, ReadRequest(encoder), thread_count(self.n_jobs)).data
         data = encoder.prepare(X)
         if data.shape[1] not in (encoder.n_columns, None):
             raise ValueError(
@@ -37,7 +37,7 @@ class RowScorer(FittedAttributes):
             )
         return data
 
-    def _labelled(self, X: Any, y: Any, weights: Any, encoder: Encoder | None) -> Labelled:
+    def _labelled(self, X: Any, y: Any, weights: Any, encoder: Encoder | None) -> LabelledRows:
         """Checked rows in memory, as `encoder` takes them or a first one will."""
         X, y, weights = labelled.with_columns_taken(X, y, weights)
         if encoder is None:
@@ -52,7 +52,7 @@ class RowScorer(FittedAttributes):
 
     def _model_with(self, side_tables: Any) -> Model:
         model = self._fitted.model
-        return model.with_side_tables(loaded_sides(side_tables, model.encoder))
+        return model.with_side_tables(load_side_tables(side_tables, model.encoder))
 
     def _scores(self, X: Any, side_tables: Any = None) -> np.ndarray:
         model = self._model_with(side_tables)

@@ -19,7 +19,7 @@ from fieldwise.estimators import inputs
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.targets import class_weights
 from fieldwise.estimators.tasks import Task
-from fieldwise.files.reader import Labelled
+from fieldwise.files.reader import LabelledRows
 from fieldwise.files.scan import Scan
 from fieldwise.kernels.pipeline import in_order
 from fieldwise.kernels.threads import thread_count
@@ -104,7 +104,7 @@ def _spilled(
 ) -> Spill:
     with_fields = inputs.needs_fields(parameters)
 
-    def encoded(batch: Labelled) -> Examples:
+    def encoded(batch: LabelledRows) -> Examples:
         data, targets, weights = _weighted_rows(batch, task, found.by_class)
         progress.advance(len(batch.y))
         return Examples(
@@ -147,7 +147,7 @@ def _census(
 
 
 def _weighted_rows(
-    batch: Labelled, task: Task, by_class: np.ndarray | None
+    batch: LabelledRows, task: Task, by_class: np.ndarray | None
 ) -> tuple[Any, np.ndarray, np.ndarray]:
     """The data, targets and weights of the rows that count."""
     targets = task.targets(batch.y)

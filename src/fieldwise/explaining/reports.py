@@ -10,10 +10,14 @@ from fieldwise.encoding.parts import FIRST_ID, Part, Vocabulary
 from fieldwise.encoding.roles import even_sample
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import listed
-from fieldwise.explaining.feature_pairs import feature_pairs
-from fieldwise.explaining.pairs import PairParts, pair_grouping
-from fieldwise.explaining.players import default_grouping, players_of
-from fieldwise.explaining.shapley import Explainer, chosen_background, encoded_chunks
+from fieldwise.explaining.interactions import PairParts, feature_pairs, pair_grouping
+from fieldwise.explaining.shapley import (
+    Explainer,
+    chosen_background,
+    encoded_chunks,
+    get_default_grouping,
+    players_of,
+)
 from fieldwise.kernels.rows import Rows
 from fieldwise.model.model import Model
 
@@ -30,7 +34,7 @@ class Output(NamedTuple):
     """-1 for the first of two classes, whose log odds are the raw score negated."""
 
 
-def output_of(classes: np.ndarray | None, label: Any) -> Output | None:
+def select_output(classes: np.ndarray | None, label: Any) -> Output | None:
     """None if the model has several scores and no label is given."""
     if label is None:
         return Output(0) if classes is None or len(classes) == 2 else None
@@ -43,9 +47,9 @@ def output_of(classes: np.ndarray | None, label: Any) -> Output | None:
     return Output(matches[0]) if len(labels) > 2 else Output(0, 2 * matches[0] - 1)
 
 
-def explainer_of(model: Model, background: Any | None, by: str | None) -> Explainer:
+def get_explainer(model: Model, background: Any | None, by: str | None) -> Explainer:
     """`background` is prepared rows. The explainer of the training rows is made once."""
-    grouping = by or default_grouping(model)
+    grouping = by or get_default_grouping(model)
 
     def make(model: Model) -> Explainer:
         players = players_of(model, grouping)
@@ -62,13 +66,15 @@ def _pair_parts_of(model: Model, background: Any | None) -> PairParts:
     return model.derived("pair parts", make) if background is None else make(model)
 
 
-def columns_of(explainer: Explainer, values: np.ndarray, output: Output) -> dict[str, np.ndarray]:
+def tabulate_shapley_values(
+    explainer: Explainer, values: np.ndarray, output: Output
+) -> dict[str, np.ndarray]:
     """A column for each player, then the baseline."""
-    if BASELINE in explainer.players.names:
+    if BASELINE in explainer.groups.names:
         raise ValueError(f"a column named {BASELINE!r} would hide the baseline: rename it")
     own = values[:, output.position] if output.sign > 0 else -values[:, output.position]
     baseline = np.full(values.shape[2], output.sign * explainer.baseline[output.position])
-    return dict(zip(explainer.players.names, own, strict=True)) | {BASELINE: baseline}
+    return dict(zip(explainer.groups.names, own, strict=True)) | {BASELINE: baseline}
 
 
 class Importances:
@@ -76,16 +82,16 @@ class Importances:
 
     def __init__(self, explainer: Explainer, output: Output | None) -> None:
         self.explainer, self.output = explainer, output
-        self.sums, self.n_rows = np.zeros(len(explainer.players.names)), 0
+        self.sums, self.n_rows = np.zeros(len(explainer.groups.names)), 0
 
     def add(self, prepared: Any) -> None:
         for rows in encoded_chunks(self.explainer.model, prepared, self.explainer.chunk_rows):
-            sizes = np.abs(self.explainer.of_rows(rows)).sum(axis=2)
+            sizes = np.abs(self.explainer.explain_rows(rows)).sum(axis=2)
             self.sums += _chosen(sizes, self.output)
             self.n_rows += rows.n_rows
 
     def columns(self) -> dict[str, Any]:
-        order, names = np.argsort(-self.sums, kind="stable"), self.explainer.players.names
+        order, names = np.argsort(-self.sums, kind="stable"), self.explainer.groups.names
         _require_rows(self.n_rows)
         return {"field": [names[at] for at in order], "importance": self.sums[order] / self.n_rows}
 
@@ -112,7 +118,7 @@ def _sampled(model: Model, prepared: Any, n_wanted: int) -> Rows:
     return gathered(taken, len(chosen))
 
 
-def interaction_strengths(
+def compute_interaction_strengths(
     model: Model, prepared: Any, background: Any | None, output: Output | None
 ) -> tuple[list[str], np.ndarray]:
     """The mean size of each pair of players' part."""
@@ -125,19 +131,21 @@ def interaction_strengths(
     return pairs.names, sums / rows.n_rows
 
 
-def square(names: list[str], strengths: np.ndarray) -> dict[str, Any]:
+def tabulate_strengths(names: list[str], strengths: np.ndarray) -> dict[str, Any]:
     if FIELD in names:
         raise ValueError(f"a column named {FIELD!r} would hide the names of the rows: rename it")
     return {FIELD: names} | dict(zip(names, strengths, strict=True))
 
 
-def row_pairs(model: Model, row: Rows, background: Any | None, output: Output) -> dict[str, Any]:
+def explain_row_pairs(
+    model: Model, row: Rows, background: Any | None, output: Output
+) -> dict[str, Any]:
     """The parts of one row's score, largest first: of pairs, and what is left to each player."""
-    explainer = explainer_of(model, background, pair_grouping(model))
-    names = explainer.players.names
+    explainer = get_explainer(model, background, pair_grouping(model))
+    names = explainer.groups.names
     [parts] = _pair_parts_of(model, background).chunks(row)
     own = parts[0, output.position]
-    np.fill_diagonal(own, explainer.of_rows(row)[:, output.position, 0] - own.sum(axis=1) / 2)
+    np.fill_diagonal(own, explainer.explain_rows(row)[:, output.position, 0] - own.sum(axis=1) / 2)
     first, second = np.nonzero(np.triu(own != 0) | np.eye(len(names), dtype=bool))
     order = np.argsort(-np.abs(own[first, second]), kind="stable")
     pairs = list(zip(first[order].tolist(), second[order].tolist(), strict=True))
@@ -149,7 +157,7 @@ def row_pairs(model: Model, row: Rows, background: Any | None, output: Output) -
     }
 
 
-def strongest_pairs(
+def find_strongest_pairs(
     model: Model,
     classes: np.ndarray | None,
     prepared: Any,

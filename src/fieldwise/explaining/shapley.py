@@ -1,17 +1,28 @@
-"""Exact interventional Shapley values of rows against a background."""
+"""Exact interventional Shapley values of rows against a background.
+
+Who gets the credit for a feature: the input column that it came from, or its field."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from fieldwise.encoding.imported_encoder import ImportedEncoder
-from fieldwise.explaining.census import background_of, empty_row, pair_matrices, slot_fields
-from fieldwise.explaining.cross_terms import CrossTerms, shapley_rule
-from fieldwise.explaining.players import Players
-from fieldwise.explaining.splitting import Probes, add_split, n_sums
+from fieldwise.encoding.joined_encoder import JoinedEncoder
+from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.sparse_rows import MAX_INDEX
+from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.explaining.attribution import Probes, add_split, n_sums
+from fieldwise.explaining.background import (
+    compute_background,
+    empty_row,
+    get_slot_shape,
+    pair_matrices,
+    slot_fields,
+)
+from fieldwise.explaining.crosses import CrossTerms, shapley_rule
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.kernels.threads import run_all, spans
@@ -32,7 +43,7 @@ def chosen_background(model: Model, prepared: Any | None) -> Background:
     if prepared is not None:
         if prepared.shape[0] == 0:
             raise ValueError("background has no rows")
-        background = background_of(model, encoded_chunks(model, prepared), prepared.shape[0])
+        background = compute_background(model, encoded_chunks(model, prepared), prepared.shape[0])
         if not np.isfinite(background.terms).all():
             raise ValueError(f"a row of background {ScoreError.problem}")
         return background
@@ -46,7 +57,7 @@ class Explainer:
     """All that does not depend on the rows to explain. Safe to share among threads."""
 
     model: Model
-    players: Players
+    groups: "Players"
     baseline: np.ndarray
     """(outputs,): the background's mean raw score."""
     constants: np.ndarray
@@ -57,7 +68,7 @@ class Explainer:
     crosses: CrossTerms | None
 
     @classmethod
-    def of(cls, model: Model, background: Background, players: Players) -> "Explainer":
+    def of(cls, model: Model, background: Background, players: "Players") -> "Explainer":
         weights, n_players, owners = model.weights, len(players.names), players.owners
         terms = background.terms.T.astype(np.float64)
         mean = weights.intercept + terms.sum(axis=1)
@@ -81,18 +92,18 @@ class Explainer:
     def chunk_rows(self) -> int:
         return max(1, min(_CHUNK_ROWS, (1 << 22) // len(self.constants)))
 
-    def of_rows(self, rows: Rows) -> np.ndarray:
+    def explain_rows(self, rows: Rows) -> np.ndarray:
         """As `values`."""
         out = np.empty((len(self.constants), rows.n_rows))
         self._write(rows, out, 0)
-        return out.reshape(len(self.players.names), self.model.weights.n_outputs, rows.n_rows)
+        return out.reshape(len(self.groups.names), self.model.weights.n_outputs, rows.n_rows)
 
-    def values(self, prepared: Any, n_threads: int) -> np.ndarray:
+    def explain(self, prepared: Any, n_threads: int) -> np.ndarray:
         """float64 (players, outputs, rows), in raw scores."""
         model, n_rows = self.model, prepared.shape[0]
         require_memory(
             8 * len(self.constants) * n_rows,
-            f"Explaining {n_rows:,} rows by {len(self.players.names):,} columns",
+            f"Explaining {n_rows:,} rows by {len(self.groups.names):,} columns",
             "Explain fewer rows at a time, or by='field'.",
         )
         out = np.empty((len(self.constants), n_rows))
@@ -105,13 +116,13 @@ class Explainer:
         run_all(
             explain_chunk, spans(n_rows, min(most, max(2048, -(-n_rows // n_threads)))), n_threads
         )
-        return out.reshape(len(self.players.names), model.weights.n_outputs, n_rows)
+        return out.reshape(len(self.groups.names), model.weights.n_outputs, n_rows)
 
     def _write(self, rows: Rows, out: np.ndarray, first: int) -> None:
         weights, scale = self.model.weights, self.model.link.scale
         own = out[:, first : first + rows.n_rows]
         own[:] = self.constants[:, None]
-        add_split(weights, rows, self.players.owners, self.probes, out, first, scale)
+        add_split(weights, rows, self.groups.owners, self.probes, out, first, scale)
         if self.against_means is not None:
             own += (rows.to_matrix(weights.n_features) @ self.against_means).toarray().T
         if self.crosses:
@@ -140,7 +151,7 @@ def _probes(model: Model, means: np.ndarray, owners: np.ndarray) -> Probes:
     return Probes(vectors, probe_fields, probe_owners, none.by_field)
 
 
-def _against_means(model: Model, means: np.ndarray, players: Players) -> sparse.csr_array:
+def _against_means(model: Model, means: np.ndarray, players: "Players") -> sparse.csr_array:
     """A pair of xᵢ with mⱼ adds half to the owner of i, and takes half from that of j."""
     owners, n_outputs = players.owners.ravel(), model.weights.n_outputs
     values, features, units = [], [], []
@@ -153,3 +164,39 @@ def _against_means(model: Model, means: np.ndarray, players: Players) -> sparse.
     places = np.concatenate(features), np.concatenate(units)
     shape = (len(owners), len(players.names) * n_outputs)
     return sparse.csr_array((np.concatenate(values), places), shape)
+
+
+class Players(NamedTuple):
+    names: list[str]
+    owners: np.ndarray
+    """int32 (features, slots per feature): positions in `names`."""
+
+
+def get_default_grouping(model: Model) -> str:
+    """A libffm file's fields are the columns of the table that it was made from."""
+    has_fields = isinstance(model.encoder, SparseEncoder) and model.encoder.has_fields
+    return "field" if has_fields or get_slot_shape(model)[1] > 1 else "column"
+
+
+def players_of(model: Model, by: str) -> Players:
+    encoder, shape = model.encoder, get_slot_shape(model)
+    if by == "field":
+        names, owners = encoder.field_names, slot_fields(model)
+    elif by != "column":
+        raise ValueError(f"by must be 'column' or 'field', not {by!r}")
+    elif isinstance(encoder, TableEncoder):
+        names, owners = encoder.inputs.field_names, source_columns(encoder)[encoder.fields]
+    elif isinstance(encoder, ImportedEncoder):
+        indices, owners = np.unique(encoder.keys & MAX_INDEX, return_inverse=True)
+        names, owners = [f"x{index}" for index in indices.tolist()], np.repeat(owners, shape[1])
+    else:
+        names, owners = encoder.names(), np.arange(encoder.n_features)
+    return Players(names, owners.astype(np.int32).reshape(shape))
+
+
+def source_columns(encoder: TableEncoder) -> np.ndarray:
+    """For each field, its input column: a side table's fields go to the column that it joins."""
+    sides = encoder.sides if isinstance(encoder, JoinedEncoder) else []
+    keys = {name: side.key for side in sides for name in side.encoder.field_names}
+    positions = {name: position for position, name in enumerate(encoder.inputs.field_names)}
+    return np.array([positions[keys.get(name, name)] for name in encoder.field_names], np.int32)

@@ -12,7 +12,7 @@ from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import contiguous
-from fieldwise.explaining.players import default_grouping
+from fieldwise.explaining.shapley import get_default_grouping
 from fieldwise.model.model import Model
 
 NO_DATE = np.iinfo(np.int64).min
@@ -48,7 +48,7 @@ def takes_lists(model: Model, sparse: bool) -> bool:
 
 
 def takes_fields(model: Model) -> bool:
-    return default_grouping(model) == "field"
+    return get_default_grouping(model) == "field"
 
 
 def feeds(model: Model, prepared: Any, sparse: bool) -> dict[str, np.ndarray]:

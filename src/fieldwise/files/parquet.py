@@ -11,17 +11,15 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fieldwise.files.batch import Batch
-from fieldwise.files.columns import Wanted, matched
+from fieldwise.files.formats import Batch, Wanted, is_compressed, matched, open_stream
 from fieldwise.files.source import DataFile, DataFileError, Files
-from fieldwise.files.streams import is_compressed, opened
 
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _CELL_BYTES = 16
 """A guess that errs high for numbers and ids: sizes in the file are those of packed cells."""
 
 
-def parquet_batches(file: DataFile, files: Files, wanted: Wanted) -> Iterator[Batch]:
+def read_parquet(file: DataFile, files: Files, wanted: Wanted) -> Iterator[Batch]:
     try:
         # Buffered, or a whole row group would be read at once.
         with (
@@ -51,7 +49,7 @@ def _seekable(file: DataFile) -> Iterator[Any]:
         yield file.path
         return
     with tempfile.TemporaryFile(prefix="fieldwise-") as copy:
-        with opened(file) as stream:
+        with open_stream(file) as stream:
             shutil.copyfileobj(stream.content, copy, 1 << 20)
         yield copy
 

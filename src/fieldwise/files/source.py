@@ -105,7 +105,7 @@ class Files:
         """How much to read at a time: several batches are in flight, and grow when parsed."""
         return min(self.memory_bytes // 64, 8 << 20)
 
-    def expanded(self) -> list[Path]:
+    def expand_paths(self) -> list[Path]:
         """The files that `paths` match, in the order that they are read in."""
         patterns = [self.paths] if isinstance(self.paths, str | os.PathLike) else self.paths
         if not patterns:
@@ -113,14 +113,14 @@ class Files:
         return [path for pattern in patterns for path in _matches(os.fspath(pattern))]
 
     @contextmanager
-    def opened(self) -> Iterator[list[DataFile]]:
+    def open(self) -> Iterator[list[DataFile]]:
         """The files, with pipes copied to temporary files so that they can be looked into."""
         with ExitStack() as copies:
             yield [
                 DataFile(path, str(path))
                 if path != STANDARD_STREAM and path.is_file()
                 else copies.enter_context(_copy_of(path))
-                for path in self.expanded()
+                for path in self.expand_paths()
             ]
 
 
@@ -134,7 +134,7 @@ def as_files(data: Any) -> Files:
     return data if isinstance(data, Files) else Files(data)
 
 
-def option(name: str) -> str:
+def format_option(name: str) -> str:
     """An option of `Files`, as a message names it to users of Python and of the command line."""
     return f"{name} (--{name.replace('_', '-')})"
 

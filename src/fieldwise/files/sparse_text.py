@@ -1,27 +1,35 @@
-"""Read libsvm and libffm files, a block of lines to a thread."""
+"""Read libsvm and libffm files, a block of lines to a thread.
+
+The parser of libsvm and libffm text.
+
+    line  = [label] [qid:N] entry* [# comment]      with spaces or tabs between
+    entry = index:value  (libsvm)  or  field:index:value  (libffm)
+
+Whole numbers are read eight bytes at a time, with no branch on their length, and the value "1"
+costs one comparison. The text must end in a line end, followed by `PADDING` bytes of any kind.
+"""
 
 import codecs
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 
-from fieldwise.encoding.sparse_rows import MAX_INDEX, SparseRows
-from fieldwise.files import sparse_kernel
-from fieldwise.files.batch import Batch, shown
-from fieldwise.files.source import DataFile, DataFileError, Files, option
-from fieldwise.files.sparse_kernel import PADDING, count_marks, parse_lines
-from fieldwise.files.streams import opened
+from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
+from fieldwise.files.formats import Batch, open_stream, shown
+from fieldwise.files.source import DataFile, DataFileError, Files, format_option
+from fieldwise.kernels.compiling import kernel, piece
 from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
+from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows, unsigned
 
 MAX_LINE_BYTES = 16 << 20
 _TOKEN = re.compile(rb"[^ \t\r\n]{0,100}")
 
 
-class Parsed(NamedTuple):
+class ParsedBlock(NamedTuple):
     rows: Rows
     labels: np.ndarray
     lines: np.ndarray
@@ -31,14 +39,14 @@ class Parsed(NamedTuple):
     problem: str | None
 
 
-def sparse_batches(
+def read_sparse_text(
     file: DataFile, files: Files, has_fields: bool, n_threads: int
 ) -> Iterator[Batch]:
     allow_repeats = files.allow_repeats or has_fields  # libffm and xLearn count each entry
 
-    def parse(block: tuple[np.ndarray | None, int]) -> tuple[Parsed | None, int]:
+    def parse(block: tuple[np.ndarray | None, int]) -> tuple[ParsedBlock | None, int]:
         text, n_file_bytes = block
-        return None if text is None else parsed(text, has_fields, allow_repeats), n_file_bytes
+        return None if text is None else parse_block(text, has_fields, allow_repeats), n_file_bytes
 
     first_line = 1
     for block, n_file_bytes in in_order(parse, _blocks(file, files), n_threads):
@@ -52,7 +60,7 @@ def sparse_batches(
         first_line += block.n_lines
 
 
-def parsed(text: np.ndarray, has_fields: bool, allow_repeats: bool) -> Parsed:
+def parse_block(text: np.ndarray, has_fields: bool, allow_repeats: bool) -> ParsedBlock:
     """`text` holds whole lines, and then `PADDING` zeros."""
     most_rows, n_colons = count_marks(text)
     labels, lines = np.empty(most_rows), np.empty(most_rows, np.int64)
@@ -67,23 +75,23 @@ def parsed(text: np.ndarray, has_fields: bool, allow_repeats: bool) -> Parsed:
         starts[: n_rows + 1], keys[entries], values[entries] if has_values else None, NO_FIELDS
     )
     problem = _problem(code, text, where, has_fields) if code else None
-    return Parsed(rows, labels[:n_rows], lines[:n_rows], n_lines, problem)
+    return ParsedBlock(rows, labels[:n_rows], lines[:n_rows], n_lines, problem)
 
 
 def _problem(code: int, text: np.ndarray, where: int, has_fields: bool) -> str:
-    if code == sparse_kernel.REPEATED_INDEX:
+    if code == REPEATED_INDEX:
         return (
             f"index {where} occurs twice, and tools differ on what that means; to count both, set "
-            f"{option('allow_repeats')}"
+            f"{format_option('allow_repeats')}"
         )
     token = _TOKEN.findall(text[where : where + 100].tobytes())[0].decode(errors="replace")
     form = "field:index:value" if has_fields else "index:value"
     problems = {
-        sparse_kernel.BAD_LABEL: "is not a label: that is one finite number",
-        sparse_kernel.BAD_ENTRY: f"is not of the form {form}, with a number as the value",
-        sparse_kernel.LARGE_INDEX: f"has an index above the limit of {MAX_INDEX:,}",
-        sparse_kernel.LARGE_FIELD: f"has a field above the limit of {MAX_FIELDS - 1:,}",
-        sparse_kernel.LARGE_VALUE: "has a value that is too large",
+        BAD_LABEL: "is not a label: that is one finite number",
+        BAD_ENTRY: f"is not of the form {form}, with a number as the value",
+        LARGE_INDEX: f"has an index above the limit of {MAX_INDEX:,}",
+        LARGE_FIELD: f"has a field above the limit of {MAX_FIELDS - 1:,}",
+        LARGE_VALUE: "has a value that is too large",
     }
     return f"{shown(token)} {problems[code]}"
 
@@ -93,8 +101,8 @@ def _place(name: str, lines: np.ndarray, row: int) -> str:
 
 
 def _blocks(file: DataFile, files: Files) -> Iterator[tuple[np.ndarray | None, int]]:
-    """Runs of whole lines for `parsed`, or None for too long a line, and their file bytes."""
-    with opened(file, files.encoding) as stream:
+    """Runs of whole lines for `parse_block`, or None for too long a line, and their file bytes."""
+    with open_stream(file, files.encoding) as stream:
         rest, position, is_last = stream.content.read(3).removeprefix(codecs.BOM_UTF8), 0, False
         while not is_last:
             if len(rest) > MAX_LINE_BYTES:
@@ -112,3 +120,217 @@ def _blocks(file: DataFile, files: Files) -> Iterator[tuple[np.ndarray | None, i
             block[cut : cut + PADDING] = bytes(PADDING)
             n_file_bytes, position = stream.position() - position, stream.position()
             yield np.frombuffer(block, np.uint8, cut + PADDING), n_file_bytes
+
+
+# ruff: noqa: SIM109  (Numba compiles `in` to a loop)
+
+
+PADDING = 16
+FINE, BAD_LABEL, BAD_ENTRY, LARGE_INDEX, LARGE_FIELD, LARGE_VALUE, REPEATED_INDEX = range(7)
+
+_SPACE, _TAB, _LF, _CR, _HASH, _COLON, _ZERO, _DOT, _MINUS, _PLUS, _E = b" \t\n\r#:0.-+e"
+_LOWER_CASE = 0x20
+_ONE_AND_SPACE = int.from_bytes(b":1 ", "little")
+_QID = int.from_bytes(b"qid:", "little")
+_POWERS = np.array([float(f"1e{power}") for power in range(310)])  # the last is infinite
+_u = np.uint64
+
+
+@piece
+def _byte(text: Any, at: int) -> Any:
+    return np.int64(text[unsigned(at)])
+
+
+@piece
+def _word(text: Any, at: int) -> Any:
+    """Eight bytes, the first of them lowest: LLVM makes one load of this."""
+    word = _u(0)
+    for offset in range(8):
+        word |= _u(text[unsigned(at) + unsigned(offset)]) << _u(8 * offset)
+    return word
+
+
+@piece
+def _is_digit(byte: int) -> Any:
+    return unsigned(byte - _ZERO) < unsigned(10)
+
+
+@piece
+def _ends_token(byte: int) -> Any:
+    return byte == _SPACE or byte == _LF or byte == _CR or byte == _TAB or byte == _HASH
+
+
+@piece
+def _whole_number(text: Any, at: Any) -> tuple[Any, Any]:
+    """The digits from `at` on as a number, which stops growing past `MAX_INDEX`, and their end."""
+    digits = _word(text, at) ^ _u(0x3030303030303030)
+    past_nine = ((digits + _u(0x7676767676767676)) | digits) & _u(0x8080808080808080)
+    length = np.int64(trailing_zeros(past_nine)) >> 3
+    # Shift the other bytes out, then join neighbouring digits, pairs and fours.
+    digits <<= _u((64 - 8 * length) & 63)
+    digits = (digits * _u(10 << 8 | 1)) >> _u(8) & _u(0x00FF00FF00FF00FF)
+    digits = (digits * _u(100 << 16 | 1)) >> _u(16) & _u(0x0000FFFF0000FFFF)
+    number, at = np.int64((digits * _u(10_000 << 32 | 1)) >> _u(32)), at + length
+    while length == 8 and _is_digit(_byte(text, at)):
+        number = 10 * number + _byte(text, at) - _ZERO if number <= MAX_INDEX else number
+        at += 1
+    return number, at
+
+
+@piece
+def _real_number(text: Any, start: int) -> tuple[float, int]:
+    """The number from `start` on and its end, which is `start` if the token is no number.
+
+    Up to 15 digits it is the nearest float64, and beyond that within a few of its steps.
+    Sizes under 1e-290 may come out as 0.
+    """
+    sign = _byte(text, start)
+    at = first = start + (sign == _MINUS or sign == _PLUS)
+    mantissa = exponent = n_dots = 0
+    while True:
+        byte = _byte(text, at)
+        if _is_digit(byte):
+            fits = mantissa < 10**17
+            mantissa = 10 * mantissa + byte - _ZERO if fits else mantissa
+            exponent += 1 - n_dots - fits
+        elif byte == _DOT and n_dots == 0:
+            n_dots = 1
+        else:
+            break
+        at += 1
+    is_number = at - first > n_dots
+    if byte | _LOWER_CASE == _E:
+        power_sign = _byte(text, at + 1)
+        first = at + 1 + (power_sign == _MINUS or power_sign == _PLUS)
+        power, at = _whole_number(text, first)
+        exponent += -power if power_sign == _MINUS else power
+        is_number &= at > first
+    size = np.float64(mantissa)
+    if exponent > 0 and mantissa:
+        size *= _POWERS[min(exponent, 309)]
+    elif exponent < 0:
+        size /= _POWERS[min(-exponent, 309)]
+    is_number &= _ends_token(_byte(text, at))
+    return -size if sign == _MINUS else size, at if is_number else start
+
+
+@piece
+def _sort(keys: Any, values: Any, has_values: bool, start: int, stop: int) -> None:
+    """Shell sort, which needs no memory and is quick on short rows."""
+    gap = 1
+    while 9 * gap < stop - start:
+        gap = 3 * gap + 1
+    while gap:
+        for entry in range(start + gap, stop):
+            key, value, at = keys[entry], values[entry] if has_values else 1.0, entry
+            while at - gap >= start and keys[unsigned(at - gap)] > key:
+                keys[unsigned(at)] = keys[unsigned(at - gap)]
+                if has_values:
+                    values[unsigned(at)] = values[unsigned(at - gap)]
+                at -= gap
+            keys[unsigned(at)] = key
+            if has_values:
+                values[unsigned(at)] = value
+        gap //= 3
+
+
+@kernel
+def count_marks(text: Any) -> tuple[Any, Any]:
+    """At least the number of line ends, and the number of colons, which bound rows and entries."""
+    n_controls = n_colons = np.int64(0)
+    for first in range(0, len(text), 1 << 14):
+        controls = colons = np.int16(0)  # narrow sums fill more lanes
+        for at in range(first, min(first + (1 << 14), len(text))):
+            byte = text[unsigned(at)]
+            controls = np.int16(controls + np.int16(np.uint8(byte - np.uint8(_LF)) <= _CR - _LF))
+            colons = np.int16(colons + np.int16(byte == _COLON))
+        n_controls, n_colons = n_controls + controls, n_colons + colons
+    return n_controls, n_colons
+
+
+@kernel
+def parse_lines(
+    text: Any,
+    has_fields: bool,
+    allow_repeats: bool,
+    labels: Any,
+    lines: Any,
+    starts: Any,
+    keys: Any,
+    values: Any,
+) -> tuple[int, int, int, int, bool]:
+    """Fill the arrays, each row's entries sorted by key; `values` only if some value is not 1.
+
+    Returns the first problem or `FINE`; where its token starts, or the repeated key; the rows and
+    the lines before it; and whether `values` are filled. A row without a label gets NaN.
+    """
+    at = row = line = entry = 0
+    has_values = False
+    starts[0] = 0
+    while at < len(text) - PADDING:
+        label, row_start, is_first, is_sorted, previous = np.nan, entry, True, True, -1
+        while True:
+            token = at
+            key, at = _whole_number(text, at)
+            if at == token or _byte(text, at) != _COLON:
+                at, byte = token, _byte(text, token)
+                if byte == _SPACE or byte == _TAB:
+                    at += 1
+                    continue
+                if _ends_token(byte):
+                    break
+                if _word(text, at) & _u(0xFFFFFFFF) == _QID and entry == row_start:
+                    _, at = _whole_number(text, at + 4)
+                    if at == token + 4 or not _ends_token(_byte(text, at)):
+                        return BAD_ENTRY, token, row, line, False
+                elif is_first and entry == row_start:
+                    label, at = _real_number(text, at)
+                    if at == token or abs(label) == np.inf:
+                        return BAD_LABEL, token, row, line, False
+                else:
+                    return BAD_ENTRY, token, row, line, False
+                is_first = False
+                continue
+            index = key
+            if has_fields:
+                first = at + 1
+                index, at = _whole_number(text, first)
+                if at == first or _byte(text, at) != _COLON:
+                    return BAD_ENTRY, token, row, line, False
+                if key >= MAX_FIELDS:
+                    return LARGE_FIELD, token, row, line, False
+                key = key << INDEX_BITS | index
+            if index > MAX_INDEX:
+                return LARGE_INDEX, token, row, line, False
+            if _word(text, at) & _u(0xFFFFFF) == _ONE_AND_SPACE:
+                value, at = 1.0, at + 3
+            else:
+                first = at + 1
+                value, at = _real_number(text, first)
+                if at == first:
+                    return BAD_ENTRY, token, row, line, False
+                if abs(value) == np.inf:
+                    return LARGE_VALUE, token, row, line, False
+                at += _byte(text, at) == _SPACE
+                if value != 1 and not has_values:
+                    has_values = True
+                    for earlier in range(entry):
+                        values[unsigned(earlier)] = 1
+            keys[unsigned(entry)] = key
+            if has_values:
+                values[unsigned(entry)] = value
+            is_sorted &= key > previous
+            previous, entry = key, entry + 1
+        if not is_sorted:
+            _sort(keys, values, has_values, row_start, entry)
+            for later in range(row_start + 1, row_start if allow_repeats else entry):
+                if keys[later] == keys[later - 1]:
+                    return REPEATED_INDEX, keys[later], row, line, False
+        if entry > row_start or not is_first:
+            labels[row], lines[row], starts[row + 1] = label, line, entry
+            row += 1
+        while _byte(text, at) != _LF and _byte(text, at) != _CR:  # a comment
+            at += 1
+        at += 1 + (_byte(text, at) == _CR and _byte(text, at + 1) == _LF)
+        line += 1
+    return FINE, 0, row, line, has_values

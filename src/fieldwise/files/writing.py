@@ -14,8 +14,8 @@ import pyarrow.csv
 
 from fieldwise.atomic import replacing
 from fieldwise.encoding.tables import contiguous, is_list, is_text
+from fieldwise.files.formats import COMPRESSIONS, plain_suffix
 from fieldwise.files.source import STANDARD_STREAM
-from fieldwise.files.streams import COMPRESSIONS, plain_suffix
 from fieldwise.kernels.rows import Rows
 
 # What a spreadsheet would run as a formula: such a start, unless the cell is a plain number.
@@ -24,7 +24,7 @@ _PLAIN_NUMBER = r"^[-+][\d.,]+([eE][-+]?\d+)?$"
 
 
 @contextmanager
-def output_stream(path: Path) -> Iterator[Any]:
+def open_output(path: Path) -> Iterator[Any]:
     """Standard output for "-"; a file is compressed as its suffix says."""
     if path == STANDARD_STREAM:
         yield sys.stdout.buffer
@@ -44,7 +44,7 @@ def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
     """Parquet or TSV if the suffix says so, and else CSV. There must be a first table."""
     tables = iter(tables)
     first = next(tables)
-    with output_stream(path) as stream:
+    with open_output(path) as stream:
         if plain_suffix(path) == ".parquet":
             import pyarrow.parquet as pq
 
@@ -86,7 +86,7 @@ def _inert(cells: pa.Array) -> pa.Array:
     return pc.if_else(is_formula, pc.utf8_replace_slice(cells, 0, 0, "'"), cells)
 
 
-def sparse_text(labels: np.ndarray, rows: Rows, fields: np.ndarray | None) -> pa.Buffer:
+def format_sparse_text(labels: np.ndarray, rows: Rows, fields: np.ndarray | None) -> pa.Buffer:
     """libffm lines given each feature's field, and else libsvm lines, which count from 1."""
 
     def text(numbers: np.ndarray) -> pa.Array:

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from fieldwise.encoding.numbers import CellError, as_numbers, as_seconds
 from fieldwise.encoding.tables import contiguous, is_text
-from fieldwise.files.whole_tables import loaded
+from fieldwise.files.tables import load_table
 from fieldwise.ranking.columns import (
     checked_ids,
     columns_of,
@@ -100,7 +100,7 @@ def random_split(
     >>> len(train), len(test)
     (3, 2)
     """
-    rows = table_of(loaded(table, [user] if user else []), "table")
+    rows = table_of(load_table(table, [user] if user else []), "table")
     order = np.random.default_rng(random_state).permutation(rows.num_rows)
     return _split(table, rows, order, test_fraction, user)
 
@@ -113,7 +113,7 @@ def time_split(
     `time` is a column of dates or numbers. Rows of one time stay together, so test may be smaller
     than asked. Given the column `user`, each user's rows are cut at a time of their own.
     """
-    rows = table_of(loaded(table, [user] if user else []), "table")
+    rows = table_of(load_table(table, [user] if user else []), "table")
     require_columns(rows, [time], "the table")
     cells = contiguous(rows[time])
     if pa.types.is_integer(cells.type) and not cells.null_count:

@@ -15,9 +15,8 @@ from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
 from fieldwise.encoding.parts import Part, Scaled
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_column, as_table, contiguous, has_column_names, listed
-from fieldwise.files.sides import loaded_sides
 from fieldwise.files.source import is_files
-from fieldwise.files.whole_tables import is_path, loaded
+from fieldwise.files.tables import is_path, load_side_tables, load_table
 from fieldwise.kernels.threads import spans
 from fieldwise.ranking.columns import (
     checked_ids,
@@ -56,7 +55,7 @@ class Request:
         if not (sides := [tower.side for tower in towers if tower.side]):
             raise ValueError("side_tables need a model that was fitted with side tables")
         encoder = JoinedEncoder.joining(TableEncoder([tower.ids for tower in towers]), sides)
-        given = encoder.with_tables(loaded_sides(side_tables, encoder)).sides
+        given = encoder.with_tables(load_side_tables(side_tables, encoder)).sides
         return cls(
             ranker, {side.key: side for side in given if side not in sides}, weight, n_threads
         )
@@ -79,7 +78,7 @@ class Request:
         for side in filter(None, (ranker.users.side, ranker.items.side)):
             for part in side.encoder.parts if ids == [side.key] else []:
                 parts.append(replace(part, column=part.column.removeprefix(f"{side.key}.")))
-        return loaded(data, ids, parts=parts)
+        return load_table(data, ids, parts=parts)
 
     def by_id(self, tower: Tower, ids: pa.Array) -> Asked:
         return described_by(self.sides.get(tower.column), ids)

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import contiguous, listed
-from fieldwise.files.whole_tables import loaded
+from fieldwise.files.tables import load_table
 from fieldwise.kernels.blas import one_blas_thread
 from fieldwise.model.model import Model
 from fieldwise.ranking.columns import (
@@ -41,8 +41,8 @@ def rank_by_prediction(
     if not isinstance(model.encoder, TableEncoder):
         raise ValueError("recommend needs a model that was fitted on a table, and not on a matrix")
     names, parts = model.encoder.inputs.field_names, model.encoder.inputs.parts
-    users = table_of(loaded(users, parts=parts), "users")
-    candidates = table_of(loaded(candidates, parts=parts), "candidates")
+    users = table_of(load_table(users, parts=parts), "users")
+    candidates = table_of(load_table(candidates, parts=parts), "candidates")
     _check_columns(names, users, candidates, shared)
     queries = users
     for name in shared.column_names:
@@ -54,7 +54,7 @@ def rank_by_prediction(
         for table in (queries, candidates)
     ]
     excluded = (
-        None if exclude is None else _excluded(loaded(exclude, parts=parts), users, candidates)
+        None if exclude is None else _excluded(load_table(exclude, parts=parts), users, candidates)
     )
     with one_blas_thread():
         rows, places, scores = best_candidates(

@@ -13,8 +13,7 @@ from pyspark.sql import functions as sql
 from scipy import sparse
 
 from fieldwise.encoding.sparse_rows import SparseRows
-from fieldwise.files.sparse_kernel import PADDING
-from fieldwise.files.sparse_text import parsed
+from fieldwise.files.sparse_text import PADDING, parse_block
 from fieldwise.spark.columns import column_of, field_of
 
 _ENTRY_WITH_FIELD = re.compile(r"(?<!\S)\d+:\d+:")
@@ -65,7 +64,7 @@ def _one_width(widths: pa.Array) -> int:
 def _from_lines(lines: pa.Array) -> SparseRows:
     text = "\n".join(lines.fill_null("").to_pylist()) + "\n"
     has_fields = bool(_ENTRY_WITH_FIELD.search(text))
-    block = parsed(
+    block = parse_block(
         np.frombuffer(bytearray(text.encode()) + bytes(PADDING), np.uint8), has_fields, has_fields
     )
     if block.problem or block.rows.n_rows != len(lines):

@@ -6,7 +6,7 @@ import numpy as np
 
 from fieldwise.encoding.sparse_rows import sliced
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.explaining.census import background_of
+from fieldwise.explaining.background import compute_background
 from fieldwise.model.background import NO_COMBINATIONS, Background
 from fieldwise.model.model import Model
 from fieldwise.model.scoring import score
@@ -58,7 +58,7 @@ class SparkRound(Traffic):
                     fields = np.tile(np.arange(bare.n_fields, dtype=np.int16), n_used)
                     rows = rows._replace(fields=fields)
                 own = Model(TableEncoder([]), _weights_for(part, bare, extract), link)
-                found = background_of(own, [rows], n_rows)
+                found = compute_background(own, [rows], n_rows)
                 return Sparse(part.features, np.column_stack([found.means, found.terms])), None
 
             sums = np.zeros((weights.n_features, 1 + weights.n_outputs), np.float32)

@@ -8,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.explaining.splitting import Probes, add_split
+from fieldwise.explaining.attribution import Probes, add_split
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import frozen
 from fieldwise.kernels.rows import Rows, unsigned
@@ -20,19 +20,19 @@ from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import Weights, invert_index_map
 
 
-def slot_shape(model: Model) -> tuple[int, int]:
+def get_slot_shape(model: Model) -> tuple[int, int]:
     return model.weights.n_features, slots_per_feature(model.encoder, model.weights)
 
 
 def slot_fields(model: Model) -> np.ndarray:
-    n_features, per_feature = slot_shape(model)
+    n_features, per_feature = get_slot_shape(model)
     if per_feature == 1:
         return model.encoder.fields
     return np.tile(np.arange(per_feature, dtype=np.int16), n_features)
 
 
 def slots_of(model: Model, rows: Rows) -> np.ndarray:
-    per_feature = slot_shape(model)[1]
+    per_feature = get_slot_shape(model)[1]
     return rows.features if per_feature == 1 else rows.features * per_feature + rows.fields
 
 
@@ -44,9 +44,9 @@ def pair_matrices(weights: Weights) -> list[sparse.csr_array]:
     return [sparse.csr_array((np.tile(own, 2), places), shape) for own in weights.pair_weights.T]
 
 
-def background_of(model: Model, chunks: Iterable[Rows], n_rows: int) -> Background:
+def compute_background(model: Model, chunks: Iterable[Rows], n_rows: int) -> Background:
     """`chunks` are `n_rows` rows or an even sample of them, with fields if the term uses them."""
-    weights, shape = model.weights, slot_shape(model)
+    weights, shape = model.weights, get_slot_shape(model)
     selves = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
     sums, terms = np.zeros(selves.size), np.zeros((selves.size * weights.n_outputs, 1))
     counts, strays = np.zeros(len(model.crosses.weights) if model.crosses else 0), []
@@ -99,12 +99,14 @@ def _with_strays(
 
 
 def empty_row(model: Model) -> Background:
-    means = np.zeros(np.prod(slot_shape(model)), np.float32)
+    means = np.zeros(np.prod(get_slot_shape(model)), np.float32)
     terms = np.zeros((len(means), model.weights.n_outputs), np.float32)
     return Background(1.0, means, terms, NO_FLOATS, NO_COMBINATIONS)
 
 
-def joined(model: Model, added: Background, previous: Model, new_to_old: np.ndarray) -> Background:
+def merge_backgrounds(
+    model: Model, added: Background, previous: Model, new_to_old: np.ndarray
+) -> Background:
     """The background of the `previous` model's rows and the `added` ones, under the new weights.
 
     The earlier rows are gone. Their means and counts carry over exactly. What their pairs add
@@ -158,8 +160,11 @@ def _terms_of_mean_row(model: Model, means: np.ndarray) -> np.ndarray:
         return means[:, None] * weights.linear
     slots = np.flatnonzero(means)
     slots = slots[np.argsort(slot_fields(model)[slots], kind="stable")]
-    features, fields = (slots // slot_shape(model)[1]).astype(np.int32), slot_fields(model)[slots]
-    selves = np.arange(len(means), dtype=np.int32).reshape(slot_shape(model))
+    features, fields = (
+        (slots // get_slot_shape(model)[1]).astype(np.int32),
+        slot_fields(model)[slots],
+    )
+    selves = np.arange(len(means), dtype=np.int32).reshape(get_slot_shape(model))
     terms = np.zeros((len(means), weights.n_outputs))
     terms[slots] = means[slots, None] * weights.linear[features]
     # A field's features are mostly alternatives, which no real row pairs: take those pairs out.

@@ -1,9 +1,9 @@
 import pyarrow as pa
 import pytest
 
-from fieldwise.files.batch import Batch
-from fieldwise.files.cell_types import ColumnType, converted, spellings
+from fieldwise.files.formats import Batch
 from fieldwise.files.source import Files
+from fieldwise.files.type_inference import ColumnType, converted, spellings
 
 
 def narrowed(*batches):
