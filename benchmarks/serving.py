@@ -32,7 +32,7 @@ from benchmarks.options import WORK, add_data, new_parser
 from benchmarks.peers import boosting
 from benchmarks.report import print_table
 from fieldwise import FMClassifier, FMRegressor, load
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 
 TARGETS = PUBLIC_TARGETS | {"lastfm": "plays"}
 NAMED_MODELS = ("linear", "poly2", "fm", "ffm", "fwfm")
@@ -83,7 +83,7 @@ def score(options: argparse.Namespace) -> list[list[str]]:
     for peer, fit in [("CatBoost", boosting.fit_catboost), ("LightGBM", boosting.fit_lightgbm)]:
         paths[peer] = options.work / f"frappe.{peer.lower()}"
         if not paths[peer].exists():
-            fit(*split(options, "frappe", "train"), paths[peer], thread_count(None))
+            fit(*split(options, "frappe", "train"), paths[peer], resolve_n_jobs(None))
     ours, rows = load(paths["fieldwise"]), table[:_N_SINGLE_ROWS].to_dict("records")
     catboost = boosting.load_catboost(paths["CatBoost"])
     lightgbm = boosting.load_lightgbm(paths["LightGBM"])

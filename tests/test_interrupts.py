@@ -12,9 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels import compiling
-from fieldwise.kernels.blas import one_blas_thread
-from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.threads import run_all
+from fieldwise.kernels.threads import limit_blas_threads, map_in_order, run_all
 from fieldwise.progress import Progress
 from fieldwise.solvers.table import SOLVERS
 
@@ -45,7 +43,7 @@ def test_results_errors_and_numpys_settings_pass_through():
 
 
 @pytest.mark.parametrize("n_threads", [1, 2])
-@pytest.mark.parametrize("each", [run_all, in_order])
+@pytest.mark.parametrize("each", [run_all, map_in_order])
 def test_abandoned_work_starts_no_further_task(each, n_threads):
     call, ending, done = LongCall(), Future(), []
 
@@ -129,7 +127,7 @@ def test_overlapping_calls_give_blas_its_threads_back():
     def n_threads():
         return {one["num_threads"] for one in threadpool_info() if one["user_api"] == "blas"}
 
-    first, second = one_blas_thread(), one_blas_thread()
+    first, second = limit_blas_threads(), limit_blas_threads()
     with threadpool_limits(2, "blas"):
         before = n_threads()
         first.__enter__()

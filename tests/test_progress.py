@@ -1,19 +1,19 @@
 import numba
 
 from fieldwise import progress
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 
 def test_a_wait_for_the_compiler_is_explained_once_and_only_if_verbose(capfd):
     for verbose in (False, True):
-        with showing_progress(verbose):
+        with show_progress(verbose):
             for _ in range(2):
                 numba.njit(lambda: 1)()
         assert capfd.readouterr().err.count("Compiling kernels") == verbose
 
 
 def test_a_long_stage_prints_how_far_it_is(capfd, monkeypatch):
-    with showing_progress(True) as shown:
+    with show_progress(True) as shown:
         shown.start("Sampling", 10)
         shown.advance(1)
         monkeypatch.setattr(progress, "_MOST_SILENT_SECONDS", 0)

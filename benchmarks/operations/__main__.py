@@ -35,7 +35,7 @@ from benchmarks.operations.reporting import print_results
 from benchmarks.operations.running import Case
 from benchmarks.operations.workload import SIZES
 from benchmarks.options import WORK, new_parser
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 
 _TOOLS = ("fieldwise", "peers")
 
@@ -66,7 +66,9 @@ def main() -> None:
                 ]
                 if due:
                     arguments = due, size, options.work
-                    failures += in_fresh_process(step, *arguments, threads=thread_count(None)) or []
+                    failures += (
+                        in_fresh_process(step, *arguments, threads=resolve_n_jobs(None)) or []
+                    )
     steep = print_results(cases, options.work)
     sys.exit("\n".join([*failures, *(f"{name} outgrows its input" for name in steep)]) or None)
 

@@ -11,7 +11,7 @@ from benchmarks.data.shapes import TARGET
 from benchmarks.operations.workload import N_ASKED, SETTINGS, Workload
 from benchmarks.peers import operations as peers
 from benchmarks.peers.operations import Call
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 
 Task = Call | list | str
 """A call, the arguments of a command, or a script for a new process."""
@@ -48,7 +48,9 @@ def _fit_sparse(load: Workload) -> Call:
 
 
 def _batches(load: Workload, n_rows: int) -> list[tuple]:
-    return [(load.X[slice(*span)], load.y[slice(*span)]) for span in spans(load.n_rows, n_rows)]
+    return [
+        (load.X[slice(*span)], load.y[slice(*span)]) for span in split_range(load.n_rows, n_rows)
+    ]
 
 
 def _stream(name: str, n_rows: int, load: Workload) -> Call:

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import fieldwise
 from benchmarks.data.shapes import SHAPES, TARGET
 from benchmarks.measure import run_fieldwise
-from fieldwise.atomic import replacing
+from fieldwise.atomic import atomic_write
 
 SIZES = ("small", "tenth", "large")
 N_FACTORS, EPOCHS, SWEEPS = 7, 2, 6
@@ -57,7 +57,7 @@ class Workload:
         path = self.work / f"{self.shape}-{self.n_rows}" / name
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as draft:
+            with atomic_write(path) as draft:
                 write(draft)
         return path
 

@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_limits
 from benchmarks.data.feedback import Split
 from benchmarks.operations.workload import EPOCHS, N_ASKED, N_FACTORS, SETTINGS, SWEEPS, Workload
 from benchmarks.peers import recommenders, xlearn
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 
 Call = Callable[[], object]
 _N_TREES = 100
@@ -33,7 +33,7 @@ def _xlearn_train(model: str, load: Workload, text, output, optimiser: str = "ad
         "k": N_FACTORS,
         "epoch": EPOCHS,
         "opt": optimiser,
-        "nthread": thread_count(None),
+        "nthread": resolve_n_jobs(None),
         "log": str(load.output(".log")),
     }
     with xlearn.without_cache(text):
@@ -153,7 +153,7 @@ def implicit_fit(load: Workload) -> Call:
 
 def _fitted_als(pairs: Any) -> Any:
     factors = SETTINGS["recommender"]["n_factors"]
-    return recommenders.fitted_als(pairs, thread_count(None), iterations=SWEEPS, factors=factors)
+    return recommenders.fitted_als(pairs, resolve_n_jobs(None), iterations=SWEEPS, factors=factors)
 
 
 def _als(load: Workload) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from pathlib import Path
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def checked_target(path: str | os.PathLike[str]) -> Path:
+def check_output_path(path: str | os.PathLike[str]) -> Path:
     """The file that writing to `path` makes or replaces."""
     target = Path(path).resolve()  # through links, so that a link stays a link
     if not target.parent.is_dir():
@@ -23,9 +23,9 @@ def checked_target(path: str | os.PathLike[str]) -> Path:
 
 
 @contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a draft to write, which takes the place of `path` only if the block succeeds."""
-    target = checked_target(path)
+    target = check_output_path(path)
     draft = target.with_name(f".{uuid.uuid4().hex[:12]}.{target.name[-100:]}")
     try:
         draft.touch()

@@ -2,7 +2,7 @@
 
 Python handles a signal only between the main thread's bytecodes, and one sort or compilation can
 take many seconds. So such work runs on a thread of its own while the main thread waits. After a
-Ctrl-C nobody waits for it, and it ends at its next `stop_if_abandoned`.
+Ctrl-C nobody waits for it, and it ends at its next `raise_if_cancelled`.
 """
 
 import sys
@@ -26,7 +26,7 @@ def interruptible(work: Callable[Arguments, Result]) -> Callable[Arguments, Resu
 
     @wraps(work)
     def waiting(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        stop_if_abandoned()
+        raise_if_cancelled()
         # A profiler would see nothing but the wait.
         if threading.current_thread() is not threading.main_thread() or sys.getprofile():
             return work(*arguments, **options)
@@ -50,18 +50,18 @@ def interruptible(work: Callable[Arguments, Result]) -> Callable[Arguments, Resu
     return waiting
 
 
-def stop_if_abandoned() -> None:
+def raise_if_cancelled() -> None:
     if (abandoned := _abandoned.get()) and abandoned.is_set():
         raise CancelledError
 
 
-def stoppable(task: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def bind_context(task: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`task` for other threads, where it is abandoned together with this thread's work."""
     context = copy_context()
 
     def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         own = context.copy()
-        own.run(stop_if_abandoned)
+        own.run(raise_if_cancelled)
         return own.run(task, *arguments, **options)
 
     return run

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from fieldwise.interrupts import stop_if_abandoned
+from fieldwise.interrupts import raise_if_cancelled
 
 _MOST_SILENT_SECONDS = 5
 
@@ -19,10 +19,13 @@ class Progress:
 
     def advance(self, steps: int) -> None:
         """Count steps of the stage; called from any thread."""
-        stop_if_abandoned()
+        raise_if_cancelled()
 
     def report(self, figures: dict[str, float]) -> None:
         """Show an entry of the history."""
+
+    def note(self, text: str) -> None:
+        """Show one line of text."""
 
     def compiling(self, is_under_way: bool) -> None:
         """Explain a wait for kernels that are not on disk yet."""
@@ -47,19 +50,19 @@ class _Lines(Progress):
         super().advance(steps)
         self.done += steps
         if time.monotonic() - self.last_line >= _MOST_SILENT_SECONDS:
-            self._say(f"{self.label}: {min(1, self.done / max(1, self.total)):.0%}")
+            self.note(f"{self.label}: {min(1, self.done / max(1, self.total)):.0%}")
 
     def report(self, figures: dict[str, float]) -> None:
-        self._say(f"{self.label}: {_as_text(figures)}")
+        self.note(f"{self.label}: {_as_text(figures)}")
 
     def compiling(self, is_under_way: bool) -> None:
         if not self.has_compiled:
-            self._say("Compiling kernels, on first use only")
+            self.note("Compiling kernels, on first use only")
         self.has_compiled = True
 
-    def _say(self, line: str) -> None:
+    def note(self, text: str) -> None:
         self.last_line = time.monotonic()
-        print(line, file=sys.stderr)
+        print(text, file=sys.stderr)
 
 
 class _Bar(Progress):
@@ -79,6 +82,9 @@ class _Bar(Progress):
     def report(self, figures: dict[str, float]) -> None:
         shown = {name: value for name, value in figures.items() if name.startswith("validation")}
         self.display.update(self.task, figures=_as_text(shown))
+
+    def note(self, text: str) -> None:
+        self.display.console.print(text, markup=False, highlight=False)
 
     def compiling(self, is_under_way: bool) -> None:
         self.display.update(self.task, note="compiling for first use" if is_under_way else "")
@@ -104,7 +110,7 @@ def _told_of_compiling(progress: Progress) -> Iterator[Progress]:
 
 
 @contextmanager
-def showing_progress(verbose: bool | int, label: str = "Reading columns") -> Iterator[Progress]:
+def show_progress(verbose: bool | int, label: str = "Reading columns") -> Iterator[Progress]:
     """A bar on a terminal, lines of text elsewhere, or nothing unless `verbose`."""
     if not verbose:
         yield Progress()

@@ -148,7 +148,7 @@ def test_a_table_without_columns_is_refused():
 
 
 def test_a_model_too_large_for_memory_states_its_bytes_before_allocating(monkeypatch):
-    monkeypatch.setattr("fieldwise.kernels.memory.usable_bytes", lambda: 8 * 2**30)
+    monkeypatch.setattr("fieldwise.kernels.memory.read_memory_limit", lambda: 8 * 2**30)
     matrix = sparse.eye_array(200, 600_000, format="csr")
     estimator = samples.classifier(model="ffm", n_factors=64, fields=np.arange(600_000) % 90)
     sizes = "600,000 features, 90 fields and 64 factors"

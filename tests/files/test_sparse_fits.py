@@ -13,10 +13,9 @@ from sklearn.datasets import dump_svmlight_file
 from support.samples import classifier, clicks, regressor
 
 from fieldwise import DataFileError, Files, load
-from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.id_counts import IdCounts
 from fieldwise.encoding.sparse_keys import KeyFinder, distinct_keys
-from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.kernels.rows import NO_FIELDS, Rows, concatenate_rows
 
 SHORT = {"max_iter": 3, "early_stopping": False}
 
@@ -204,7 +203,7 @@ def test_counts_and_first_spellings_equal_a_dict(batches):
 def test_gathering_spells_out_what_some_chunks_leave_implied():
     regular = Rows(np.array([0, 2, 4]), np.int32([1, 2, 3, 4]), None, NO_FIELDS)
     ragged = Rows(np.array([0, 0, 1]), np.int32([9]), np.float32([5]), np.int16([1]))
-    rows = gathered([regular, ragged, regular], 6)
+    rows = concatenate_rows([regular, ragged, regular], 6)
     assert rows.starts.tolist() == [0, 2, 4, 4, 5, 7, 9]
     assert rows.features.tolist() == [1, 2, 3, 4, 9, 1, 2, 3, 4]
     assert rows.values.tolist() == [1, 1, 1, 1, 5, 1, 1, 1, 1]

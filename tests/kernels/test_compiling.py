@@ -27,8 +27,7 @@ def times(factor):
 READS = """
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.rows import value_at
-from fieldwise.kernels.tiles import address, load_tile
-from fieldwise.kernels.vectors import load, total
+from fieldwise.kernels.vectors import load, load_tile, row_address, sum_lanes
 
 @kernel
 def read(eight, addresses, way):
@@ -37,9 +36,9 @@ def read(eight, addresses, way):
     if way == 1:
         return value_at(eight, 8)
     if way == 2:
-        return total(load(eight, 5, 4))
-    addresses[0] = address(eight, 0, 16)
-    return total(load_tile(addresses, 0, 0, 16))
+        return sum_lanes(load(eight, 5, 4))
+    addresses[0] = row_address(eight, 0, 16)
+    return sum_lanes(load_tile(addresses, 0, 0, 16))
 """
 SCRIPT = """
     from fieldwise.probe_kernel import times

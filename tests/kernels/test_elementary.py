@@ -3,7 +3,7 @@ import pytest
 from numba import njit
 from numpy.testing import assert_allclose
 
-from fieldwise.kernels.elementary import exp, log, rough_inverse_root
+from fieldwise.kernels.elementary import approx_rsqrt, exp, log
 
 POSITIVE = np.concatenate([np.logspace(-37, 38, 2001), np.linspace(0.5, 2, 1501)])
 
@@ -13,7 +13,7 @@ POSITIVE = np.concatenate([np.logspace(-37, 38, 2001), np.linspace(0.5, 2, 1501)
     [
         (exp, np.exp, np.linspace(-87, 87, 5001), 2e-5),
         (log, np.log, POSITIVE, 2e-6),
-        (rough_inverse_root, lambda x: x**-0.5, POSITIVE, 4e-4),
+        (approx_rsqrt, lambda x: x**-0.5, POSITIVE, 4e-4),
     ],
 )
 def test_single_precision_functions_are_near_numpys(function, twin, numbers, tolerance):

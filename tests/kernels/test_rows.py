@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from scipy import sparse
 from support.internals import FIELDS, one_hot_matrix, ragged_matrix, rows_of
 
-from fieldwise.kernels.rows import Rows, count_features, stacked
+from fieldwise.kernels.rows import Rows, concatenate_rows, count_features
 
 
 def dense(rows):
@@ -31,7 +31,7 @@ def test_a_matrix_of_any_types_becomes_rows_of_the_kernels_types():
 
 def test_stacking_chunks_equals_stacking_matrices():
     matrix = ragged_matrix(20, FIELDS, np.random.default_rng(0))
-    whole = stacked([rows_of(chunk, FIELDS) for chunk in np.split(matrix, [5, 12])])
+    whole = concatenate_rows([rows_of(chunk, FIELDS) for chunk in np.split(matrix, [5, 12])])
     assert_array_equal(dense(whole), matrix)
     assert_array_equal(whole.fields, FIELDS[whole.features])
 

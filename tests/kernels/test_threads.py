@@ -1,17 +1,17 @@
 import pytest
 from joblib import cpu_count
 
-from fieldwise.kernels.threads import run_all, spans, thread_count
+from fieldwise.kernels.threads import resolve_n_jobs, run_all, split_range
 
 
 @pytest.mark.parametrize(("limit", "expected"), [("1", 1), ("1,4", 1), ("", cpu_count())])
 def test_the_default_thread_count_honours_openmps_limit(monkeypatch, limit, expected):
     monkeypatch.setenv("OMP_NUM_THREADS", limit)
-    assert thread_count(None) == expected
+    assert resolve_n_jobs(None) == expected
 
 
 def test_negative_counts_go_back_from_the_cores():
-    assert [thread_count(n_jobs) for n_jobs in (3, -1, -1000)] == [3, cpu_count(), 1]
+    assert [resolve_n_jobs(n_jobs) for n_jobs in (3, -1, -1000)] == [3, cpu_count(), 1]
 
 
 @pytest.mark.parametrize("n_threads", [1, 3])
@@ -22,6 +22,6 @@ def test_results_come_in_order_and_errors_reach_the_caller(n_threads):
 
 
 def test_spans_cover_the_range_once():
-    assert spans(5, 2) == [(0, 2), (2, 4), (4, 5)]
-    assert spans(2, 0) == [(0, 1), (1, 2)]
-    assert spans(0, 2) == []
+    assert split_range(5, 2) == [(0, 2), (2, 4), (4, 5)]
+    assert split_range(2, 0) == [(0, 1), (1, 2)]
+    assert split_range(0, 2) == []

@@ -3,25 +3,25 @@ import pytest
 from numba import njit
 from numpy.testing import assert_array_equal
 
-from fieldwise.kernels import tiles
+from fieldwise.kernels import vectors
 from fieldwise.kernels.vectors import store
 
 
 @pytest.mark.parametrize("width", [4, 8, 16, 32])
 def test_tile_operations_equal_numpys(width):
-    side = tiles.tile_side(width)
+    side = vectors.tile_side(width)
     lanes = side * width
 
     @njit
     def compute(matrix, order, addresses, out):
         for row in range(side):
-            addresses[row] = tiles.address(matrix, order[row] * 2 * lanes, 2 * lanes)
-        tile = tiles.load_tile(addresses, 0, lanes, width)
+            addresses[row] = vectors.row_address(matrix, order[row] * 2 * lanes, 2 * lanes)
+        tile = vectors.load_tile(addresses, 0, lanes, width)
         store(out[0], 0, tile)
-        store(out[1], 0, tiles.transposed(tile, width))
-        store(out[2], 0, tiles.transposed_without_diagonal(tile, width))
-        store(out[3], 0, tiles.spread_rows(matrix, 1, width))
-        tiles.store_tile(addresses, 0, 0, width, tile * 2)
+        store(out[1], 0, vectors.transpose_tile(tile, width))
+        store(out[2], 0, vectors.transpose_off_diagonal(tile, width))
+        store(out[3], 0, vectors.broadcast_rows(matrix, 1, width))
+        vectors.store_tile(addresses, 0, 0, width, tile * 2)
 
     matrix = np.random.default_rng(0).normal(size=(side, 2, side, width)).astype(np.float32)
     before, order = matrix.copy(), np.arange(side)[::-1].copy()

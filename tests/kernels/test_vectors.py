@@ -3,15 +3,15 @@ import pytest
 from numba import njit
 from numpy.testing import assert_allclose, assert_array_equal
 
+from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.vectors import (
-    aligned_zeros,
-    filled,
+    broadcast,
     load,
     padded_width,
     prefetch,
-    shrink,
+    soft_threshold,
     store,
-    total,
+    sum_lanes,
 )
 
 
@@ -23,10 +23,10 @@ def test_vector_operations_equal_numpys(width):
         a = load(numbers, 1, width)
         b = load(numbers, 1 + width, a)
         mixed = a * b - 2 * a
-        mixed += filled(3, width)
+        mixed += broadcast(3, width)
         store(out, 0, mixed)
-        store(out, width, shrink(a, 0.5))
-        return total(b)
+        store(out, width, soft_threshold(a, 0.5))
+        return sum_lanes(b)
 
     numbers = np.random.default_rng(0).normal(size=2 * width + 1).astype(np.float32)
     a, b = numbers[1:].reshape(2, width)
@@ -41,7 +41,7 @@ def test_vector_operations_equal_numpys(width):
 def test_bounds_checks_cover_vectors(position):
     @njit(boundscheck=True)
     def read(numbers, position):
-        return total(load(numbers, position, 4))
+        return sum_lanes(load(numbers, position, 4))
 
     with pytest.raises(IndexError):
         read(np.zeros(8, np.float32), position)

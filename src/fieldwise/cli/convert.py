@@ -9,7 +9,7 @@ import typer
 from fieldwise.cli import options
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import STANDARD_STREAM, Files
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 
 @options.reads_files
@@ -54,7 +54,7 @@ def convert(
     from fieldwise.estimators.converting import Conversion
     from fieldwise.files.writing import open_output, write_tables
 
-    with showing_progress(options.shows_bar(quiet)) as progress, training.open() as found:
+    with show_progress(options.shows_bar(quiet)) as progress, training.open() as found:
         conversion = Conversion(found, training, target, given, to == "libffm", progress)
         with open_output(output) as stream:
             for text in conversion.of(files, labels) if like else conversion.of_training_rows():

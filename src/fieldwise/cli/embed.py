@@ -8,7 +8,7 @@ from fieldwise.cli import options
 from fieldwise.cli.models import stored_model
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import STANDARD_STREAM, Files
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 
 @options.reads_files
@@ -42,7 +42,7 @@ def embed(
     from fieldwise.files.reader import Reader, ReadRequest
     from fieldwise.files.scoring import as_columns, embed_batches
     from fieldwise.files.writing import write_tables
-    from fieldwise.kernels.threads import thread_count
+    from fieldwise.kernels.threads import resolve_n_jobs
     from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_table
     from fieldwise.model.network import embedding_model
 
@@ -55,6 +55,8 @@ def embed(
         return
     embedder, names = Embedder.of(fitted, linear), column_names(fitted, linear, task.classes)
     is_shown = options.shows_bar(quiet, output)
-    with showing_progress(is_shown) as progress, files.open() as found:
+    with show_progress(is_shown) as progress, files.open() as found:
         reader = Reader(found, files, ReadRequest(fitted.encoder, kept=options.kept_columns(keep)))
-        write_tables(output, embed_batches(embedder, names, reader, progress, thread_count(n_jobs)))
+        write_tables(
+            output, embed_batches(embedder, names, reader, progress, resolve_n_jobs(n_jobs))
+        )

@@ -6,7 +6,7 @@ from fieldwise.cli import options, recommend
 from fieldwise.cli.models import recommender_request, stored_model
 from fieldwise.cli.outputs import print_json
 from fieldwise.files.source import Files
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 _recommender = options.in_panel("For a recommender")
 
@@ -42,7 +42,7 @@ def evaluate(
     """
     files, sides = options.with_side_files(files, side_table)
     from fieldwise.estimators.stored import RecommenderFileError
-    from fieldwise.kernels.threads import thread_count
+    from fieldwise.kernels.threads import resolve_n_jobs
 
     try:
         fitted, task = stored_model(model, sides, may_be_network=True)
@@ -50,7 +50,7 @@ def evaluate(
         options.refuse("a recommender", target=target, weight=weight)
         from fieldwise.recommend.requests import evaluate_recommender
 
-        with showing_progress(options.shows_bar(quiet), "Measuring"):
+        with show_progress(options.shows_bar(quiet), "Measuring"):
             request = recommender_request(model, sides, n_jobs)
             offered = options.other_file(files, candidates)
             figures = evaluate_recommender(
@@ -71,8 +71,8 @@ def evaluate(
         )
         from fieldwise.estimators.metrics import file_metrics
 
-        with showing_progress(options.shows_bar(quiet)) as progress:
-            n_threads = thread_count(n_jobs)
+        with show_progress(options.shows_bar(quiet)) as progress:
+            n_threads = resolve_n_jobs(n_jobs)
             figures = file_metrics(fitted, task, files, target, weight, progress, n_threads)
     _print(figures, as_json)
 

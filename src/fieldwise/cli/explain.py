@@ -9,7 +9,7 @@ from fieldwise.cli import options
 from fieldwise.cli.models import stored_model
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import STANDARD_STREAM, Files
-from fieldwise.progress import Progress, showing_progress
+from fieldwise.progress import Progress, show_progress
 
 _CLASS = "(class)"
 
@@ -63,10 +63,10 @@ def explain(
     from fieldwise.files.reader import Reader, ReadRequest, concatenate_rows
     from fieldwise.files.scoring import score_batches
     from fieldwise.files.writing import write_tables
-    from fieldwise.kernels.threads import thread_count
+    from fieldwise.kernels.threads import resolve_n_jobs
 
     fitted, task = stored_model(model, sides)
-    chosen, n_threads = reports.select_output(task.classes, label), thread_count(n_jobs)
+    chosen, n_threads = reports.select_output(task.classes, label), resolve_n_jobs(n_jobs)
     kept = options.kept_columns(keep)
 
     def batches(source: Files, progress: Progress, kept: list[str]) -> Any:
@@ -81,7 +81,7 @@ def explain(
         ).data
 
     is_shown = options.shows_bar(quiet, output)
-    with showing_progress(is_shown) as progress:
+    with show_progress(is_shown) as progress:
         against = whole(others, progress) if others else None
         if show == "pairs":
             rows = whole(files, progress)

@@ -7,7 +7,7 @@ import typer
 
 from fieldwise.cli import options
 from fieldwise.cli.outputs import check_output
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 
 def export(
@@ -40,5 +40,5 @@ def export(
         return
     from fieldwise.exporting.export import write_onnx
 
-    with showing_progress(options.shows_bar(quiet), "Exporting"):
+    with show_progress(options.shows_bar(quiet), "Exporting"):
         write_onnx(fitted, task.classes, output, sparse)

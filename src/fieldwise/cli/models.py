@@ -26,10 +26,10 @@ def stored_model(
 def recommender_request(path: Path, sides: dict[str, Files], n_jobs: int | None) -> "Request":
     """With `sides` added to its own side tables."""
     from fieldwise.estimators.stored import content_of
-    from fieldwise.kernels.threads import thread_count
+    from fieldwise.kernels.threads import resolve_n_jobs
     from fieldwise.persistence.recommender import restore_recommender
     from fieldwise.recommend.requests import Request
 
     with content_of(path) as content:
         fit = restore_recommender(content)
-    return Request.from_fit(fit, sides, thread_count(n_jobs))
+    return Request.from_fit(fit, sides, resolve_n_jobs(n_jobs))

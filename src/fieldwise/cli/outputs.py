@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fieldwise.atomic import checked_target
+from fieldwise.atomic import check_output_path
 from fieldwise.files.source import STANDARD_STREAM
 
 
@@ -18,7 +18,7 @@ def check_output(output: Path, inputs: Iterable[Path | None], may_be_stream: boo
         if not may_be_stream:
             raise ValueError("a model cannot go to standard output: give --output a file's name")
         return
-    target = checked_target(output)
+    target = check_output_path(output)
     try:
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:

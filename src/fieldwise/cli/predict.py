@@ -8,7 +8,7 @@ from fieldwise.cli import options
 from fieldwise.cli.models import stored_model
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import STANDARD_STREAM, Files
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 
 @options.reads_files
@@ -43,7 +43,7 @@ def predict(
     from fieldwise.files.reader import Reader, ReadRequest
     from fieldwise.files.scoring import score_batches
     from fieldwise.files.writing import write_tables
-    from fieldwise.kernels.threads import thread_count
+    from fieldwise.kernels.threads import resolve_n_jobs
 
     fitted, task = stored_model(model, sides, may_be_network=True)
     if interval and fitted.spread is None:
@@ -59,9 +59,9 @@ def predict(
         return pa.table({name: scored.batch.data[name] for name in kept} | results)
 
     is_shown = options.shows_bar(quiet, output)
-    with showing_progress(is_shown) as progress, files.open() as found:
+    with show_progress(is_shown) as progress, files.open() as found:
         reader = Reader(found, files, ReadRequest(fitted.encoder, kept=kept))
-        batches = score_batches(fitted, reader, progress, thread_count(n_jobs), bool(interval))
+        batches = score_batches(fitted, reader, progress, resolve_n_jobs(n_jobs), bool(interval))
         write_tables(output, map(table, batches))
 
 

@@ -8,7 +8,7 @@ from fieldwise.cli import options
 from fieldwise.cli.models import recommender_request, stored_model
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import STANDARD_STREAM, Files
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 PREDICTOR = "a classifier or a regressor"
 _ROWS = 1 << 18
@@ -62,13 +62,13 @@ def recommend(
 
     from fieldwise.estimators.stored import RecommenderFileError
     from fieldwise.files.writing import write_tables
-    from fieldwise.kernels.threads import thread_count
+    from fieldwise.kernels.threads import resolve_n_jobs
     from fieldwise.recommend.retrieval import rank_by_prediction
 
     values = _assignments(context)
     if sum(map(bool, [users, user, similar_to])) > 1:
         raise ValueError("give only one of a file of users, --user and --similar-to")
-    with showing_progress(options.shows_bar(quiet), "Making lists"):
+    with show_progress(options.shows_bar(quiet), "Making lists"):
         try:
             fitted, task = stored_model(model, sides)
         except RecommenderFileError:
@@ -85,7 +85,7 @@ def recommend(
                 raise ValueError(f"{PREDICTOR} needs a file of users, and --candidates")
             classes = () if task.classes is None else task.classes.tolist()
             chosen = {str(one): one for one in classes}.get(str(label), label)
-            n_threads = thread_count(n_jobs)
+            n_threads = resolve_n_jobs(n_jobs)
             columns = rank_by_prediction(
                 fitted, task.classes, users, offered, n, banned, values, chosen, n_threads
             )

@@ -8,7 +8,7 @@ import typer
 from fieldwise.cli import options
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import Files
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 
 @options.reads_files
@@ -35,7 +35,7 @@ def split(
     from fieldwise.files.writing import write_tables
     from fieldwise.recommend.evaluation import random_split, time_split
 
-    with showing_progress(options.shows_bar(quiet, train, test), "Splitting"):
+    with show_progress(options.shows_bar(quiet, train, test), "Splitting"):
         if time:
             parts = time_split(files, time, test_fraction, user=user)
         else:

@@ -12,7 +12,7 @@ from fieldwise.cli import networks, options
 from fieldwise.cli.describing import print_model
 from fieldwise.cli.outputs import check_output
 from fieldwise.files.source import Files
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 
 _model, _training = options.in_panel("Model"), options.in_panel("Training")
 
@@ -129,7 +129,7 @@ def train(
         reading = previous.model.encoder if previous else encoding_settings(estimator.get_params())
         side_tables = load_side_tables(sides, reading) or None
         with ExitStack() as stack:
-            with showing_progress(is_shown) as progress:
+            with show_progress(is_shown) as progress:
                 scan = stack.enter_context(
                     scanned(
                         start or estimator, files, target, weight, progress, previous, side_tables

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import unsigned
 
 
@@ -20,11 +20,11 @@ def scaled_entries(
     matrix: np.ndarray, span: tuple[int, int], centres: np.ndarray, multipliers: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
     """(starts, columns, values) of the cells off their centres; values are None if all are 1."""
-    cells = frozen(matrix[slice(*span)])
+    cells = as_readonly(matrix[slice(*span)])
     starts = np.zeros(len(cells) + 1, np.int64)
     # Room that stays unused costs no memory.
     columns, values = np.empty(cells.size, np.int32), np.empty(cells.size, np.float32)
-    _scale(cells, frozen(centres), frozen(multipliers), starts, columns, values)
+    _scale(cells, as_readonly(centres), as_readonly(multipliers), starts, columns, values)
     columns, values = columns[: starts[-1]], values[: starts[-1]]
     low, high = values.min(initial=1), values.max(initial=1)
     if not (np.isfinite(low) and np.isfinite(high)):
@@ -34,7 +34,7 @@ def scaled_entries(
 
 def add_moments(matrix: np.ndarray, span: tuple[int, int], moments: np.ndarray) -> None:
     """`moments` has a row for each column: its count of non-zeros, sum and sum of squares."""
-    cells = frozen(matrix[slice(*span)])
+    cells = as_readonly(matrix[slice(*span)])
     _add_moments(cells, moments)
     if not np.isfinite(moments).all():
         _require_finite(cells, span[0])

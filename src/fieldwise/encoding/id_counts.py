@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import KeyIndex, frozen
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import count_features
 
 
@@ -52,7 +53,7 @@ class IdCounts:
             self._counts = np.pad(self._counts, padding)
             self._excess_squares = np.pad(self._excess_squares, padding)
         if times is None:
-            count_features(frozen(numbers), self._counts)
+            count_features(as_readonly(numbers), self._counts)
         else:
             np.add.at(self._counts, numbers, times)
         if values is not None:

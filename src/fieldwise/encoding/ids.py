@@ -15,7 +15,8 @@ import pyarrow.compute as pc
 from fieldwise.encoding.numbers import as_numbers
 from fieldwise.encoding.tables import is_text
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.key_index import frozen, mixed
+from fieldwise.kernels.key_index import mix64
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import unsigned
 
 _INT64_END = 2**63
@@ -83,7 +84,7 @@ def id_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     # Arrow does not check the offsets in the files that it reads.
     if ends[0] < 0 or ends[-1] > len(text) or (ends[1:] < ends[:-1]).any():
         raise ValueError("a column of text is damaged: its Arrow offsets do not fit its bytes")
-    _text_keys(frozen(ends), frozen(text), keys)
+    _text_keys(as_readonly(ends), as_readonly(text), keys)
     return keys, present & (ends[1:] > ends[:-1])
 
 
@@ -116,11 +117,11 @@ def _word(text: Any, start: int, length: int) -> Any:
 
 @piece
 def _hash(text: Any, start: int, stop: int) -> Any:
-    state, at = mixed(stop - start), start
+    state, at = mix64(stop - start), start
     while at + 8 <= stop:
-        state = mixed(state ^ _word(text, at, 8))
+        state = mix64(state ^ _word(text, at, 8))
         at += 8
-    return mixed(state ^ _word(text, at, stop - at))
+    return mix64(state ^ _word(text, at, stop - at))
 
 
 @piece
@@ -144,4 +145,4 @@ def _text_keys(ends: Any, text: Any, keys: Any) -> None:
 @kernel
 def hash_buckets(keys: Any, n_buckets: int, buckets: Any) -> None:
     for cell in range(len(keys)):
-        buckets[cell] = mixed(keys[cell]) % np.uint64(n_buckets)
+        buckets[cell] = mix64(keys[cell]) % np.uint64(n_buckets)

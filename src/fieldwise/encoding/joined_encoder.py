@@ -19,7 +19,7 @@ from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_table, contiguous, is_list, listed
 from fieldwise.kernels.key_index import KeyIndex
-from fieldwise.kernels.rows import Rows, stacked
+from fieldwise.kernels.rows import Rows, concatenate_rows
 
 HISTORY, LAST = "(history)", "(last)"
 """The columns of the sides that `history.py` makes."""
@@ -37,7 +37,9 @@ class Side:
     def of(cls, key: str, table: pa.Table, encoder: TableEncoder) -> "Side":
         columns = table.select(encoder.field_names)
         missing = pa.table({name: pa.nulls(1, columns[name].type) for name in columns.column_names})
-        rows = stacked([encoder.encode(part, with_fields=False) for part in (missing, columns)])
+        rows = concatenate_rows(
+            [encoder.encode(part, with_fields=False) for part in (missing, columns)]
+        )
         return cls(_checked_ids(key, table), encoder, rows)
 
     @property

@@ -15,7 +15,7 @@ from scipy import sparse
 from fieldwise.encoding import dense_cells
 from fieldwise.encoding.tables import as_table, has_column_names
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import (
     MAX_FEATURES,
     MAX_FIELDS,
@@ -24,7 +24,7 @@ from fieldwise.kernels.rows import (
     count_features,
     unsigned,
 )
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 
 Matrix: TypeAlias = np.ndarray | sparse.csr_array | sparse.csr_matrix
 _MOST_CENTRED = 2048
@@ -105,15 +105,15 @@ class MatrixEncoder:
 
     def _scaled_for(self, matrix: Matrix, centre: bool) -> "MatrixEncoder":
         moments, ones = np.zeros((self.n_features, 3)), np.zeros(self.n_features, np.int64)
-        for span in spans(matrix.shape[0], self.chunk_rows(matrix)):
+        for span in split_range(matrix.shape[0], self.chunk_rows(matrix)):
             if isinstance(matrix, np.ndarray):
                 dense_cells.add_moments(matrix, span, moments)
                 continue
             _, columns, values = _entries(matrix, span)
             if values is None:
-                count_features(frozen(columns), ones)
+                count_features(as_readonly(columns), ones)
             else:
-                _add_moments(frozen(columns), frozen(values), moments)
+                _add_moments(as_readonly(columns), as_readonly(values), moments)
         counts, sums, squares = moments.T + ones
         scales = np.sqrt(squares / np.maximum(1, counts))
         if not np.isfinite(scales).all():
@@ -205,7 +205,7 @@ def _entries(
     starts = matrix.indptr[first : stop + 1].astype(np.int64) - entries.start
     columns, values = matrix.indices[entries], matrix.data[entries]
     n_outside, n_unsorted, n_not_one = _survey(
-        starts, frozen(columns), frozen(values), matrix.shape[1]
+        starts, as_readonly(columns), as_readonly(values), matrix.shape[1]
     )
     if n_outside:
         raise ValueError("X is a damaged sparse matrix: an index lies outside its columns")

@@ -18,7 +18,8 @@ from fieldwise.encoding.ids import as_ids, hash_buckets, id_keys
 from fieldwise.encoding.numbers import CALENDAR, READINGS
 from fieldwise.encoding.tables import contiguous, is_list, is_text, split_lists
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import KeyIndex, frozen
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import as_readonly
 
 MISSING, RARE, FIRST_ID = range(3)
 
@@ -170,7 +171,7 @@ class Hashed(Categories):
     def codes_of(self, ids: pa.Array) -> np.ndarray:
         keys, present = id_keys(ids)
         buckets = np.empty(len(keys), np.int32)
-        hash_buckets(frozen(keys), self.n_buckets, buckets)
+        hash_buckets(as_readonly(keys), self.n_buckets, buckets)
         return (buckets + 1) * present
 
     def names(self) -> list[str]:
@@ -227,7 +228,7 @@ class Bins(Quantity):
 def bin_numbers(edges: np.ndarray, numbers: np.ndarray) -> np.ndarray:
     """How many of the few `edges` are at most each number."""
     bins = np.empty(len(numbers), np.int32)
-    _count_edges(frozen(edges), frozen(numbers), bins)
+    _count_edges(as_readonly(edges), as_readonly(numbers), bins)
     return bins
 
 

@@ -13,7 +13,6 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.ids import hash_buckets
 from fieldwise.encoding.matrix_encoder import MatrixEncoder, as_matrix
 from fieldwise.encoding.roles import ROLES, EncodingSettings
@@ -24,10 +23,10 @@ from fieldwise.encoding.sparse_rows import (
     SparseRows,
     kept_entries,
 )
-from fieldwise.kernels.key_index import KeyIndex, frozen
-from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.rows import NO_FIELDS, Rows, count_features
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import as_readonly
+from fieldwise.kernels.rows import NO_FIELDS, Rows, concatenate_rows, count_features
+from fieldwise.kernels.threads import map_in_order, run_all, split_range
 
 _ALWAYS_DENSE = 1 << 12
 
@@ -70,7 +69,7 @@ class SparseEncoder(MatrixEncoder):
         def count(chunks: list[Rows]) -> np.ndarray:
             counts = np.zeros(len(keys) + 1, np.int64)  # the first is for keys without a feature
             for batch in own_keys(chunks):
-                count_features(frozen(finder.find(batch) + 1), counts)
+                count_features(as_readonly(finder.find(batch) + 1), counts)
             return counts[1:]
 
         shares = [data.chunks[first::threads] for first in range(threads)]
@@ -92,7 +91,7 @@ class SparseEncoder(MatrixEncoder):
             keys = keys & MAX_INDEX
         if self.hash_size:
             buckets = np.empty(len(keys), np.int32)
-            hash_buckets(frozen(keys & MAX_INDEX), self.hash_size, buckets)
+            hash_buckets(as_readonly(keys & MAX_INDEX), self.hash_size, buckets)
             keys = keys & ~MAX_INDEX | buckets
         if self.has_fields and not has_fields and len(keys):
             features = self._index_without_fields.find(keys)
@@ -239,8 +238,8 @@ class SparseEncoder(MatrixEncoder):
             return self.encode_span(data, span, with_fields)
 
         self._index  # noqa: B018  (built once, before the threads ask for it)
-        chunks = spans(len(data), self.chunk_rows(data)) or [(0, 0)]
-        return gathered(in_order(encode_chunk, chunks, n_threads), len(data))
+        chunks = split_range(len(data), self.chunk_rows(data)) or [(0, 0)]
+        return concatenate_rows(map_in_order(encode_chunk, chunks, n_threads), len(data))
 
     def encode_span(self, data: Any, span: tuple[int, int], with_fields: bool) -> Rows:
         matrix = self.matrix(data, span)

@@ -12,7 +12,8 @@ import numpy as np
 
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.key_index import KeyIndex, frozen
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import unsigned
 from fieldwise.kernels.vectors import prefetch
 
@@ -30,14 +31,14 @@ class KeyFinder:
         self._slots = np.zeros(1 << max(last, 2 * len(keys)).bit_length(), np.uint32)
         self._stride, self._bits = _field_stride(keys), len(keys).bit_length()
         is_displaced = np.empty(len(keys), bool)
-        _place(self._slots, self._stride, self._bits, frozen(keys), is_displaced)
+        _place(self._slots, self._stride, self._bits, as_readonly(keys), is_displaced)
         self._displaced = np.append(np.flatnonzero(is_displaced), -1)
         self._index = KeyIndex(keys[is_displaced])
 
     def find(self, keys: np.ndarray) -> np.ndarray:
         """The int32 position of each key, or -1."""
         found = np.empty(len(keys), np.int32)
-        _find(self._slots, self._stride, self._bits, frozen(keys), found)
+        _find(self._slots, self._stride, self._bits, as_readonly(keys), found)
         if self._index.n_keys:
             missed = np.flatnonzero(found < 0)
             found[missed] = self._displaced[self._index.find(keys[missed])]
@@ -51,7 +52,7 @@ def distinct_keys(batches: Iterable[np.ndarray], n_entries: int) -> np.ndarray:
     for keys in filter(len, batches):
         stride = _field_stride(keys[:_SAMPLE]) if stride is None else stride
         kept = np.empty(len(keys), np.int64)
-        found.append(kept[: _drop_marked(marks, stride, frozen(keys), kept)].copy())
+        found.append(kept[: _drop_marked(marks, stride, as_readonly(keys), kept)].copy())
         n_waiting += len(found[-1])
         if n_waiting > len(marks) // 4 + len(found[0]):
             found, n_waiting = [merged_keys(found)], 0

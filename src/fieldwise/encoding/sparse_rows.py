@@ -8,8 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fieldwise.encoding.gathering import gathered
-from fieldwise.kernels.rows import Rows
+from fieldwise.kernels.rows import Rows, concatenate_rows
 
 INDEX_BITS = 48
 MAX_INDEX = 2**INDEX_BITS - 1
@@ -51,7 +50,7 @@ class SparseRows:
         parts = (
             sliced(chunk, max(0, start - at), min(chunk.n_rows, stop - at)) for chunk, at in pairs
         )
-        return gathered(parts, stop - start)
+        return concatenate_rows(parts, stop - start)
 
     def filter(self, kept: np.ndarray) -> "SparseRows":
         masks = np.split(kept, self.offsets[1:-1])

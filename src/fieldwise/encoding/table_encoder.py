@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.numbers import CellError
 from fieldwise.encoding.parts import RARE, Entries, Part, Vocabulary
 from fieldwise.encoding.roles import EncodingSettings, plan_column
 from fieldwise.encoding.tables import as_table, contiguous
-from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.rows import MAX_FEATURES, MAX_FIELDS, NO_FIELDS, Rows
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.rows import MAX_FEATURES, MAX_FIELDS, NO_FIELDS, Rows, concatenate_rows
+from fieldwise.kernels.threads import map_in_order, run_all, split_range
 
 _CHUNK_ROWS = 1 << 15
 
@@ -123,8 +121,8 @@ class TableEncoder:
         def encode_chunk(span: tuple[int, int]) -> Rows:
             return self.encode_span(table, span, with_fields)
 
-        chunks = spans(table.num_rows, _CHUNK_ROWS) or [(0, 0)]
-        return gathered(in_order(encode_chunk, chunks, n_threads), table.num_rows)
+        chunks = split_range(table.num_rows, _CHUNK_ROWS) or [(0, 0)]
+        return concatenate_rows(map_in_order(encode_chunk, chunks, n_threads), table.num_rows)
 
     def encode_span(self, table: pa.Table, span: tuple[int, int], with_fields: bool) -> Rows:
         start, stop = span

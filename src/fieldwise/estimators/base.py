@@ -18,8 +18,8 @@ from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.estimators.tasks import Task
 from fieldwise.estimators.top_n import TopN
 from fieldwise.interrupts import interruptible
-from fieldwise.kernels.threads import thread_count
-from fieldwise.progress import Progress, showing_progress
+from fieldwise.kernels.threads import resolve_n_jobs
+from fieldwise.progress import Progress, show_progress
 from fieldwise.solvers.job import Fit
 from fieldwise.solvers.table import SOLVERS
 
@@ -71,7 +71,7 @@ class FMEstimator(EmbeddingMethods, ExplainingMethods, ServingMethods, TopN, Job
             )
             return with_background(SOLVERS[job.solver].fit(job), job), task
 
-        with showing_progress(self.verbose) as progress:
+        with show_progress(self.verbose) as progress:
             self._fit, self._task = trained(progress)
         return self
 
@@ -106,12 +106,12 @@ class FMEstimator(EmbeddingMethods, ExplainingMethods, ServingMethods, TopN, Job
             fit = SOLVERS[job.solver].resume(job, previous, new_to_old)
             return with_background(fit, job, previous, new_to_old), task
 
-        with showing_progress(self.verbose) as progress:
+        with show_progress(self.verbose) as progress:
             self._fit, self._task = trained(progress)
         return self
 
     def _scores_and_variances(self, X: Any, side_tables: Any) -> tuple[np.ndarray, np.ndarray]:
-        model, n_threads = self._model_with(side_tables), thread_count(self.n_jobs)
+        model, n_threads = self._model_with(side_tables), resolve_n_jobs(self.n_jobs)
         if model.spread is None:
             raise ValueError(
                 f"solver={self.solver_!r} does not know how unsure it is: fit with solver='mcmc'"

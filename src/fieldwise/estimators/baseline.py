@@ -10,7 +10,7 @@ from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
 from fieldwise.encoding.roles import even_sample
 from fieldwise.explaining.background import compute_background, get_slot_shape, merge_backgrounds
 from fieldwise.kernels.rows import Rows
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import Fit, Job
 
@@ -45,7 +45,7 @@ def _sample(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
     chosen = even_sample(rows.n_rows, max(_LEAST_ROWS, int(max(_FREE_COST, paid) / cost)))
     lacks_fields = weights.term.uses_fields and get_slot_shape(fit.model)[1] == 1
     fields = encoder.fields if lacks_fields else None
-    for start, stop in spans(len(chosen), int(_CHUNK_ENTRIES / length)):
+    for start, stop in split_range(len(chosen), int(_CHUNK_ENTRIES / length)):
         chunk = _joined(rows.take(chosen[start:stop]), by_id)
         yield chunk if fields is None else chunk._replace(fields=fields[chunk.features])
 

@@ -14,8 +14,7 @@ from fieldwise.files.reader import LabelledRows, Reader, ReadRequest
 from fieldwise.files.scan import Scan
 from fieldwise.files.source import DataFile, Files
 from fieldwise.files.writing import format_sparse_text
-from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.threads import spans, thread_count
+from fieldwise.kernels.threads import map_in_order, resolve_n_jobs, split_range
 from fieldwise.progress import Progress
 
 _CELLS_AT_A_TIME = 1 << 18
@@ -33,7 +32,7 @@ class Conversion:
     ) -> None:
         """Learn the features of the training files. `parameters` are as an estimator's."""
         parameters = checked_parameters(parameters, metrics=()) | {"fields": None}
-        self.progress, self.n_threads = progress, thread_count(parameters["n_jobs"])
+        self.progress, self.n_threads = progress, resolve_n_jobs(parameters["n_jobs"])
         request = ReadRequest(None, encoding_settings(parameters), with_targets=True, target=target)
         reader = Reader(found, files, request)
         if reader.is_sparse:
@@ -78,5 +77,5 @@ class Conversion:
             return format_sparse_text(labels, rows, self.fields)
 
         size = _CELLS_AT_A_TIME // self.encoder.n_columns
-        pieces = ((batch, span) for batch in batches for span in spans(len(batch.data), size))
-        return in_order(text, pieces, self.n_threads)
+        pieces = ((batch, span) for batch in batches for span in split_range(len(batch.data), size))
+        return map_in_order(text, pieces, self.n_threads)

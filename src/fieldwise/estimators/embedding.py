@@ -10,7 +10,7 @@ from sklearn.utils import TransformerTags
 from fieldwise.estimators.frames import frame_like
 from fieldwise.estimators.scoring import RowScorer
 from fieldwise.files.scoring import as_columns
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_table
 from fieldwise.model.model import Model
 from fieldwise.model.network import embedding_model
@@ -32,7 +32,7 @@ class EmbeddingMethods(TransformerMixin, RowScorer):
         """
         model, with_linear = embedding_model(self._model_with(side_tables)), self.embed_linear
         embed = model.derived(("embedder", with_linear), lambda own: Embedder.of(own, with_linear))
-        return embed(self._prepared(X, model.encoder), thread_count(self.n_jobs))
+        return embed(self._prepared(X, model.encoder), resolve_n_jobs(self.n_jobs))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
         """The names of `transform`'s columns, such as `city__w` and `city__v0`.

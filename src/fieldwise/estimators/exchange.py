@@ -10,7 +10,7 @@ from sklearn.frozen import FrozenEstimator
 from fieldwise.encoding.tables import listed
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.kernels.rows import NO_FIELDS, Rows
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.embedding import with_fields
 from fieldwise.model.model import Model
 from fieldwise.model.network import embedding_model
@@ -85,4 +85,4 @@ def rows_for(estimator: Any, X: Any, side_tables: Any = None) -> Rows:
     estimator = unfrozen(estimator)
     model = embedding_model(estimator._model_with(side_tables))
     prepared = estimator._prepared(X, model.encoder)
-    return encoded_rows(model, prepared, thread_count(estimator.n_jobs))
+    return encoded_rows(model, prepared, resolve_n_jobs(estimator.n_jobs))

@@ -11,7 +11,7 @@ from fieldwise.estimators.scoring import RowScorer
 from fieldwise.explaining import reports
 from fieldwise.explaining.reports import Output
 from fieldwise.kernels.rows import Rows
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.serving.matrix_rows import MatrixRowEncoder
 
 
@@ -46,7 +46,7 @@ class ExplainingMethods(RowScorer):
         model = self._model_with(side_tables)
         output, data = self._output(label), self._rows(X)
         explainer = reports.get_explainer(model, self._background(background), by)
-        values = explainer.explain(data, thread_count(self.n_jobs))
+        values = explainer.explain(data, resolve_n_jobs(self.n_jobs))
 
         def table(output: Output) -> Any:
             return frame_like(

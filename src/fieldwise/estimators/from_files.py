@@ -19,7 +19,7 @@ from fieldwise.files.scan import Scan
 from fieldwise.files.scoring import score_batches
 from fieldwise.files.source import Files, as_files, is_files
 from fieldwise.files.tables import restrict_to_main_table
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.model import Encoder, Model
 from fieldwise.progress import Progress
 from fieldwise.solvers.job import Fit
@@ -66,7 +66,7 @@ def scanned(
             is_regression="loss" in parameters,
         )
     with files.open() as found:
-        n_threads = thread_count(parameters["n_jobs"])
+        n_threads = resolve_n_jobs(parameters["n_jobs"])
         yield Scan(Reader(found, files, request), progress, n_threads, files.memory_bytes)
 
 

@@ -18,7 +18,7 @@ from fieldwise.files.scan import Scan
 from fieldwise.files.source import is_files
 from fieldwise.files.tables import load_side_tables
 from fieldwise.kernels.rows import Rows
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
@@ -116,7 +116,7 @@ class JobMethods(RowScorer):
         parameters: dict[str, Any],
         progress: Progress,
     ) -> Job:
-        validation, n_threads = None, thread_count(parameters["n_jobs"])
+        validation, n_threads = None, resolve_n_jobs(parameters["n_jobs"])
         if eval_set is not None:
             given = from_files.loaded_eval_set(eval_set, encoder, task, n_threads)
             with naming_eval_set():

@@ -18,10 +18,10 @@ from fieldwise.estimators.settings import column_names, encoding_settings, plain
 from fieldwise.estimators.summary import Summary
 from fieldwise.files.tables import load_side_tables, load_table, restrict_to_main_table
 from fieldwise.interrupts import interruptible
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.archive import write_archive
 from fieldwise.persistence.recommender import ESTIMATOR, ranker_content, restore_recommender
-from fieldwise.progress import Progress, showing_progress
+from fieldwise.progress import Progress, show_progress
 from fieldwise.ranking.columns import require_columns, table_of
 from fieldwise.recommend.requests import Request, evaluate_recommender
 from fieldwise.recommending import facts
@@ -122,12 +122,12 @@ class FMRecommender(Estimator[facts.Fit]):
         if y is not None:
             raise TypeError("a recommender takes no y: name a column of counts as weight")
         parameters = checked_settings(self.get_params())
-        with showing_progress(self.verbose) as progress:
+        with show_progress(self.verbose) as progress:
             self._fit = _trained(parameters, interactions, side_tables, progress)
         return self
 
     def _request(self, side_tables: Any) -> Request:
-        return Request.from_fit(self._fitted, side_tables, thread_count(self.n_jobs))
+        return Request.from_fit(self._fitted, side_tables, resolve_n_jobs(self.n_jobs))
 
     def recommend(
         self,
@@ -282,7 +282,7 @@ def _trained(
     parameters: dict[str, Any], interactions: Any, side_tables: Any, progress: Progress
 ) -> facts.Fit:
     names, weight = [str(parameters["user"]), str(parameters["item"])], parameters["weight"]
-    settings, n_threads = encoding_settings(parameters), thread_count(parameters["n_jobs"])
+    settings, n_threads = encoding_settings(parameters), resolve_n_jobs(parameters["n_jobs"])
     sides = _checked_sides(side_tables, names)
     reading = restrict_to_main_table(settings, names)
     reading = replace(reading, numeric=(*reading.numeric, *filter(None, [weight])))

@@ -17,7 +17,7 @@ from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import LabelledRows, ReadRequest
 from fieldwise.files.source import as_files, is_files
 from fieldwise.files.tables import load_side_tables
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.model import Encoder, Model
 from fieldwise.progress import Progress
 
@@ -28,7 +28,7 @@ class RowScorer(FittedAttributes):
 
     def _prepared(self, X: Any, encoder: Encoder) -> inputs.Data:
         if is_files(X):
-            X = from_files.whole(X, ReadRequest(encoder), thread_count(self.n_jobs)).data
+            X = from_files.whole(X, ReadRequest(encoder), resolve_n_jobs(self.n_jobs)).data
         data = encoder.prepare(X)
         if data.shape[1] not in (encoder.n_columns, None):
             raise ValueError(
@@ -57,8 +57,8 @@ class RowScorer(FittedAttributes):
     def _scores(self, X: Any, side_tables: Any = None) -> np.ndarray:
         model = self._model_with(side_tables)
         if is_files(X):
-            return from_files.file_scores(model, X, thread_count(self.n_jobs))
-        return model.scores(self._prepared(X, model.encoder), thread_count(self.n_jobs))
+            return from_files.file_scores(model, X, resolve_n_jobs(self.n_jobs))
+        return model.scores(self._prepared(X, model.encoder), resolve_n_jobs(self.n_jobs))
 
     def raw_score(self, X: Any, *, side_tables: Any = None) -> np.ndarray:
         """The model's formula before the link, of shape (rows,), or (rows, classes) past two."""
@@ -76,7 +76,7 @@ class RowScorer(FittedAttributes):
         """
         model, task = self._model_with(side_tables), self._task
         if is_files(X):
-            n_threads = thread_count(self.n_jobs)
+            n_threads = resolve_n_jobs(self.n_jobs)
             return file_metrics(model, task, as_files(X), y, sample_weight, Progress(), n_threads)
         rows = self._labelled(X, task.target if y is None else y, sample_weight, model.encoder)
         return metrics(task, self._scores(rows.data, side_tables), rows.y, rows.weights)

@@ -21,8 +21,7 @@ from fieldwise.estimators.targets import class_weights
 from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import LabelledRows
 from fieldwise.files.scan import Scan
-from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import map_in_order, resolve_n_jobs
 from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
@@ -77,7 +76,7 @@ def job(
 def counted(
     scan: Scan, task: Task, previous: Encoder | None, parameters: dict[str, Any], progress: Progress
 ) -> Counted:
-    settings, n_threads = encoding_settings(parameters), thread_count(parameters["n_jobs"])
+    settings, n_threads = encoding_settings(parameters), resolve_n_jobs(parameters["n_jobs"])
     census = _census(scan, task, previous, parameters, n_threads)
     n_classes = 1 if task.classes is None else len(task.classes)
     counts, totals = np.zeros(n_classes), np.zeros(n_classes)
@@ -113,8 +112,8 @@ def _spilled(
 
     def batches() -> Iterator[Examples]:
         progress.start("Encoding and shuffling", scan.n_rows)
-        n_threads = thread_count(parameters["n_jobs"])
-        return in_order(encoded, scan.batches(free_room=True), n_threads, ahead=n_threads)
+        n_threads = resolve_n_jobs(parameters["n_jobs"])
+        return map_in_order(encoded, scan.batches(free_room=True), n_threads, ahead=n_threads)
 
     data, y, _ = scan.take_rows()
     sample = found.encoder.encode_span(data, (0, min(2000, len(y))), with_fields)

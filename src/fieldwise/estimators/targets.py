@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from fieldwise.encoding.tables import listed
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 
 MAX_CLASSES = 10_000
 
@@ -40,7 +40,7 @@ def as_vector(values: Any, n_rows: int, name: str) -> np.ndarray:
 
 def _pieces(values: Any) -> Iterator[Any]:
     """Converting millions of Python objects in one call would hold the GIL, and Ctrl-C with it."""
-    return (values[start:stop] for start, stop in spans(len(values), 1 << 18))
+    return (values[start:stop] for start, stop in split_range(len(values), 1 << 18))
 
 
 def _refuse(bad: np.ndarray, vector: np.ndarray, name: str, rule: str) -> None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from fieldwise.estimators.frames import frame_like
 from fieldwise.estimators.scoring import RowScorer
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.recommend.retrieval import rank_by_prediction
 
 
@@ -42,7 +42,7 @@ class TopN(RowScorer):
         if isinstance(users, list) and users and isinstance(users[0], str | int):
             raise TypeError("users must be a table that names its columns, such as {'user': ids}")
         model = self._model_with(side_tables)
-        classes, n_threads = self._task.classes, thread_count(self.n_jobs)
+        classes, n_threads = self._task.classes, resolve_n_jobs(self.n_jobs)
         columns = rank_by_prediction(
             model, classes, users, candidates, n, exclude, context, label, n_threads
         )

@@ -14,7 +14,7 @@ from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.estimators import inputs
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.kernels.rows import Rows
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.model import Encoder
 from fieldwise.solvers.bayes.dependents import LEAST_ROWS_PER_KEY
 from fieldwise.solvers.gradient.rules import RULES
@@ -37,7 +37,7 @@ def encoded(
     side_tables: Any,
     previous: Fit | None,
 ) -> Encoded:
-    settings, n_threads = _settings(data, parameters), thread_count(parameters["n_jobs"])
+    settings, n_threads = _settings(data, parameters), resolve_n_jobs(parameters["n_jobs"])
     history = parameters["user_history"] and History.of(parameters["user_history"])
     if history:
         settings = history.settings_for(data, settings)

@@ -20,10 +20,20 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import Compiled, piece, specialised
-from fieldwise.kernels.key_index import frozen, number_of, prefetch_key
+from fieldwise.kernels.key_index import find_key, prefetch_key
+from fieldwise.kernels.memory import LINE_FLOATS, aligned_zeros, as_readonly
 from fieldwise.kernels.rows import Rows, feature_at, field_at, unsigned
-from fieldwise.kernels.tiles import load_tile, store_tile, tile_side, transposed
-from fieldwise.kernels.vectors import LINE, aligned_zeros, filled, load, prefetch, store, total
+from fieldwise.kernels.vectors import (
+    broadcast,
+    load,
+    load_tile,
+    prefetch,
+    store,
+    store_tile,
+    sum_lanes,
+    tile_side,
+    transpose_tile,
+)
 from fieldwise.model.terms.base import NO_FLOATS
 from fieldwise.model.weights import Weights
 
@@ -72,10 +82,10 @@ def add_split(
     addresses = floats.ctypes.data + 4 * term.stride * np.arange(2 * n_rows)
     # An empty array for values of 1 spares compiling a second kernel.
     values = NO_FLOATS if rows.values is None else rows.values
-    rows = Rows(*map(frozen, (rows.starts, rows.features, values, rows.fields)))
+    rows = Rows(*map(as_readonly, (rows.starts, rows.features, values, rows.fields)))
     place = (first or 0, int(first is not None), float(scale))
     run = split_rows(weights.kind, term.width)
-    run(rows, weights.tables(), frozen(owners), probes, floats, addresses, place, out)
+    run(rows, weights.tables(), as_readonly(owners), probes, floats, addresses, place, out)
 
 
 @piece
@@ -94,9 +104,9 @@ def _pull(kind: str, width: int) -> Compiled:
     @piece
     def mix(tables: Any, output: int, floats: Any, addresses: Any) -> None:
         n_fields = tables.n_fields
-        padded = (n_fields + LINE - 1) // LINE * LINE
+        padded = (n_fields + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
         for field in range(n_fields):
-            pull, row = filled(0, width), (output * n_fields + field) * padded
+            pull, row = broadcast(0, width), (output * n_fields + field) * padded
             for other in range(n_fields):
                 weight = tables.shared.vectors[unsigned(row + other)]
                 pull += load(floats, other * width, width) * weight
@@ -107,7 +117,7 @@ def _pull(kind: str, width: int) -> Compiled:
         n_fields = len(addresses) // 2
         for f in range(0, n_fields, side):
             for g in range(0, n_fields, side):
-                tile = transposed(load_tile(addresses, g, f * width, width), width)
+                tile = transpose_tile(load_tile(addresses, g, f * width, width), width)
                 store_tile(addresses, n_fields + f, g * width, width, tile)
 
     return {"fm": copy, "fwfm": mix, "ffm": transpose}[kind]
@@ -146,7 +156,7 @@ def _factor_splitter(kind: str, width: int) -> Compiled:
             field = field_at(rows.fields, entry, start) if is_ffm or is_fwfm else 0
             at = (feature_at(rows.features, entry) * n_outputs + output) * stride
             coming = feature_at(rows.features, min(entry + _AHEAD, len(rows.features) - 1))
-            for column in range(0, stride, LINE):
+            for column in range(0, stride, LINE_FLOATS):
                 prefetch(vectors, (coming * n_outputs + output) * stride + column)
             for column in range(0, stride, lanes):
                 own = load(vectors, at + column, lanes) * _value_at(rows, entry)
@@ -158,16 +168,18 @@ def _factor_splitter(kind: str, width: int) -> Compiled:
             feature, value = feature_at(rows.features, entry), _value_at(rows, entry)
             at = (feature * n_outputs + output) * stride
             own = load(vectors, at + field * width * is_ffm, width)
-            itself = total(own * own) * value
+            itself = sum_lanes(own * own) * value
             if is_fwfm:
-                padded = (tables.n_fields + LINE - 1) // LINE * LINE
+                padded = (tables.n_fields + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
                 itself *= tables.shared.vectors[(output * tables.n_fields + field) * padded + field]
-            slope = total(products(vectors, at, floats, pulls + field * stride, stride)) - itself
+            slope = (
+                sum_lanes(products(vectors, at, floats, pulls + field * stride, stride)) - itself
+            )
             owner = owners[unsigned(feature), unsigned(field if owners.shape[1] > 1 else 0)]
             out[unsigned(owner * n_outputs + output)] += half * (value * slope)
         for probe in range(len(probes.owners)):
             at, to = (probe * n_outputs + output) * stride, pulls + probes.fields[probe] * stride
-            slope = total(products(probes.vectors, at, floats, to, stride))
+            slope = sum_lanes(products(probes.vectors, at, floats, to, stride))
             out[unsigned(probes.owners[probe] * n_outputs + output)] -= half * slope
 
     return split
@@ -188,7 +200,7 @@ def _split_pairs(rows: Any, row: int, tables: Any, owners: Any, half: float, out
             prefetch_key(tables.pair_slots, _pair_key(rows, first + 1, second))
         one = owners[unsigned(rows.features[first]), 0] * n_outputs
         for second in range(start, first):
-            pair = number_of(tables.pair_slots, _pair_key(rows, first, second))
+            pair = find_key(tables.pair_slots, _pair_key(rows, first, second))
             other = owners[unsigned(rows.features[second]), 0] * n_outputs
             value = half * _value_at(rows, first) * _value_at(rows, second)
             for output in range(n_outputs if pair >= 0 else 0):

@@ -10,7 +10,7 @@ from scipy import sparse
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.explaining.attribution import Probes, add_split
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import Rows, unsigned
 from fieldwise.model.background import NO_COMBINATIONS, Background, slots_per_feature
 from fieldwise.model.crosses import features_by_part
@@ -54,7 +54,7 @@ def compute_background(model: Model, chunks: Iterable[Rows], n_rows: int) -> Bac
     for rows in chunks:
         n_seen += rows.n_rows
         values = NO_FLOATS if rows.values is None else rows.values
-        _add_values(frozen(slots_of(model, rows)), frozen(values), sums)
+        _add_values(as_readonly(slots_of(model, rows)), as_readonly(values), sums)
         add_split(weights, rows, selves, probes, terms, None)
         if model.crosses:
             strays.append(_count_combinations(model, rows, counts))
@@ -82,7 +82,7 @@ def _count_combinations(model: Model, rows: Rows, counts: np.ndarray) -> np.ndar
     assert model.crosses and isinstance(model.encoder, TableEncoder)
     features, parts = features_by_part(rows, model.encoder.offsets), model.crosses.parts
     numbers = model.crosses.index.find(parts, features)
-    _add_values(frozen(numbers.ravel()), frozen(NO_FLOATS), counts)
+    _add_values(as_readonly(numbers.ravel()), as_readonly(NO_FLOATS), counts)
     cross, row = np.nonzero(numbers < 0)
     return features[parts[cross], row[:, None]]
 
@@ -140,7 +140,7 @@ def merge_backgrounds(
     ]
     numbers, n_weighted = model.crosses.index.numbers_of(members), len(model.crosses.members)
     counts = added.counts[:n_weighted].astype(np.float64)
-    _add_values(frozen(numbers), frozen(earlier.counts), counts)
+    _add_values(as_readonly(numbers), as_readonly(earlier.counts), counts)
     lost = np.flatnonzero(numbers < 0)
     lost = lost[model.crosses.crosses_of(members[lost], model.encoder.offsets) >= 0]
     counts, strays = _with_strays(

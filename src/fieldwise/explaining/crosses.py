@@ -20,7 +20,8 @@ import numpy as np
 
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import KeyIndex, frozen
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import Rows, unsigned
 from fieldwise.kernels.vectors import prefetch
 from fieldwise.model.background import NO_COMBINATIONS, Background
@@ -228,7 +229,7 @@ def _lookup(first: int, table: np.ndarray, recipes: list[Recipe], n_outputs: int
         for target, factor in recipe
         for output in range(n_outputs)
     ]
-    return _Lookup(first, frozen(table), *map(np.array, zip(*steps, strict=True)))
+    return _Lookup(first, as_readonly(table), *map(np.array, zip(*steps, strict=True)))
 
 
 @kernel

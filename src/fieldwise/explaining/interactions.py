@@ -24,7 +24,7 @@ from fieldwise.explaining.crosses import CrossTerms, pair_rule
 from fieldwise.explaining.shapley import Players, source_columns
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.model.background import Background
 from fieldwise.model.model import Model, ScoreError
 from fieldwise.model.terms.base import Factors
@@ -59,7 +59,7 @@ class PairParts:
         weights, longest = self.model.weights, int(np.diff(rows.starts).max())
         size = math.prod(self.shape) + weights.vectors[0].size * weights.n_fields
         size += longest**2 * weights.term.has_pairs
-        for start, stop in spans(rows.n_rows, _CHUNK_NUMBERS // size):
+        for start, stop in split_range(rows.n_rows, _CHUNK_NUMBERS // size):
             chunk = rows.take(np.arange(start, stop))
             parts = self._of_crosses(chunk)
             if self.add_terms:
@@ -242,7 +242,7 @@ def _by_factors(
     factors = centring.of_vectors(weights.factors[slots // get_slot_shape(model)[1]])
     by_fields = weights.term.field_weights_in(weights.shared)
     strengths = np.empty((len(first), weights.n_outputs))
-    for span in spans(len(first), 1 << 14):
+    for span in split_range(len(first), 1 << 14):
         i, j = first[slice(*span)].astype(np.intp), second[slice(*span)].astype(np.intp)
         left, right = (
             (factors[i, :, fields[j]], factors[j, :, fields[i]])

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.parts import FIRST_ID, Part, Vocabulary
 from fieldwise.encoding.roles import even_sample
 from fieldwise.encoding.table_encoder import TableEncoder
@@ -18,7 +17,7 @@ from fieldwise.explaining.shapley import (
     get_default_grouping,
     players_of,
 )
-from fieldwise.kernels.rows import Rows
+from fieldwise.kernels.rows import Rows, concatenate_rows
 from fieldwise.model.model import Model
 
 BASELINE, FIELD = "(baseline)", "(field)"
@@ -115,7 +114,7 @@ def _sampled(model: Model, prepared: Any, n_wanted: int) -> Rows:
         if start < stop:
             taken.append(rows.take(chosen[start:stop] - first))
         first += rows.n_rows
-    return gathered(taken, len(chosen))
+    return concatenate_rows(taken, len(chosen))
 
 
 def compute_interaction_strengths(

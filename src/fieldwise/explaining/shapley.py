@@ -25,7 +25,7 @@ from fieldwise.explaining.background import (
 from fieldwise.explaining.crosses import CrossTerms, shapley_rule
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import NO_FIELDS, Rows
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.background import Background
 from fieldwise.model.model import Model, ScoreError
 
@@ -34,7 +34,7 @@ _NO_ENTRIES = Rows(np.zeros(2, np.int64), np.zeros(0, np.int32), None, NO_FIELDS
 
 
 def encoded_chunks(model: Model, prepared: Any, most_rows: int = _CHUNK_ROWS) -> Iterator[Rows]:
-    for span in spans(prepared.shape[0], min(most_rows, model.encoder.chunk_rows(prepared))):
+    for span in split_range(prepared.shape[0], min(most_rows, model.encoder.chunk_rows(prepared))):
         yield model.encoder.encode_span(prepared, span, model.weights.term.uses_fields)
 
 
@@ -114,7 +114,9 @@ class Explainer:
 
         most = min(self.chunk_rows, model.encoder.chunk_rows(prepared))
         run_all(
-            explain_chunk, spans(n_rows, min(most, max(2048, -(-n_rows // n_threads)))), n_threads
+            explain_chunk,
+            split_range(n_rows, min(most, max(2048, -(-n_rows // n_threads)))),
+            n_threads,
         )
         return out.reshape(len(self.groups.names), model.weights.n_outputs, n_rows)
 

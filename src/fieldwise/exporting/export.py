@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 
-from fieldwise.atomic import checked_target, replacing
+from fieldwise.atomic import atomic_write, check_output_path
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.exporting.feeds import table_inputs, takes_lists
 from fieldwise.exporting.graph import Graph, Value
@@ -22,7 +22,7 @@ _LABEL_TYPES = {"b": np.bool_, "i": np.int64, "u": np.int64, "f": np.float64}
 def write_onnx(
     model: Model, classes: np.ndarray | None, path: str | os.PathLike[str], sparse: bool
 ) -> None:
-    checked_target(path)
+    check_output_path(path)
     encoder, link = model.encoder, model.link
     if isinstance(encoder, TableEncoder):
         if sparse:
@@ -41,7 +41,7 @@ def write_onnx(
         _classify(graph, link, classes, raw)
     shape = ["rows"] if single else ["rows", link.n_outputs]
     graph.output("raw_score", single or raw, "f8", shape, "The score before the link.")
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_bytes(graph.model.SerializeToString())
 
 

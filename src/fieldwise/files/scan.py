@@ -11,14 +11,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.tables import contiguous
 from fieldwise.files.formats import Batch
 from fieldwise.files.reader import LabelledRows, Reader, concatenate_rows
 from fieldwise.files.source import DataFileError
-from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.threads import run_all
+from fieldwise.kernels import rows as encoded
+from fieldwise.kernels.threads import map_in_order, run_all
 from fieldwise.progress import Progress
 from fieldwise.spool import Spool
 
@@ -77,7 +76,7 @@ class Scan:
         def read(index: int) -> LabelledRows:
             return self.reader.to_labelled_rows(spool.pop() if free_room else spool[index])
 
-        batches = in_order(read, range(len(spool)), n_threads=1, ahead=1)
+        batches = map_in_order(read, range(len(spool)), n_threads=1, ahead=1)
         return (batch for batch in batches if len(batch.y))
 
 
@@ -125,7 +124,7 @@ def _merged(batches: list[Batch]) -> Batch:
     first = batches[0]
     if isinstance(first.data, SparseRows):
         chunks = [chunk for batch in batches for chunk in batch.data.chunks]
-        whole = gathered(chunks, sum(chunk.n_rows for chunk in chunks))
+        whole = encoded.concatenate_rows(chunks)
         data = replace(first.data, chunks=[whole])
     else:
         data = pa.concat_tables(batch.data for batch in batches).combine_chunks()

@@ -11,8 +11,7 @@ import pyarrow as pa
 from fieldwise.encoding.numbers import CellError
 from fieldwise.files.formats import Batch
 from fieldwise.files.reader import LabelledRows, Reader
-from fieldwise.kernels.pipeline import in_order
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import map_in_order, split_range
 from fieldwise.model.embedding import Embedder
 from fieldwise.model.model import Model, ScoreError
 from fieldwise.progress import Progress
@@ -48,7 +47,7 @@ def score_batches(
         (batch, reader.to_labelled_rows(batch))
         for batch in reader.read_batches(progress, n_threads)
     )
-    return in_order(scored, typed, n_threads)
+    return map_in_order(scored, typed, n_threads)
 
 
 _NUMBERS_AT_A_TIME = 1 << 22
@@ -70,7 +69,9 @@ def embed_batches(
     def pieces() -> Iterator[tuple[Batch, Any, tuple[int, int]]]:
         for batch in reader.read_batches(progress, n_threads):
             data = reader.to_labelled_rows(batch).data
-            for span in spans(len(batch.data), _NUMBERS_AT_A_TIME // embedder.size) or [(0, 0)]:
+            for span in split_range(len(batch.data), _NUMBERS_AT_A_TIME // embedder.size) or [
+                (0, 0)
+            ]:
                 yield batch, data, span
 
     def table(piece: tuple[Batch, Any, tuple[int, int]]) -> pa.Table:
@@ -86,4 +87,4 @@ def embed_batches(
         own = {name: batch.data[name][start:stop] for name in kept}
         return pa.table(own | as_columns(vectors, names))
 
-    return in_order(table, pieces(), n_threads)
+    return map_in_order(table, pieces(), n_threads)

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fieldwise.kernels.memory import usable_bytes
+from fieldwise.kernels.memory import read_memory_limit
 
 FORMATS = ("csv", "parquet", "libsvm", "libffm")
 STANDARD_STREAM = Path("-")
@@ -93,7 +93,7 @@ class Files:
     @cached_property
     def memory_bytes(self) -> int:
         if self.memory is None:
-            spare = (usable_bytes() - _INTERPRETER_BYTES) / 2
+            spare = (read_memory_limit() - _INTERPRETER_BYTES) / 2
             return int(min(max(spare, 16 * _LEAST_MEMORY), _MOST_DEFAULT_MEMORY))
         size = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)I?B?", str(self.memory).upper())
         if not size:

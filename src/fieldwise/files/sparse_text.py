@@ -22,8 +22,8 @@ from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
 from fieldwise.files.formats import Batch, open_stream, shown
 from fieldwise.files.source import DataFile, DataFileError, Files, format_option
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.pipeline import in_order
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows, unsigned
+from fieldwise.kernels.threads import map_in_order
 
 MAX_LINE_BYTES = 16 << 20
 _TOKEN = re.compile(rb"[^ \t\r\n]{0,100}")
@@ -49,7 +49,7 @@ def read_sparse_text(
         return None if text is None else parse_block(text, has_fields, allow_repeats), n_file_bytes
 
     first_line = 1
-    for block, n_file_bytes in in_order(parse, _blocks(file, files), n_threads):
+    for block, n_file_bytes in map_in_order(parse, _blocks(file, files), n_threads):
         if block is None:
             problem = f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes"
             raise DataFileError(f"{file.name}, line {first_line}: {problem}")

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fieldwise.atomic import replacing
+from fieldwise.atomic import atomic_write
 from fieldwise.encoding.tables import contiguous, is_list, is_text
 from fieldwise.files.formats import COMPRESSIONS, plain_suffix
 from fieldwise.files.source import STANDARD_STREAM
@@ -32,7 +32,7 @@ def open_output(path: Path) -> Iterator[Any]:
         return
     suffix = path.suffix.lower()
     with (
-        replacing(path) as draft,
+        atomic_write(path) as draft,
         lzma.LZMAFile(draft, "w")
         if suffix == ".xz"
         else pa.output_stream(draft, compression=COMPRESSIONS.get(suffix)) as stream,

@@ -18,7 +18,7 @@ import numba
 from numba.core.caching import FunctionCache
 from numba.core.serialize import dumps
 
-from fieldwise.atomic import replacing
+from fieldwise.atomic import atomic_write
 from fieldwise.interrupts import interruptible
 
 Compiled = Callable[..., Any]
@@ -102,7 +102,7 @@ class _CacheFiles:
 
     def save(self, key: str, compiled: Any) -> None:
         payload = dumps(compiled)
-        with suppress(OSError), replacing(self._path(key)) as draft:  # a full disk costs no fit
+        with suppress(OSError), atomic_write(self._path(key)) as draft:  # a full disk costs no fit
             draft.write_bytes(self._stamp(payload) + b"\n" + payload)
 
 
@@ -134,3 +134,8 @@ def _source(name: str) -> tuple[bytes, list[str]]:
 
 
 _IMPORT = re.compile(r"^from (fieldwise[\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+def compile_entry_point(kernel: Any, *arguments: Any) -> Compiled:
+    kernel.targetoptions["nogil"] = False
+    return kernel.compile(tuple(map(numba.typeof, arguments)))

@@ -65,7 +65,7 @@ def _log(x: Any) -> Any:
 
 
 @intrinsic
-def rough_inverse_root(_: Any, x: Any) -> Any:
+def approx_rsqrt(_: Any, x: Any) -> Any:
     """1 / √x to about four digits, which is ample for a step size: one instruction on x86."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
@@ -80,3 +80,13 @@ def rough_inverse_root(_: Any, x: Any) -> Any:
         return builder.extract_element(builder.call(estimate, [vector]), first)
 
     return types.float32(types.float32), emit
+
+
+@intrinsic
+def trailing_zeros(_: Any, bits: Any) -> Any:
+    """The position of the lowest bit that is set in an integer; its width if it is 0."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return bits(bits), emit

@@ -4,9 +4,14 @@
 hand: AVX-512, AVX2, SSE or NEON. Widths are compile-time constants. `+`, `-` and `*` work lane by
 lane, and spread a scalar over the lanes. Positions count elements of a C-contiguous array,
 whatever its shape, and are checked when Numba's bounds checks are on.
+
+
+Square tiles of short vectors, for transposing a matrix of vectors in registers.
+
+A tile has `side` rows of `side` vectors of `width` numbers, and is held as one long `Vector`. Its
+rows need not lie in one array: they are found through an int64 array of addresses.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +22,7 @@ from numba.core import cgutils, types
 from numba.core.typing.templates import AbstractTemplate, infer_global, signature
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-LINE = 16
-"""Floats in a cache line."""
+from fieldwise.kernels.memory import LINE_FLOATS
 
 FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FAST = ("contract", "nsz", "reassoc")
@@ -27,16 +31,8 @@ FAST = ("contract", "nsz", "reassoc")
 def padded_width(n_numbers: int) -> int:
     """The vector width that holds `n_numbers` and never straddles a cache line needlessly."""
     if n_numbers > 8:
-        return -(-n_numbers // LINE) * LINE
+        return -(-n_numbers // LINE_FLOATS) * LINE_FLOATS
     return -(-n_numbers // 4) * 4
-
-
-def aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
-    """A float32 array of zeros that starts on a cache line."""
-    size = math.prod(shape)
-    buffer = np.zeros(size + LINE, np.float32)
-    start = -buffer.ctypes.data // 4 % LINE
-    return buffer[start : start + size].reshape(shape)
 
 
 class Vector(types.Type):
@@ -116,7 +112,7 @@ def is_floats(array: Any) -> bool:
 
 
 @intrinsic(prefer_literal=True)
-def filled(_: Any, value: Any, width: Any) -> Any:
+def broadcast(_: Any, value: Any, width: Any) -> Any:
     """`value` in each of `width` lanes."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
@@ -149,7 +145,7 @@ def store(_: Any, array: Any, position: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, vector: Any) -> Any:
+def sum_lanes(_: Any, vector: Any) -> Any:
     """The sum of the lanes."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
@@ -162,7 +158,7 @@ def total(_: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def shrink(_: Any, vector: Any, amount: Any) -> Any:
+def soft_threshold(_: Any, vector: Any, amount: Any) -> Any:
     """Move each lane towards zero by `amount`, stopping there."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
@@ -210,3 +206,138 @@ def swap_float_mode(_: Any, mode: Any) -> Any:
 
 
 FLUSH_SUBNORMALS = 0x9FC0
+
+
+@intrinsic
+def row_address(_: Any, array: Any, position: Any, length: Any) -> Any:
+    """The address of the row at `position`, so that one tile can join rows of different arrays.
+
+    Bounds checks cover the row's whole `length` here, since tiles cannot tell its array.
+    """
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return builder.ptrtoint(point_at(context, builder, sig, args, args[2]), INT64)
+
+    return (types.int64(array, position, types.int64), emit) if is_floats(array) else None
+
+
+def _tile_rows(context: Any, builder: Any, sig: Any, args: Any, side: int, lanes: int) -> list[Any]:
+    """Point at column `args[2]` of the `side` rows whose addresses start at `args[0][args[1]]`."""
+    addresses = point_at(context, builder, sig, args, side)
+    column = context.cast(builder, args[2], sig.args[2], types.intp)
+    rows = [builder.load(builder.gep(addresses, [INT64(row)])) for row in range(side)]
+    starts = [builder.gep(builder.inttoptr(row, FLOAT.as_pointer()), [column]) for row in rows]
+    return [as_vector(builder, start, lanes) for start in starts]
+
+
+def tile_side(width: int) -> int:
+    """How many vectors of `width` fill a cache line."""
+    return max(1, LINE_FLOATS // width)
+
+
+@intrinsic(prefer_literal=True)
+def load_tile(_: Any, addresses: Any, first_row: Any, column: Any, width: Any) -> Any:
+    """A square of `tile_side(width)`² vectors of `width`, row after row, as one vector."""
+    side = tile_side(width.literal_value)
+    lanes = side * width.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        rows = _tile_rows(context, builder, sig, args, side, lanes)
+        return _joined(builder, [builder.load(row, align=4) for row in rows])
+
+    return Vector(side * lanes)(addresses, first_row, column, width), emit
+
+
+@intrinsic(prefer_literal=True)
+def store_tile(_: Any, addresses: Any, first_row: Any, column: Any, width: Any, tile: Any) -> Any:
+    """The reverse of `load_tile`."""
+    side = tile_side(width.literal_value)
+    lanes = side * width.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
+        for index, row in enumerate(_tile_rows(context, builder, sig, args, side, lanes)):
+            part = shuffle(builder, args[4], args[4], range(index * lanes, (index + 1) * lanes))
+            builder.store(part, row, align=4)
+
+    return types.none(addresses, first_row, column, width, tile), emit
+
+
+@intrinsic(prefer_literal=True)
+def transpose_tile(_: Any, tile: Any, width: Any) -> Any:
+    """Swap the rows and columns of a tile, keeping each vector of `width` whole."""
+    lanes = _transposed_lanes(width.literal_value).tolist()
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return shuffle(builder, args[0], args[0], lanes)
+
+    return tile(tile, width), emit
+
+
+@intrinsic(prefer_literal=True)
+def transpose_off_diagonal(_: Any, tile: Any, width: Any) -> Any:
+    """Like `transpose_tile`, with zeros for the vectors on the diagonal."""
+    lanes = _transposed_lanes(width.literal_value)
+    zeroed = np.where(lanes == np.arange(tile.width), tile.width, lanes).tolist()
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return shuffle(builder, args[0], args[0].type(None), zeroed)
+
+    return tile(tile, width), emit
+
+
+@intrinsic(prefer_literal=True)
+def broadcast_rows(_: Any, array: Any, position: Any, width: Any) -> Any:
+    """A tile whose row r is filled with the number at `position + r`."""
+    side = tile_side(width.literal_value)
+    lanes = side * width.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        first = point_at(context, builder, sig, args, side)
+        return _spread_numbers(builder, first, side, lanes)
+
+    return Vector(side * lanes)(array, position, width), emit
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return parts[0]
+
+
+def _transposed_lanes(width: int) -> np.ndarray:
+    side = tile_side(width)
+    return np.arange(side * side * width).reshape(side, side, width).swapaxes(0, 1).ravel()
+
+
+@intrinsic(prefer_literal=True)
+def outer(_: Any, array: Any, position: Any, height: Any, vector: Any) -> Any:
+    """`vector` times each of the `height` numbers from `position` on, as one long vector."""
+    n_rows = height.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        spread = _spread_numbers(
+            builder, point_at(context, builder, sig, args, n_rows), n_rows, vector.width
+        )
+        return builder.fmul(spread, _joined(builder, [args[3]] * n_rows), flags=FAST)
+
+    return Vector(n_rows * vector.width)(array, position, height, vector), emit
+
+
+def _spread_numbers(builder: Any, first: Any, n_numbers: int, lanes: int) -> Any:
+    rows = [as_vector(builder, builder.gep(first, [INT64(row)]), 1) for row in range(n_numbers)]
+    numbers = [builder.load(row, align=4) for row in rows]
+    return _joined(builder, [shuffle(builder, one, one, [0] * lanes) for one in numbers])
+
+
+@intrinsic
+def mask_above(_: Any, vector: Any, threshold: Any) -> Any:
+    """An integer whose bit i says whether lane i is above `threshold`; at most 63 lanes."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        above = builder.fcmp_ordered(
+            ">", args[0], _spread(context, builder, args[1], types.float32, vector.width)
+        )
+        return builder.zext(builder.bitcast(above, ir.IntType(vector.width)), INT64)
+
+    return types.int64(vector, types.float32), emit

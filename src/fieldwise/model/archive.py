@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from safetensors import SafetensorError
 
-from fieldwise.atomic import replacing
+from fieldwise.atomic import atomic_write
 from fieldwise.model.tensor_file import as_bytes, load_file, save_file
 
 FORMAT_VERSION = 1
@@ -29,7 +29,7 @@ def write_archive(path: str | os.PathLike[str], content: dict[str, Any]) -> None
         "content": text,
         "checksum": _checksum(text, tensors),
     }
-    with replacing(path) as draft:
+    with atomic_write(path) as draft:
         save_file(tensors, draft, metadata)
 
 

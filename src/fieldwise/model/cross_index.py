@@ -14,9 +14,9 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.memory import LINE_FLOATS, aligned_zeros, as_readonly
 from fieldwise.kernels.rows import unsigned
-from fieldwise.kernels.vectors import LINE, aligned_zeros, prefetch
+from fieldwise.kernels.vectors import prefetch
 
 _LANES, _FILL = 4, 2
 _NUMBERS, _WEIGHTS = 8, 12
@@ -35,9 +35,9 @@ class CrossIndex(NamedTuple):
     @classmethod
     def of(cls, members: np.ndarray, weights: np.ndarray) -> "CrossIndex":
         """`members` is int32 (combinations, 3), padded with -1; `weights` has a number for each."""
-        buckets = aligned_zeros(((len(members) // _FILL + 1) * LINE,))
+        buckets = aligned_zeros(((len(members) // _FILL + 1) * LINE_FLOATS,))
         index = cls(buckets.view(np.int64), buckets.view(np.int32), buckets)
-        _fill(index, frozen(members), frozen(weights))
+        _fill(index, as_readonly(members), as_readonly(weights))
         return index
 
     def find(self, parts: np.ndarray, features: np.ndarray) -> np.ndarray:
@@ -46,7 +46,7 @@ class CrossIndex(NamedTuple):
         `features` is int32 (parts, rows), and `parts` has each cross's rows of it.
         """
         numbers = np.empty((len(parts), features.shape[1]), np.int32)
-        _find(self, frozen(parts), features, *_scratch(features), numbers)
+        _find(self, as_readonly(parts), features, *_scratch(features), numbers)
         return numbers
 
     def numbers_of(self, members: np.ndarray) -> np.ndarray:
@@ -55,7 +55,7 @@ class CrossIndex(NamedTuple):
 
     def add_weights(self, parts: np.ndarray, features: np.ndarray, sums: np.ndarray) -> None:
         """Add the weights of each row's combinations to `sums`, which is float32 (rows,)."""
-        _add_weights(self, frozen(parts), features, *_scratch(features), sums)
+        _add_weights(self, as_readonly(parts), features, *_scratch(features), sums)
 
 
 def _scratch(features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -72,12 +72,15 @@ def home_of(index: Any, key: int) -> Any:
     """The first word of the bucket where the search for `key` starts."""
     half = np.uint64(32)
     bits = (np.uint64(key) ^ np.uint64(key) >> half) * np.uint64(0xD6E8FEB86659FD93)
-    return np.int64((bits >> half) * np.uint64(len(index.numbers) // LINE) >> half) * LINE
+    return (
+        np.int64((bits >> half) * np.uint64(len(index.numbers) // LINE_FLOATS) >> half)
+        * LINE_FLOATS
+    )
 
 
 @piece
 def _after(index: Any, bucket: int) -> int:
-    return bucket + LINE if bucket + LINE < len(index.numbers) else 0
+    return bucket + LINE_FLOATS if bucket + LINE_FLOATS < len(index.numbers) else 0
 
 
 @piece

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import Rows, unsigned
 from fieldwise.model.cross_index import CrossIndex
 
@@ -41,13 +41,13 @@ class Crosses:
         if table is self.weights and sums.shape[1] == 1:
             self.index.add_weights(self.parts, features, sums[:, 0])
         else:
-            _add_rows(self.index.find(self.parts, features), frozen(table), sums)
+            _add_rows(self.index.find(self.parts, features), as_readonly(table), sums)
 
     def crosses_of(self, members: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """For each of the combinations `members`, its position in `parts`, or -1."""
         lows = np.where(self.parts < 0, -1, offsets[self.parts])
         numbers = np.empty(len(members), np.int32)
-        _find_crosses(lows, offsets[self.parts + 1], frozen(members), numbers)
+        _find_crosses(lows, offsets[self.parts + 1], as_readonly(members), numbers)
         return numbers
 
 

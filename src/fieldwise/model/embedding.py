@@ -15,7 +15,7 @@ from fieldwise.encoding.tables import listed
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows, feature_at, field_at, unsigned, value_at
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.model import Model, ScoreError
 
 
@@ -138,7 +138,7 @@ class Embedder:
         out = np.empty((n_rows, self.size), np.float32)
         if n_rows:
             chunk = min(self.model.encoder.chunk_rows(prepared), max(2048, -(-n_rows // n_threads)))
-            chunks = spans(n_rows, chunk)
+            chunks = split_range(n_rows, chunk)
             run_all(lambda span: self.write(prepared, span, out[slice(*span)]), chunks, n_threads)
         return out
 

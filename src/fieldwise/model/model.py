@@ -11,7 +11,7 @@ from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.rows import Rows
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.background import Background
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
@@ -89,7 +89,7 @@ class Model:
             scores[slice(*span)] = compute(rows)
 
         chunk = min(self.encoder.chunk_rows(prepared), max(2048, -(-n_rows // n_threads)))
-        run_all(score_chunk, spans(n_rows, chunk), n_threads)
+        run_all(score_chunk, split_range(n_rows, chunk), n_threads)
         if not np.isfinite(scores).all():
             row = np.argmin(np.isfinite(scores).all(axis=1))
             raise ScoreError(int(row))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel
+from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.rows import Rows, unsigned
-from fieldwise.kernels.threads import spans
-from fieldwise.kernels.vectors import aligned_zeros, load, store
+from fieldwise.kernels.threads import split_range
+from fieldwise.kernels.vectors import load, store
 from fieldwise.model.embedding import add_by_field, joined_table, with_fields
 from fieldwise.model.losses import Link
 from fieldwise.model.model import Encoder, Model
@@ -69,7 +70,7 @@ class Network:
         if self.fm_share:
             scores += np.float32(self.fm_share) * self.fm.score_rows(rows)
         rows, n_fields = with_fields(self.fm, rows), self.fm.weights.n_fields
-        for start, stop in spans(rows.n_rows, _BLOCK_ROWS):
+        for start, stop in split_range(rows.n_rows, _BLOCK_ROWS):
             n_padded = -(-(stop - start) // _ROWS) * _ROWS
             sums = np.zeros((n_padded, n_fields, self._table.shape[1]), np.float32)
             add_by_field(self._table, rows._replace(starts=rows.starts[start : stop + 1]), sums)

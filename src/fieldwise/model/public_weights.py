@@ -10,7 +10,7 @@ from scipy import sparse
 
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.terms.base import Factors
@@ -78,7 +78,7 @@ def _slopes_at(point: np.ndarray, weights: Weights, own: Factors, shared: np.nda
     used = np.flatnonzero(point)
     right = Factors(own.factors[used], own.fields[used])
     slopes = np.zeros(len(point))
-    for start, stop in spans(len(point), (1 << 20) // len(used)):
+    for start, stop in split_range(len(point), (1 << 20) // len(used)):
         left = Factors(own.factors[start:stop], own.fields[start:stop])
         strengths = weights.term.pair_strengths(left, right, shared)
         strengths[np.arange(start, stop)[:, None] == used] = 0  # no feature pairs with itself

@@ -7,7 +7,7 @@ import numpy as np
 
 from fieldwise.kernels.compiling import Compiled, piece, specialised
 from fieldwise.kernels.rows import Rows, unsigned, value_at
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.kernels.vectors import prefetch
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import Rule, Span, cell_size, coming_unit, unit_at
@@ -61,5 +61,5 @@ def score(weights: Weights, rows: Rows, n_threads: int = 1) -> np.ndarray:
     def score_span(span: tuple[int, int]) -> None:
         run(rows, *span, tables, term.new_scratch(weights.n_outputs), scores)
 
-    run_all(score_span, spans(rows.n_rows, rows_per_chunk(weights, rows)), n_threads)
+    run_all(score_span, split_range(rows.n_rows, rows_per_chunk(weights, rows)), n_threads)
     return scores

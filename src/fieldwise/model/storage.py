@@ -15,8 +15,8 @@ from fieldwise.encoding.parts import Bins, Hashed, Part, Quantity, Scaled, Vocab
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
-from fieldwise.kernels.vectors import LINE
 from fieldwise.model.background import Background, slots_per_feature
 from fieldwise.model.crosses import MAX_ARITY, Crosses
 from fieldwise.model.losses import LOSSES, Link
@@ -316,7 +316,9 @@ def _weights_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> 
         require(content[name].shape == shape and content[name].dtype == np.float32, name)
     # No copy, so that the arrays of a mapped file stay in the map.
     arrays = {name: np.require(content[name], requirements=["C", "A", "W"]) for name in shapes}
-    if term.stride % LINE == 0 and arrays["vectors"].ctypes.data % (4 * LINE):  # from a pickle
+    if term.stride % LINE_FLOATS == 0 and arrays["vectors"].ctypes.data % (
+        4 * LINE_FLOATS
+    ):  # from a pickle
         arrays["vectors"] = aligned_copy(arrays["vectors"])
     intercept, shared, linear, vectors, pair_weights = arrays.values()
     weights = Weights(

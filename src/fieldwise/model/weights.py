@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fieldwise.kernels.key_index import KeyIndex
-from fieldwise.kernels.memory import require_memory
+from fieldwise.kernels.memory import aligned_zeros, require_memory
 from fieldwise.kernels.rows import Rows
-from fieldwise.kernels.threads import run_all, spans
-from fieldwise.kernels.vectors import aligned_zeros
+from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.terms import TERMS, Term
 from fieldwise.model.terms.base import Block, Tables
 from fieldwise.model.terms.poly2 import split_keys
@@ -103,7 +102,7 @@ class Weights:
         pairs = [
             (getattr(spare, name)[start:stop], array[start:stop])
             for name, array in self.arrays().items()
-            for start, stop in spans(len(array), 1 << 16)
+            for start, stop in split_range(len(array), 1 << 16)
         ]
         run_all(lambda pair: np.copyto(*pair), pairs, n_threads)  # fresh pages are slow to touch
         return spare

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fieldwise.kernels.rows import Rows
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.nn.layers import FieldEmbedding
 
 
@@ -63,7 +63,7 @@ class DeviceRows:
         """Each batch's row numbers, and the batch: all rows in turn, or those of `order`."""
         order = np.arange(len(self)) if order is None else np.asarray(order, np.int64)
         numbers, sizes = self._tensor(order), self._sizes[order]
-        for start, stop in spans(len(order), size):
+        for start, stop in split_range(len(order), size):
             chosen = numbers[start:stop]
             yield chosen, self._batch(chosen, int(sizes[start:stop].sum()))
 

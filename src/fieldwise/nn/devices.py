@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 
 _THREAD_COST = 1e8
 """In shorter steps, threads spend as long waking as they save."""
@@ -34,7 +34,7 @@ def checked_device(name: Any) -> torch.device:
 def using_threads(n_jobs: int | None, step_cost: float) -> Iterator[None]:
     """`step_cost` is the time of a step, in multiplications of a matrix product."""
     before, is_small = torch.get_num_threads(), n_jobs is None and step_cost < _THREAD_COST
-    torch.set_num_threads(1 if is_small else thread_count(n_jobs))
+    torch.set_num_threads(1 if is_small else resolve_n_jobs(n_jobs))
     try:
         yield
     finally:

@@ -11,7 +11,7 @@ from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.exchange import factor_model
 from fieldwise.estimators.tasks import Task
 from fieldwise.interrupts import interruptible
-from fieldwise.kernels.threads import thread_count
+from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.model import Model
 from fieldwise.model.network import NETWORK_SOLVER
 from fieldwise.model.terms import TERMS
@@ -19,7 +19,7 @@ from fieldwise.model.weights import Weights
 from fieldwise.nn.devices import checked_device
 from fieldwise.nn.epochs import Epochs, default_batch_size, randomise
 from fieldwise.nn.network_training import LEARNING_RATE, Plan, train_network
-from fieldwise.progress import Progress, showing_progress
+from fieldwise.progress import Progress, show_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient import solver as gradient
 from fieldwise.solvers.job import Fit
@@ -51,7 +51,7 @@ def fit_network(
         "random_state": int(check_random_state(parameters["random_state"]).randint(2**30)),
     }
     is_given, target = fm.__sklearn_is_fitted__(), y if isinstance(y, str) else None
-    with showing_progress(parameters["verbose"]) as progress:
+    with show_progress(parameters["verbose"]) as progress:
         rows, eval_set = network_rows.loaded(
             fm, X, y, sample_weight, eval_set, side_tables, progress
         )
@@ -65,12 +65,12 @@ def fit_network(
             fm._task = replace(fm._task, target=target)
         start = _start(fm, adds_fm, parameters, side_tables if is_given else None)
         task = replace(fm._task, link=start.link, target=target or fm._task.target)
-        encoding = network_rows.Encoding(fm, start, task, thread_count(parameters["n_jobs"]))
+        encoding = network_rows.Encoding(fm, start, task, resolve_n_jobs(parameters["n_jobs"]))
         encoding = encoding.weighting_classes(parameters.get("class_weight"), rows)
         train = encoding.examples(rest)
         held = None if eval_set is None else encoding.of_eval_set(eval_set)
 
-    with showing_progress(parameters["verbose"]) as progress:
+    with show_progress(parameters["verbose"]) as progress:
         # A given FM may have trained on the held-out rows, so a twin that has not stands in for it.
         has_twin = is_given and rest is not rows
         first = _twin(fm, start, task, train, held, parameters, progress) if has_twin else start

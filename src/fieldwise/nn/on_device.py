@@ -20,7 +20,7 @@ from fieldwise.nn.epochs import Epochs, default_batch_size
 from fieldwise.nn.fm_training import train_fm
 from fieldwise.nn.modules import KINDS, as_array
 from fieldwise.nn.networks import NetworkModule
-from fieldwise.progress import showing_progress
+from fieldwise.progress import show_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.feeds import split
 from fieldwise.solvers.gradient.start import blank_weights, can_spare_rows
@@ -67,7 +67,7 @@ def fit_on_device(
     if parameters["solver"] not in ("auto", "adagrad") or parameters["l1"]:
         raise ValueError("PyTorch trains by AdaGrad: leave solver and l1 unset")
     adagrad = clone(estimator).set_params(solver="adagrad")
-    with showing_progress(estimator.verbose) as progress:
+    with show_progress(estimator.verbose) as progress:
         job, task, _ = adagrad._job(X, y, sample_weight, eval_set, side_tables, progress)
         require_in_memory(len(job.spill or ()), job.spill is None)
         shape = Model(job.encoder, blank_weights(job), job.link)

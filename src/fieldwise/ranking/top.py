@@ -16,11 +16,10 @@ from numba import float32
 from scipy import sparse
 
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.memory import require_memory
+from fieldwise.kernels.memory import aligned_zeros, require_memory
 from fieldwise.kernels.rows import unsigned
-from fieldwise.kernels.threads import run_all, spans
-from fieldwise.kernels.tiles import outer
-from fieldwise.kernels.vectors import aligned_zeros, filled, load, store
+from fieldwise.kernels.threads import run_all, split_range
+from fieldwise.kernels.vectors import broadcast, load, outer, store
 from fieldwise.ranking.lanes import lanes_above, lowest_bit
 
 _PANEL, _TILE = 32, 8
@@ -120,7 +119,7 @@ def top_n(
 
     size = min(max(_CHUNK_PRODUCTS // (candidates.panels.size + 1), 8 * _TILE), 1024)
     size = min(size, _CHUNK_SCORES // max(1, n_dense * candidates.size))
-    run_all(rank, spans(n_queries if n else 0, size), n_threads)
+    run_all(rank, split_range(n_queries if n else 0, size), n_threads)
     return top
 
 
@@ -156,7 +155,7 @@ def _score_block(tiles: Any, tile: int, panels: Any, first: int, size: int, scra
     """Leave a row of `_BLOCK` scores in scratch for each query of the tile."""
     depth, spare = panels.shape[1], _TILE * _BLOCK
     for start in range(0, size, _PANEL):
-        sums, own, theirs = filled(0, _SUMS), tile * depth * _TILE, (first + start) * depth
+        sums, own, theirs = broadcast(0, _SUMS), tile * depth * _TILE, (first + start) * depth
         for axis in range(depth):
             panel = load(panels, theirs + axis * _PANEL, _PANEL)
             sums += outer(tiles, own + axis * _TILE, _TILE, panel)

@@ -17,7 +17,7 @@ from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_column, as_table, contiguous, has_column_names, listed
 from fieldwise.files.source import is_files
 from fieldwise.files.tables import is_path, load_side_tables, load_table
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.ranking.columns import (
     checked_ids,
     distinct_rows,
@@ -202,7 +202,7 @@ class Request:
         users = self.ranker.user_vectors(audience, self.n_threads)
         items = self.ranker.item_vectors(self.by_id(self.ranker.items, data.items.ids))
         scores = np.empty(table.num_rows)
-        for span in spans(len(scores), _CHUNK_ROWS):
+        for span in split_range(len(scores), _CHUNK_ROWS):
             chunk = slice(*span)
             scores[chunk] = np.vecdot(users[rows[chunk]], items[data.item_places[chunk]])
         return scores

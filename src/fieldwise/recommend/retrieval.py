@@ -9,7 +9,7 @@ from scipy import sparse
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import contiguous, listed
 from fieldwise.files.tables import load_table
-from fieldwise.kernels.blas import one_blas_thread
+from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.model.model import Model
 from fieldwise.ranking.columns import (
     checked_ids,
@@ -56,7 +56,7 @@ def rank_by_prediction(
     excluded = (
         None if exclude is None else _excluded(load_table(exclude, parts=parts), users, candidates)
     )
-    with one_blas_thread():
+    with limit_blas_threads():
         rows, places, scores = best_candidates(
             asking, offered, n, excluded, output, n_threads
         ).flattened()

@@ -13,9 +13,9 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.memory import aligned_zeros, as_readonly
 from fieldwise.kernels.rows import count_features
-from fieldwise.kernels.vectors import aligned_zeros, padded_width
+from fieldwise.kernels.vectors import padded_width
 from fieldwise.ranking.columns import places_in, positions_among
 from fieldwise.ranking.pairs import owners, pair_matrix, rows_at
 from fieldwise.ranking.top import Candidates, Excluded, Queries, Top, top_n
@@ -65,7 +65,7 @@ class Ranker:
         """With a 0 at the end, for place -1."""
         n_users, n_items = self.taken.shape
         counts = np.zeros(n_items + 1, np.int64)
-        count_features(frozen(self.taken.indices), counts)
+        count_features(as_readonly(self.taken.indices), counts)
         return (counts / n_users).astype("f4")
 
     @cached_property

@@ -28,7 +28,7 @@ from fieldwise.encoding.parts import (
 )
 from fieldwise.encoding.tables import as_column, contiguous
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import KeyIndex, mixed, number_of
+from fieldwise.kernels.key_index import KeyIndex, find_key, mix64
 from fieldwise.serving.kernel import entry_point
 
 Adder = Callable[[Any, list[int], list[float]], None]
@@ -55,8 +55,8 @@ def _code_of(slots: Any, n_buckets: int, text: bytes, number: int) -> Any:
     """Of the id `text`, or `number` if that is empty: hashed if there are buckets."""
     key = text_key(text, 0, len(text)) if len(text) else number
     if n_buckets:
-        return 1 + np.int64(mixed(key) % np.uint64(n_buckets))
-    return FIRST_ID + number_of(slots, key)
+        return 1 + np.int64(mix64(key) % np.uint64(n_buckets))
+    return FIRST_ID + find_key(slots, key)
 
 
 class IdFeatures(dict[Any, int]):

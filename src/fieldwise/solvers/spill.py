@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fieldwise.encoding.gathering import gathered
 from fieldwise.encoding.sparse_rows import sliced
+from fieldwise.kernels.rows import concatenate_rows
 from fieldwise.solvers.examples import Examples
 from fieldwise.spool import Spool
 
@@ -93,7 +93,7 @@ def _in_hands(batches: Iterable[Examples], n_rows: int) -> Iterator[Examples]:
 def joined(parts: list[Examples]) -> Examples:
     parts = [part for part in parts if len(part)] or parts[:1]
     return Examples(
-        gathered((part.rows for part in parts), sum(map(len, parts))),
+        concatenate_rows((part.rows for part in parts), sum(map(len, parts))),
         np.concatenate([part.targets for part in parts]),
         np.concatenate([part.sample_weight for part in parts]),
     )

@@ -2,7 +2,7 @@
 
 from pyspark import SparkContext
 
-from fieldwise.kernels.memory import usable_bytes
+from fieldwise.kernels.memory import read_memory_limit
 from fieldwise.spark.transport import configured_bytes
 
 _ALWAYS_FITS = 64 << 20
@@ -18,7 +18,7 @@ def require_task_memory(context: SparkContext, n_bytes: int, purpose: str, remed
     n_tasks = max(1, int(n_cores) // int(settings.get("spark.task.cpus", "1")))
     allowed: float = configured_bytes(context, "spark.executor.pyspark.memory", "0", unit="m")
     if not allowed:
-        [whole] = context.parallelize([0], 1).map(lambda _: usable_bytes()).collect()
+        [whole] = context.parallelize([0], 1).map(lambda _: read_memory_limit()).collect()
         allowed = whole - configured_bytes(context, "spark.executor.memory", "1g", unit="m")
     if n_bytes * n_tasks > allowed:
         raise MemoryError(

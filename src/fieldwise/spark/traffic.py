@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from pyspark import RDD, Broadcast
 
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.solvers.rounds.slices import Slice
 from fieldwise.solvers.rounds.sums import Sparse, summed
 from fieldwise.spark.transport import PIECE_BYTES, collected, job_bytes
@@ -87,7 +87,9 @@ class Traffic:
         features = np.flatnonzero(np.unpackbits(self.touched)).astype(np.int32)
         pieces = []
         try:
-            for span in spans(len(features), PIECE_BYTES // sum(one[:1].nbytes for one in arrays)):
+            for span in split_range(
+                len(features), PIECE_BYTES // sum(one[:1].nbytes for one in arrays)
+            ):
                 own = features[slice(*span)]
                 rows = [array.take(own, axis=0) for array in arrays]
                 pieces.append(self.slices.context.broadcast((own, rows)))

@@ -14,7 +14,7 @@ from fieldwise.estimators.inputs import needs_fields
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
 from fieldwise.model.model import Model
-from fieldwise.progress import Progress, showing_progress
+from fieldwise.progress import Progress, show_progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient import solver
 from fieldwise.solvers.gradient.start import blank_weights
@@ -42,7 +42,7 @@ def fit_on_spark(
         raise ValueError(f"there are {len(names.inputs):,} input columns, not 1 to {MAX_FIELDS:,}")
     settings = encoding_settings(parameters)
     settings.declared_roles(names.inputs)
-    with plain_refusals(), showing_progress(parameters["verbose"]) as progress:
+    with plain_refusals(), show_progress(parameters["verbose"]) as progress:
         data = labelled(frame, names, settings, parameters)
         encoder, task = fitted_encoder(data, settings), data.targets.task
         no_examples = Examples(_NO_ROWS, np.zeros(0), np.zeros(0), data.targets.mean_weight)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyspark import RDD, Broadcast, SparkContext, StorageLevel, TaskContext
 from pyspark.sql import DataFrame
 
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.spark.errors import marking_refusals
 
 Emit = Callable[[Iterator[pa.Table], int], Iterable[tuple[int, Any]]]
@@ -56,7 +56,7 @@ def collected(rdd: RDD, partition_bytes: float) -> Iterator[Any]:
     if per_job == 0:
         yield from fetched(rdd)
         return
-    for span in spans(rdd.getNumPartitions(), per_job):
+    for span in split_range(rdd.getNumPartitions(), per_job):
         yield from rdd.context.runJob(rdd, lambda items: items, range(*span))
 
 
@@ -123,7 +123,7 @@ class Shipment:
     def __init__(self, context: SparkContext, item: Any) -> None:
         payload = pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
         self.n_bytes = len(payload)
-        pieces = spans(len(payload), PIECE_BYTES)
+        pieces = split_range(len(payload), PIECE_BYTES)
         self._pieces = [context.broadcast(payload[start:stop]) for start, stop in pieces]
 
     @property

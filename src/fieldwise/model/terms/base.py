@@ -17,8 +17,9 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import Compiled, piece
+from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.rows import feature_at
-from fieldwise.kernels.vectors import aligned_zeros, padded_width
+from fieldwise.kernels.vectors import padded_width
 
 NO_FLOATS = np.empty(0, np.float32)
 

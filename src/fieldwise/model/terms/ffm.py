@@ -20,17 +20,22 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import Compiled, piece
+from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import field_at, unsigned, value_at
-from fieldwise.kernels.tiles import (
-    address,
+from fieldwise.kernels.vectors import (
+    broadcast,
+    broadcast_rows,
+    load,
     load_tile,
-    spread_rows,
+    prefetch,
+    row_address,
+    store,
     store_tile,
+    sum_lanes,
     tile_side,
-    transposed,
-    transposed_without_diagonal,
+    transpose_off_diagonal,
+    transpose_tile,
 )
-from fieldwise.kernels.vectors import LINE, filled, load, prefetch, store, total
 from fieldwise.model.terms.base import Factors, Rule, Term, coming_unit, unit_at
 
 # Rows of scratch, each `stride` long. Those from _SUMS on are the summed fields' rows of A.
@@ -50,7 +55,7 @@ def _fetch_coming(rows: Any, span: Any, tables: Any, output: int, entry: int, cr
     """
     while credit >= tables.stride and entry < span.stop:
         coming = coming_unit(rows, entry, span, tables, output) * tables.stride
-        for line in range(0, tables.stride, LINE):
+        for line in range(0, tables.stride, LINE_FLOATS):
             prefetch(tables.features.vectors, coming + line)
         entry, credit = entry + 1, credit - tables.stride
     return entry, credit
@@ -104,10 +109,10 @@ class FFM(Term):
                 scratch.addresses,
                 output * scratch.n_addresses,
             )
-            zeros = address(floats, _scratch_row(tables, output, scratch, _ZEROS), stride)
+            zeros = row_address(floats, _scratch_row(tables, output, scratch, _ZEROS), stride)
             for field in range(scratch.n_addresses):
                 addresses[unsigned(first + field)] = zeros
-            within = filled(0, width)
+            within = broadcast(0, width)
             for entry in range(span.start, span.stop):
                 field, value = (
                     field_at(rows.fields, entry, span.start),
@@ -115,7 +120,7 @@ class FFM(Term):
                 )
                 at = unit_at(rows, entry, tables, output) * stride
                 if in_place and value == 1 and addresses[unsigned(first + field)] == zeros:
-                    addresses[unsigned(first + field)] = address(vectors, at, stride)
+                    addresses[unsigned(first + field)] = row_address(vectors, at, stride)
                     continue
                 summed = _scratch_row(tables, output, scratch, _SUMS + field)
                 for column in range(0, stride, lanes):
@@ -131,8 +136,8 @@ class FFM(Term):
                     _scratch_row(tables, output, scratch, _DIAGONAL) + field * width,
                     diagonal,
                 )
-                addresses[unsigned(first + field)] = address(floats, summed, stride)
-            return total(within)
+                addresses[unsigned(first + field)] = row_address(floats, summed, stride)
+            return sum_lanes(within)
 
         @piece
         def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
@@ -141,25 +146,27 @@ class FFM(Term):
             entry, credit = span.start, 4 * tables.stride
             if not training:
                 entry, credit = _fetch_coming(rows, span, tables, output, entry, credit)
-            across, squares = filled(0, tile), filled(0, tile)
+            across, squares = broadcast(0, tile), broadcast(0, tile)
             for f in range(0, scratch.n_addresses, side):
                 for g in range(0, f, side):
                     if not training:
                         entry, credit = _fetch_coming(rows, span, tables, output, entry, credit)
                         credit += 2 * tile
                     lower = load_tile(addresses, first + f, g * width, width)
-                    facing = transposed(load_tile(addresses, first + g, f * width, width), width)
+                    facing = transpose_tile(
+                        load_tile(addresses, first + g, f * width, width), width
+                    )
                     across += lower * facing
                     if training:
                         squares += lower * lower + facing * facing
                 diagonal = load_tile(addresses, first + f, f * width, width)
-                facing = transposed_without_diagonal(diagonal, width)
+                facing = transpose_off_diagonal(diagonal, width)
                 across += diagonal * facing * 0.5
                 squares += facing * facing
             if training:
-                norm = total(squares) / float32(span.stop - span.start)
+                norm = sum_lanes(squares) / float32(span.stop - span.start)
                 scratch.floats[unsigned(_scratch_row(tables, output, scratch, _NORM))] = norm
-            return within + total(across)
+            return within + sum_lanes(across)
 
         return forward
 
@@ -181,20 +188,22 @@ class FFM(Term):
             rates = _scratch_row(tables, output, scratch, _RATES)
             entry, credit = _fetch_coming(rows, span, tables, output, span.start, 4 * tables.stride)
             for f in range(0, scratch.n_addresses, side):
-                kept_f = spread_rows(floats, kept + f, width)
-                rates_f = spread_rows(floats, rates + f, width)
+                kept_f = broadcast_rows(floats, kept + f, width)
+                rates_f = broadcast_rows(floats, rates + f, width)
                 for g in range(0, f, side):
                     entry, credit = _fetch_coming(rows, span, tables, output, entry, credit)
                     credit += 2 * side * lanes
                     lower = load_tile(addresses, first + f, g * width, width)
                     upper = load_tile(addresses, first + g, f * width, width)
-                    stepped = lower * kept_f - transposed(upper, width) * rates_f
+                    stepped = lower * kept_f - transpose_tile(upper, width) * rates_f
                     store_tile(addresses, first + f, g * width, width, stepped)
-                    stepped = upper * spread_rows(floats, kept + g, width)
-                    stepped -= transposed(lower, width) * spread_rows(floats, rates + g, width)
+                    stepped = upper * broadcast_rows(floats, kept + g, width)
+                    stepped -= transpose_tile(lower, width) * broadcast_rows(
+                        floats, rates + g, width
+                    )
                     store_tile(addresses, first + g, f * width, width, stepped)
                 diagonal = load_tile(addresses, first + f, f * width, width)
-                stepped = diagonal * kept_f - transposed_without_diagonal(diagonal, width) * rates_f
+                stepped = diagonal * kept_f - transpose_off_diagonal(diagonal, width) * rates_f
                 store_tile(addresses, first + f, f * width, width, stepped)
 
         @piece
@@ -206,15 +215,15 @@ class FFM(Term):
             rates = _scratch_row(tables, output, scratch, _RATES)
             square = slope * slope * floats[unsigned(_scratch_row(tables, output, scratch, _NORM))]
             first, n_summed = output * scratch.n_addresses, 0
-            for field in range(0, scratch.n_addresses, LINE):  # absent fields stay zeros
-                store(floats, kept + field, filled(0, LINE))
-                store(floats, rates + field, filled(0, LINE))
+            for field in range(0, scratch.n_addresses, LINE_FLOATS):  # absent fields stay zeros
+                store(floats, kept + field, broadcast(0, LINE_FLOATS))
+                store(floats, rates + field, broadcast(0, LINE_FLOATS))
             for entry in range(span.start, span.stop):
                 field, unit = (
                     field_at(rows.fields, entry, span.start),
                     unit_at(rows, entry, tables, output),
                 )
-                own_row = address(block.vectors, unit * stride, stride)
+                own_row = row_address(block.vectors, unit * stride, stride)
                 if scratch.addresses[unsigned(first + field)] == own_row:
                     pace = pace_for(block, unit, square, steps.interactions)
                     floats[unsigned(rates + field)] = pace[0] * slope
@@ -230,14 +239,16 @@ class FFM(Term):
                 )
                 unit = unit_at(rows, entry, tables, output)
                 at, facing = unit * stride, _scratch_row(tables, output, scratch, _SUMS + field)
-                if scratch.addresses[unsigned(first + field)] != address(floats, facing, stride):
+                if scratch.addresses[unsigned(first + field)] != row_address(
+                    floats, facing, stride
+                ):
                     continue
                 diagonal = _scratch_row(tables, output, scratch, _DIAGONAL) + field * width
                 own = load(block.vectors, at + field * width, width) * value
                 others = load(floats, diagonal, width) - own
                 store(floats, facing + field * width, others)
                 scale = slope * value
-                norm = square * value * value + total(others * others) * scale * scale
+                norm = square * value * value + sum_lanes(others * others) * scale * scale
                 pace = pace_for(block, unit, norm, steps.interactions)
                 for column in range(0, stride, lanes):
                     current = load(block.vectors, at + column, lanes)

@@ -9,8 +9,9 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import Compiled, piece
+from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import value_at
-from fieldwise.kernels.vectors import LINE, filled, load, prefetch, store, total
+from fieldwise.kernels.vectors import broadcast, load, prefetch, store, sum_lanes
 from fieldwise.model.terms.base import Factors, Rule, Term, coming_unit, unit_at
 
 
@@ -28,10 +29,10 @@ class FM(Term):
         @piece
         def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
             vectors = tables.features.vectors
-            summed, pairs = filled(0, width), filled(0, width)
+            summed, pairs = broadcast(0, width), broadcast(0, width)
             for entry in range(span.start, span.stop):
                 coming = coming_unit(rows, entry, span, tables, output) * width
-                for line in range(0, width, LINE):
+                for line in range(0, width, LINE_FLOATS):
                     prefetch(vectors, coming + line)
                 at = unit_at(rows, entry, tables, output) * width
                 own = load(vectors, at, width) * value_at(rows.values, entry)
@@ -39,7 +40,7 @@ class FM(Term):
                 summed += own
             store(scratch.floats, output * scratch.size, summed)
             store(scratch.floats, output * scratch.size + width, pairs)
-            return total(pairs)
+            return sum_lanes(pairs)
 
         return forward
 
@@ -56,7 +57,7 @@ class FM(Term):
             pairs = load(scratch.floats, output * scratch.size + width, width)
             # The mean of |S - vᵢxᵢ|² over the row.
             length = float32(span.stop - span.start)
-            norm = abs(total(summed * summed * (length - float32(1)) - pairs * 2)) / length
+            norm = abs(sum_lanes(summed * summed * (length - float32(1)) - pairs * 2)) / length
             for entry in range(span.start, span.stop):
                 unit, value = unit_at(rows, entry, tables, output), value_at(rows.values, entry)
                 own = load(block.vectors, unit * width, width)

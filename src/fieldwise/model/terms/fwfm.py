@@ -16,14 +16,15 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import Compiled, piece
+from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import field_at, unsigned, value_at
-from fieldwise.kernels.vectors import LINE, filled, load, prefetch, store, total
+from fieldwise.kernels.vectors import broadcast, load, prefetch, store, sum_lanes
 from fieldwise.model.terms.base import Factors, Rule, Term, coming_unit, unit_at
 
 
 @piece
 def _padded(n_fields: int) -> int:
-    return (n_fields + LINE - 1) // LINE * LINE
+    return (n_fields + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
 
 
 class FwFM(Term):
@@ -66,21 +67,21 @@ class FwFM(Term):
             sums = output * scratch.size
             mixes, squares = sums + padded * width, sums + 2 * padded * width
             for field in range(n_fields):
-                store(floats, sums + field * width, filled(0, width))
-                store(floats, squares + field * width, filled(0, width))
+                store(floats, sums + field * width, broadcast(0, width))
+                store(floats, squares + field * width, broadcast(0, width))
             for entry in range(span.start, span.stop):
                 coming = coming_unit(rows, entry, span, tables, output) * width
-                for line in range(0, width, LINE):
+                for line in range(0, width, LINE_FLOATS):
                     prefetch(vectors, coming + line)
                 own = load(vectors, unit_at(rows, entry, tables, output) * width, width)
                 own *= value_at(rows.values, entry)
                 at = field_at(rows.fields, entry, span.start) * width
                 store(floats, sums + at, load(floats, sums + at, width) + own)
                 store(floats, squares + at, load(floats, squares + at, width) + own * own)
-            score = filled(0, width)
+            score = broadcast(0, width)
             for field in range(n_fields):
                 row, at = (output * n_fields + field) * padded, field * width
-                even, odd = filled(0, width), filled(0, width)
+                even, odd = broadcast(0, width), broadcast(0, width)
                 # Two sums hide the latency of one; the padding makes an odd count safe.
                 for other in range(0, n_fields, 2):
                     pair = sums + other * width
@@ -89,7 +90,7 @@ class FwFM(Term):
                 store(floats, mixes + at, even + odd)
                 score += load(floats, sums + at, width) * (even + odd)
                 score -= load(floats, squares + at, width) * weights[unsigned(row + field)]
-            return float32(0.5) * total(score)
+            return float32(0.5) * sum_lanes(score)
 
         return forward
 
@@ -111,24 +112,26 @@ class FwFM(Term):
                     floats[unsigned(columns + lane * padded + field)] = number
             for field in range(n_fields):
                 row = gradients + field * padded
-                for others in range(0, padded, LINE):
-                    dots = filled(0, LINE)
+                for others in range(0, padded, LINE_FLOATS):
+                    dots = broadcast(0, LINE_FLOATS)
                     for lane in range(width):
                         number = floats[unsigned(sums + field * width + lane)]
-                        dots += load(floats, columns + lane * padded + others, LINE) * number
+                        dots += load(floats, columns + lane * padded + others, LINE_FLOATS) * number
                     store(floats, row + others, dots)
-                alone = total(load(floats, squares + field * width, width))
+                alone = sum_lanes(load(floats, squares + field * width, width))
                 floats[unsigned(row + field)] = float32(0.5) * (
                     floats[unsigned(row + field)] - alone
                 )
-            norm = filled(0, LINE)
-            for at in range(0, size, LINE):
-                norm += load(floats, gradients + at, LINE) * load(floats, gradients + at, LINE)
+            norm = broadcast(0, LINE_FLOATS)
+            for at in range(0, size, LINE_FLOATS):
+                norm += load(floats, gradients + at, LINE_FLOATS) * load(
+                    floats, gradients + at, LINE_FLOATS
+                )
             # One pace for the whole matrix keeps it symmetric.
-            pace = pace_for(tables.shared, output, total(norm) * slope * slope, steps)
-            for at in range(0, size, LINE):
-                current = load(tables.shared.vectors, output * size + at, LINE)
-                gradient = load(floats, gradients + at, LINE) * slope
+            pace = pace_for(tables.shared, output, sum_lanes(norm) * slope * slope, steps)
+            for at in range(0, size, LINE_FLOATS):
+                current = load(tables.shared.vectors, output * size + at, LINE_FLOATS)
+                gradient = load(floats, gradients + at, LINE_FLOATS) * slope
                 step_vector(tables.shared, output * size + at, current, gradient, pace)
 
         @piece
@@ -148,7 +151,7 @@ class FwFM(Term):
                 itself = own * (tables.shared.vectors[unsigned(diagonal)] * value)
                 mix = load(scratch.floats, mixes + field * width, width)
                 gradient = (mix - itself) * (slope * value)
-                pace = pace_for(block, unit, total(gradient * gradient), steps.interactions)
+                pace = pace_for(block, unit, sum_lanes(gradient * gradient), steps.interactions)
                 step_vector(block, unit * width, own, gradient, pace)
             step_field_weights(tables, output, scratch, slope, steps.shared)
 

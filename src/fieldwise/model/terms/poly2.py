@@ -10,10 +10,10 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import Compiled, kernel, piece
-from fieldwise.kernels.key_index import number_of, prefetch_key
+from fieldwise.kernels.key_index import find_key, prefetch_key
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows, feature_at, unsigned, value_at
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.model.terms.base import Rule, Term, cell_size
 
 
@@ -39,7 +39,7 @@ def pair_keys(rows: Rows) -> Iterator[np.ndarray]:
     n_pairs = lengths * (lengths - 1) // 2
     most = int(n_pairs.max(initial=1))
     require_memory(48 * most, f"Poly2 on a row of {lengths.max():,} features", "Use model='fm'.")
-    for first, stop in spans(rows.n_rows, (1 << 20) // most):
+    for first, stop in split_range(rows.n_rows, (1 << 20) // most):
         keys = np.empty(n_pairs[first:stop].sum(), np.int64)
         _write_keys(rows.starts, rows.features, first, stop, keys)
         yield keys
@@ -67,7 +67,7 @@ class Poly2(Term):
                     for second in range(span.start, first + 1):
                         prefetch_key(tables.pair_slots, _key_at(rows.features, first + 1, second))
                 for second in range(span.start, first):
-                    pair = number_of(tables.pair_slots, _key_at(rows.features, first, second))
+                    pair = find_key(tables.pair_slots, _key_at(rows.features, first, second))
                     if pair >= 0:
                         value = value_at(rows.values, first) * value_at(rows.values, second)
                         unit = pair * tables.n_outputs + output
@@ -86,7 +86,7 @@ class Poly2(Term):
         ) -> None:
             for first in range(span.start, span.stop):
                 for second in range(span.start, first):
-                    pair = number_of(tables.pair_slots, _key_at(rows.features, first, second))
+                    pair = find_key(tables.pair_slots, _key_at(rows.features, first, second))
                     if pair >= 0:
                         value = value_at(rows.values, first) * value_at(rows.values, second)
                         unit = pair * tables.n_outputs + output

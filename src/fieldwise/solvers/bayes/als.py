@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fieldwise.kernels.blas import one_blas_thread
+from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.progress import Progress
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design
@@ -35,7 +35,7 @@ def fit(job: Job) -> Fit:
 
 
 def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
-    with one_blas_thread():
+    with limit_blas_threads():
         design, memory = recalled(job, previous, new_to_old, is_rich=False)
         n_factors = chosen_factors(job, design) if job.model in ("auto", "fm") else 0
         penalties, measure = (job.l2 or 0, job.l2 or 0), UNMEASURED

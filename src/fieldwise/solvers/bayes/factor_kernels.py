@@ -22,9 +22,9 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import Compiled, piece, specialised
+from fieldwise.kernels.memory import LINE_FLOATS, aligned_zeros
 from fieldwise.kernels.rows import unsigned, value_at
-from fieldwise.kernels.tiles import outer
-from fieldwise.kernels.vectors import LINE, aligned_zeros, filled, load, prefetch, store, total
+from fieldwise.kernels.vectors import broadcast, load, outer, prefetch, store, sum_lanes
 from fieldwise.solvers.bayes.noise import normal
 
 RESIDUAL, PRECISION, FIRST_ENTITY = range(3)
@@ -80,7 +80,7 @@ def _gram_builder(width: int, keeps_sums: bool) -> Compiled:
         residual = state.records[unsigned(row), RESIDUAL]
         if keeps_sums:
             return load(state.sums, row * width, width) - own, residual
-        others, pairs = filled(0, width), filled(0, width)
+        others, pairs = broadcast(0, width), broadcast(0, width)
         for slot in range(FIRST_ENTITY, state.records.shape[1]):
             if slot != FIRST_ENTITY + column:
                 vector = load(
@@ -90,23 +90,26 @@ def _gram_builder(width: int, keeps_sums: bool) -> Compiled:
                 )
                 pairs += vector * others
                 others += vector
-        return others, residual - total(pairs) if state.records.shape[1] > 4 else residual
+        return others, residual - sum_lanes(pairs) if state.records.shape[1] > 4 else residual
 
     @piece
     def build_gram(entities: Any, index: int, state: Any, scratch: Any) -> Any:
         """Leave Σ ω x² h hᵀ in scratch, and return Σ ω x h e."""
-        own, pull = load(state.vectors, (entities.first + index) * width, width), filled(0, width)
+        own, pull = (
+            load(state.vectors, (entities.first + index) * width, width),
+            broadcast(0, width),
+        )
         for at in range(gram, gram + width * width, tile):
-            store(scratch, at, filled(0, tile))
+            store(scratch, at, broadcast(0, tile))
         stop, last = entities.starts[index + 1], len(entities.rows) - 1
         for start in range(entities.starts[index], stop, _BATCH):
             # A batch is summed apart: float32 would lose single rows beside a sum of millions.
-            size, batch_pull = min(_BATCH, stop - start), filled(0, width)
+            size, batch_pull = min(_BATCH, stop - start), broadcast(0, width)
             for offset in range(size):
                 entry = start + offset
                 coming = np.int64(entities.rows[unsigned(min(entry + _AHEAD, last))])
                 prefetch(state.records, coming * state.records.shape[1])
-                for line in range(0, width if keeps_sums else 0, LINE):
+                for line in range(0, width if keeps_sums else 0, LINE_FLOATS):
                     prefetch(state.sums, coming * width + line)
                 row, value = (
                     np.int64(entities.rows[unsigned(entry)]),
@@ -119,7 +122,7 @@ def _gram_builder(width: int, keeps_sums: bool) -> Compiled:
                 store(scratch, offset * width, others)
             pull += batch_pull
             for first in range(0, width, height):
-                block, place = filled(0, tile), gram + first * width
+                block, place = broadcast(0, tile), gram + first * width
                 for at in range(0, size * width, width):
                     block += outer(scratch, at + first, height, load(scratch, at, width))
                 store(scratch, place, load(scratch, place, tile) + block)
@@ -137,7 +140,7 @@ def _solver(width: int) -> tuple[Compiled, Compiled]:
     @piece
     def times_gram(scratch: Any, vector: Any) -> Any:
         store(scratch, numbers, vector)
-        product = filled(0, width)
+        product = broadcast(0, width)
         for row in range(width):
             product += load(scratch, gram + row * width, width) * scratch[numbers + row]
         return product
@@ -163,9 +166,9 @@ def _solver(width: int) -> tuple[Compiled, Compiled]:
         noisy = float32(seed >= 0)
         for row in range(width):
             scratch[result + row] += noisy * normal(seed, row)
-        vector = filled(0, width)
+        vector = broadcast(0, width)
         for row in range(n_factors - 1, -1, -1):
-            known = total(load(scratch, root + row * width, width) * vector)
+            known = sum_lanes(load(scratch, root + row * width, width) * vector)
             number = (scratch[result + row] - known) * scratch[inverses + row]
             unit = load(scratch, masks + row * width, width)
             if row + 1 < width:
@@ -206,20 +209,20 @@ def draw_vectors(width: int, keeps_sums: bool, overlap: bool) -> Callable[..., A
                 pull += times_gram(scratch, old)
             ridge = load(ridges, 0, width)
             if len(state.earlier) and state.earlier[entity, 0, 0] > 0:
-                ridge = filled(0, width)
+                ridge = broadcast(0, width)
                 pull += load(state.earlier, (2 * entity + 1) * width, width)
                 for row in range(width):
                     scratch[gram + row * (width + 1)] += state.earlier[entity, 0, row]
             for row in range(width):
                 state.strengths[entity, row] = scratch[gram + row * (width + 1)]
-            trace = total(load(state.strengths, entity * width, width))
-            ridge += filled(1, width) * (float32(_JITTER) * trace)
+            trace = sum_lanes(load(state.strengths, entity * width, width))
+            ridge += broadcast(1, width) * (float32(_JITTER) * trace)
             own_seed = seed + entity * width if seed >= 0 else -1
             new = drawn(scratch, pull + ridge * prior, ridge, n_factors, own_seed)
             store(state.vectors, entity * width, new)
             weighted = times_gram(scratch, new - prior)
-            stretch_precision += total(weighted * (new - prior))
-            stretch_pull += total(pull * (new - prior) - weighted * prior)
+            stretch_precision += sum_lanes(weighted * (new - prior))
+            stretch_pull += sum_lanes(pull * (new - prior) - weighted * prior)
             if overlap:
                 for entry in range(entities.starts[index], entities.starts[index + 1]):
                     value = value_at(entities.values, entry)
@@ -239,7 +242,7 @@ def draw_vectors(width: int, keeps_sums: bool, overlap: bool) -> Callable[..., A
 def _replace(state: Any, row: int, old: Any, new: Any, width: int) -> None:
     """Put the vector `new` in the place of `old` in a row's kept sum and residual."""
     others = load(state.sums, row * width, old) - old
-    state.records[unsigned(row), RESIDUAL] -= total(others * (new - old))
+    state.records[unsigned(row), RESIDUAL] -= sum_lanes(others * (new - old))
     store(state.sums, row * width, others + new)
 
 
@@ -271,12 +274,12 @@ def exchange_with_records(width: int) -> Callable[..., None]:
                 state.records[row, RESIDUAL] = residuals[row] + pair_scores[row]
                 state.records[row, PRECISION] = precisions[row]
                 continue
-            summed, pairs = filled(0, width), filled(0, width)
+            summed, pairs = broadcast(0, width), broadcast(0, width)
             for slot in range(FIRST_ENTITY, state.records.shape[1]):
                 vector = load(state.vectors, np.int64(state.entities[row, slot]) * width, width)
                 pairs += vector * summed
                 summed += vector
-            pair_scores[row] = total(pairs)
+            pair_scores[row] = sum_lanes(pairs)
             residuals[row] = state.records[row, RESIDUAL] - pair_scores[row]
 
     return run
@@ -298,7 +301,7 @@ def draw_parent_vectors(width: int) -> Callable[..., None]:
         for group in range(len(columns.group_starts) - 1):
             for column in range(columns.group_starts[group], columns.group_starts[group + 1]):
                 first, stop = columns.starts[column], columns.starts[column + 1]
-                pull, squares = filled(0, width), float32(0)
+                pull, squares = broadcast(0, width), float32(0)
                 for entry in range(first, stop):
                     value = columns.values[entry]
                     pull += load(deviations, np.int64(columns.rows[entry]) * width, width) * value

@@ -10,8 +10,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from fieldwise.kernels.threads import run_all, spans
-from fieldwise.kernels.vectors import aligned_zeros, padded_width
+from fieldwise.kernels.memory import aligned_zeros
+from fieldwise.kernels.threads import run_all, split_range
+from fieldwise.kernels.vectors import padded_width
 from fieldwise.solvers.bayes import factor_kernels as kernels
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.factor_kernels import (
@@ -156,7 +157,7 @@ class Factors:
         self.n_draws += 1
 
     def _row_spans(self) -> list[tuple[int, int]]:
-        return spans(self.n_rows, int(_CHUNK_WORK / (30 + self.width)))
+        return split_range(self.n_rows, int(_CHUNK_WORK / (30 + self.width)))
 
     def _exchange(self, working: Working, inwards: bool) -> None:
         records = self.state.records

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.kernels.blas import one_blas_thread
+from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.solvers.bayes import growth
 from fieldwise.solvers.bayes.blending import finished
 from fieldwise.solvers.bayes.chain import Chain
@@ -38,7 +38,7 @@ def fit(job: Job) -> Fit:
 
 
 def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
-    with one_blas_thread():
+    with limit_blas_threads():
         return _sample(job, previous, new_to_old)
 
 

@@ -9,7 +9,7 @@ from numba import float32, int32
 
 from fieldwise.kernels.compiling import piece
 from fieldwise.kernels.elementary import log
-from fieldwise.kernels.key_index import mixed
+from fieldwise.kernels.key_index import mix64
 
 
 def new_seed(rng: np.random.Generator) -> int:
@@ -25,7 +25,7 @@ def _share(bits: Any, position: int) -> Any:
 
 @piece
 def _bits(seed: int, index: int) -> Any:
-    return mixed(np.uint64(seed + index) * np.uint64(0x9E3779B97F4A7C15))
+    return mix64(np.uint64(seed + index) * np.uint64(0x9E3779B97F4A7C15))
 
 
 @piece

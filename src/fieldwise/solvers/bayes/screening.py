@@ -13,7 +13,7 @@ from numba import float32
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.rows import unsigned
 from fieldwise.kernels.threads import run_all
-from fieldwise.kernels.vectors import filled, load, store
+from fieldwise.kernels.vectors import broadcast, load, store
 from fieldwise.model.crosses import MAX_ARITY
 from fieldwise.solvers.bayes.design import Column, rows_by_key
 from fieldwise.solvers.bayes.keys import Keys
@@ -120,7 +120,7 @@ def _sum_by_key(
             store(sums, 4 * code, load(sums, 4 * code, 4) + load(rows, 4 * at, 4))
         for index in range(n_met):
             store(keys, 4 * (n_keys + index), load(sums, 4 * np.int64(met[index]), 4))
-            store(sums, 4 * np.int64(met[index]), filled(0, 4))
+            store(sums, 4 * np.int64(met[index]), broadcast(0, 4))
         n_keys += n_met
     return n_keys
 

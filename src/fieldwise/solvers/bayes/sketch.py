@@ -6,7 +6,7 @@ truncated SVD, repeated as draws arrive, keeps the stack to a few times the widt
 
 import numpy as np
 
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.threads import run_all, split_range
 
 
 class Sketch:
@@ -27,7 +27,7 @@ class Sketch:
 
     def _compress(self) -> None:
         """Turn the stack to its principal directions, and keep the strongest."""
-        blocks = [self.stack[start:stop] for start, stop in spans(len(self.stack), 2048)]
+        blocks = [self.stack[start:stop] for start, stop in split_range(len(self.stack), 2048)]
         filled = slice(self.n_filled)
         grams = run_all(lambda block: block[:, filled].T @ block[:, filled], blocks, self.n_threads)
         _, directions = np.linalg.eigh(np.sum(grams, axis=0))

@@ -6,7 +6,7 @@ import numpy as np
 
 from fieldwise.encoding.joined_encoder import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.kernels.blas import one_blas_thread
+from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.model.crosses import MAX_ARITY
 from fieldwise.model.model import Model
 from fieldwise.model.weights import Weights, invert_index_map
@@ -58,7 +58,7 @@ def fit(job: Job) -> Fit:
     held = held_feed.loaded()
     start = Start.of(job, blank_weights(job), {}, is_blank=True)
     pilot = gradient.best_run(start, chosen, given_validation(job) or MemoryValidation(held))
-    with one_blas_thread():
+    with limit_blas_threads():
         stack = _fitted_stack(job, pilot.weights, chosen, held)
     if stack and job.validation is None:
         model = stack.joined_with(Model(job.encoder, pilot.weights, job.link))

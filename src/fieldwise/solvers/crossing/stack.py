@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.crosses import MAX_ARITY, Crosses, features_by_part
 from fieldwise.model.model import Model
 from fieldwise.model.scoring import score
@@ -39,7 +39,7 @@ class Stack:
 
     def add(self, job: Job, weights: Weights, examples: Examples, chosen: np.ndarray) -> None:
         """Tally the `chosen` rows, with what the FM of `weights` gets wrong."""
-        for start, stop in spans(len(chosen), _CHUNK_ROWS):
+        for start, stop in split_range(len(chosen), _CHUNK_ROWS):
             both = read(job, weights, examples.take(np.sort(chosen[start:stop])))
             run_all(lambda tally, both=both: tally.add(*both), self.tallies, job.n_threads)  # type: ignore[misc]
             job.progress.advance(stop - start)

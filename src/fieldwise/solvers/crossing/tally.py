@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import KeyIndex, frozen
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import unsigned
 from fieldwise.kernels.vectors import prefetch
 from fieldwise.model.cross_index import key_of
@@ -71,7 +72,7 @@ def inputs_of(sums: np.ndarray, base_rate: float | None) -> np.ndarray:
 
 def _keys(*columns: np.ndarray) -> np.ndarray:
     keys = np.empty(len(columns[0]), np.int64)
-    _fill_keys(*map(frozen, columns), keys)
+    _fill_keys(*map(as_readonly, columns), keys)
     return keys
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fieldwise.kernels.pipeline import in_order
+from fieldwise.kernels.threads import map_in_order
 from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights
 from fieldwise.progress import Progress
@@ -125,7 +125,7 @@ class DiskFeed(LocalFeed):
         return int(self.spill.sizes[self.chosen].sum())
 
     def windows(self, rng: np.random.Generator) -> Iterator[Window]:
-        for examples in in_order(self.spill.window, rng.permutation(self.chosen), 1, ahead=1):
+        for examples in map_in_order(self.spill.window, rng.permutation(self.chosen), 1, ahead=1):
             if len(examples):
                 yield examples, shuffled(np.arange(len(examples)), rng)
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fieldwise.kernels.compiling import piece, specialised
+from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import unsigned, value_at
-from fieldwise.kernels.vectors import FLUSH_SUBNORMALS, LINE, prefetch, swap_float_mode
+from fieldwise.kernels.vectors import FLUSH_SUBNORMALS, prefetch, swap_float_mode
 from fieldwise.model.losses import loss_and_gradient
 from fieldwise.model.scoring import row_scorer
 from fieldwise.model.terms import TERMS
@@ -26,7 +27,7 @@ def _visit(rows: Any, targets: Any, sample_weight: Any, order: Any, position: in
     prefetch(targets, far)
     prefetch(sample_weight, far)
     near = _row_ahead(order, position, 4)
-    for entry in range(rows.starts[near], rows.starts[near + 1] + LINE - 1, LINE):
+    for entry in range(rows.starts[near], rows.starts[near + 1] + LINE_FLOATS - 1, LINE_FLOATS):
         prefetch(rows.features, entry)
         _prefetch_values(rows.values, entry)
     row = order[position]

@@ -13,7 +13,7 @@ import numpy as np
 
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.rows import Rows, unsigned
-from fieldwise.kernels.threads import run_all, spans
+from fieldwise.kernels.threads import run_all, split_range
 
 MERGE_GAIN = 1.5
 """The threads' shares add up to this: at 1 copied features learn slowly, from 2 they overshoot."""
@@ -36,7 +36,7 @@ def rows_using_copies(rows: Rows, hot: np.ndarray, n_features: int, n_threads: i
     def rewrite(span: tuple[int, int]) -> None:
         _rewrite(rows.starts, rows.features, *span, ranks, len(hot), n_threads, features)
 
-    run_all(rewrite, spans(rows.n_rows, 1 << 15), n_threads)
+    run_all(rewrite, split_range(rows.n_rows, 1 << 15), n_threads)
     return rows._replace(features=features)
 
 

@@ -12,9 +12,9 @@ import numpy as np
 from numba import float32
 
 from fieldwise.kernels.compiling import piece
-from fieldwise.kernels.elementary import rough_inverse_root
+from fieldwise.kernels.elementary import approx_rsqrt
 from fieldwise.kernels.rows import unsigned
-from fieldwise.kernels.vectors import load, shrink, store
+from fieldwise.kernels.vectors import load, soft_threshold, store
 from fieldwise.model.terms.base import CELL, Rule
 
 WEIGHT, WEIGHT_SQUARES, VECTOR_SQUARES, PENALTY_SHARE = range(CELL)
@@ -82,7 +82,7 @@ def _sgd_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
 
 @piece
 def _adagrad_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
-    rate = step.rate * rough_inverse_root(
+    rate = step.rate * approx_rsqrt(
         _accumulate(block, unit, WEIGHT_SQUARES, gradient * gradient, step)
     )
     _descend_weight(block, unit, gradient, _descent(block, unit, rate, step))
@@ -90,7 +90,7 @@ def _adagrad_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
 
 @piece
 def _adagrad_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
-    rate = step.rate * rough_inverse_root(_accumulate(block, unit, VECTOR_SQUARES, square, step))
+    rate = step.rate * approx_rsqrt(_accumulate(block, unit, VECTOR_SQUARES, square, step))
     return _descent(block, unit, rate, step)
 
 
@@ -112,7 +112,7 @@ def _follow(
     pull, rate, threshold, inverse_root = pace
     dual = load(duals, dual_at, current) + current * pull - gradient * rate
     store(duals, dual_at, dual)
-    store(weights, at, shrink(dual, threshold) * inverse_root)
+    store(weights, at, soft_threshold(dual, threshold) * inverse_root)
 
 
 @piece

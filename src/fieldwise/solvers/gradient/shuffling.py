@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import mixed
+from fieldwise.kernels.key_index import mix64
 from fieldwise.kernels.rows import unsigned
 
 
@@ -26,7 +26,7 @@ def rows_of_thread(order: np.ndarray, thread: int, n_threads: int) -> np.ndarray
 @kernel
 def _shuffle_into(rows: Any, seed: int, order: Any) -> None:
     for at in range(len(rows)):
-        other = (mixed(seed + at) >> unsigned(32)) * unsigned(at + 1) >> unsigned(32)
+        other = (mix64(seed + at) >> unsigned(32)) * unsigned(at + 1) >> unsigned(32)
         order[at] = order[other]
         order[other] = rows[at]
 

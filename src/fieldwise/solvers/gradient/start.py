@@ -8,10 +8,10 @@ import numpy as np
 
 from fieldwise.encoding.parts import MISSING, Categories, Scaled
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.kernels.key_index import KeyIndex, frozen
-from fieldwise.kernels.memory import require_memory
+from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.memory import as_readonly, require_memory
 from fieldwise.kernels.rows import Rows, count_features
-from fieldwise.kernels.threads import spans
+from fieldwise.kernels.threads import split_range
 from fieldwise.model.model import Encoder
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import CELL
@@ -50,8 +50,8 @@ class Start:
     ) -> "Start":
         seen = np.zeros(weights.n_features, np.int64)
         for rows in _all_rows(job):
-            for first, stop in spans(len(rows.features), 1 << 24):
-                count_features(frozen(rows.features[first:stop]), seen)
+            for first, stop in split_range(len(rows.features), 1 << 24):
+                count_features(as_readonly(rows.features[first:stop]), seen)
         rows = job.train.rows
         before = state.get("counts", np.full_like(seen, not is_blank))
         pair_counts = state.get("pair_counts", np.ones(weights.pairs.n_keys, np.int64))
@@ -134,7 +134,7 @@ def _with_new_pairs(weights: Weights, counts: np.ndarray, job: Job) -> tuple[Wei
             needed = pairs.n_keys * (80 + 64 * weights.n_outputs)
             require_memory(needed, f"Poly2 with {pairs.n_keys:,} pairs or more", remedy)
             counts = np.pad(counts, (0, 2 * pairs.n_keys - len(counts)))
-        count_features(frozen(numbers), counts)
+        count_features(as_readonly(numbers), counts)
     padding = ((0, pairs.n_keys - weights.pairs.n_keys), (0, 0))
     grown = replace(weights, pairs=pairs, pair_weights=np.pad(weights.pair_weights, padding))
     return grown, counts[: pairs.n_keys]

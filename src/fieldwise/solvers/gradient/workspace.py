@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import mixed
+from fieldwise.kernels.key_index import mix64
+from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.rows import Rows, unsigned
-from fieldwise.kernels.threads import run_all, spans
-from fieldwise.kernels.vectors import aligned_zeros
+from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.scoring import rows_per_chunk
 from fieldwise.model.terms.base import CELL, Block, Tables
 from fieldwise.model.weights import Weights, aligned_copy
@@ -120,7 +120,7 @@ class Workspace:
             for array in (block.vectors, block.vector_duals):
                 _add_noise(array, features[slice(*span)], noise, mask.ravel(), add, seed)
 
-        run_all(fill, spans(len(features), (1 << 21) // max(1, mask.size)), self.n_threads)
+        run_all(fill, split_range(len(features), (1 << 21) // max(1, mask.size)), self.n_threads)
 
     def current(self) -> Weights:
         """The weights as they stand; vectors are views that the next epoch changes."""
@@ -161,7 +161,7 @@ class Workspace:
             slopes = aligned_zeros((self.weights.n_outputs + 16,))[:-16]  # on its own cache line
             arguments = (self.rows, self.targets, self.sample_weight)
             summed = 0.0
-            for start, stop in spans(len(own), chunk):
+            for start, stop in split_range(len(own), chunk):
                 schedule.factor_square = self._factor_square()
                 steps = schedule.steps((n_before + len(order) * start / len(own)) / n_epoch_rows)
                 sums = run(*arguments, own[start:stop], loss, tables, steps, scratch, slopes)
@@ -207,7 +207,7 @@ class Workspace:
 @kernel
 def _add_noise(vectors: Any, features: Any, noise: Any, mask: Any, add: bool, seed: int) -> None:
     for feature in features:
-        row, window = unsigned(feature), mixed(feature + (seed << 32)) % unsigned(_NOISE_SIZE)
+        row, window = unsigned(feature), mix64(feature + (seed << 32)) % unsigned(_NOISE_SIZE)
         for column in range(vectors.shape[1]):
             number = noise[window + unsigned(column)] * mask[column]
             # Reading fresh memory before writing it would fault each page twice.

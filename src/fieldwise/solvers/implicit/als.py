@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from fieldwise.kernels.threads import run_all, spans
-from fieldwise.kernels.vectors import aligned_zeros, padded_width
+from fieldwise.kernels.memory import aligned_zeros
+from fieldwise.kernels.threads import run_all, split_range
+from fieldwise.kernels.vectors import padded_width
 from fieldwise.model.weights import aligned_copy
 from fieldwise.solvers.implicit.features import Regression
 from fieldwise.solvers.implicit.kernel import NOTHING, Entries, System, solve
@@ -79,12 +80,14 @@ class Factors:
         def turn_chunk(chunk: np.ndarray) -> None:
             chunk[...] = chunk @ rotation
 
-        grams = run_all(gram, spans(len(fixed), _CHUNK_ROWS), self.n_threads)
+        grams = run_all(gram, split_range(len(fixed), _CHUNK_ROWS), self.n_threads)
         sizes, axes = np.linalg.eigh(np.array(grams, np.float64).sum(axis=0)[:k, :k])
         spectrum, rotation = np.zeros(width, np.float32), np.zeros((width, width), np.float32)
         spectrum[:k], rotation[:k, :k] = np.maximum(sizes[::-1], 0), axes[:, ::-1]
         arrays = [fixed, *(array for array in self._arrays() if array is not fixed)]
-        chunks = [one[slice(*span)] for one in arrays for span in spans(len(one), _CHUNK_ROWS)]
+        chunks = [
+            one[slice(*span)] for one in arrays for span in split_range(len(one), _CHUNK_ROWS)
+        ]
         run_all(turn_chunk, chunks, self.n_threads)
         return spectrum
 

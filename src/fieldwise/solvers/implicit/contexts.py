@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fieldwise.kernels.vectors import aligned_zeros
+from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.ranking.pairs import entries_where, owners, values_at, with_values
 from fieldwise.solvers.implicit.als import ITEMS, STEPS, USERS, Factors, random_vectors
 from fieldwise.solvers.implicit.kernel import NOTHING, Entries, System, entry_scores, solve

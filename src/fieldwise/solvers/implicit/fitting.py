@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.kernels.blas import one_blas_thread
 from fieldwise.kernels.memory import require_memory
+from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.kernels.vectors import padded_width
 from fieldwise.progress import Progress
 from fieldwise.ranking.pairs import entries_where
@@ -71,7 +71,7 @@ def fit(job: Job) -> Solution:
     _require_memory(job)
     if job.problem.pairs.nnz * job.most_factors < _SMALL_WORK:
         job = replace(job, n_threads=1)
-    with one_blas_thread():
+    with limit_blas_threads():
         searched = _searched(job) if job.search else None
         settings, factors, history = searched or (_usual(job), None, [])
         n_sweeps = job.max_iter or (_SWEEPS_AFTER_SEARCH if searched else _SWEEPS)

@@ -19,19 +19,17 @@ from numba import float32
 from scipy import sparse
 
 from fieldwise.kernels.compiling import piece, specialised
-from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.memory import LINE_FLOATS, aligned_zeros, as_readonly
 from fieldwise.kernels.rows import unsigned
 from fieldwise.kernels.threads import run_all
 from fieldwise.kernels.vectors import (
     FLUSH_SUBNORMALS,
-    LINE,
-    aligned_zeros,
-    filled,
+    broadcast,
     load,
     prefetch,
     store,
+    sum_lanes,
     swap_float_mode,
-    total,
 )
 
 NOTHING = np.zeros(0, np.float32)
@@ -49,7 +47,7 @@ class Entries(NamedTuple):
     @classmethod
     def of(cls, pairs: sparse.csr_array) -> "Entries":
         kinds = zip((pairs.indptr, pairs.indices, pairs.data), ("i8", "i4", "f4"), strict=True)
-        return cls(*(frozen(array.astype(kind, copy=False)) for array, kind in kinds))
+        return cls(*(as_readonly(array.astype(kind, copy=False)) for array, kind in kinds))
 
     def chunks(self, width: int) -> list[tuple[int, int]]:
         """Runs of entities with about a millisecond of work each."""
@@ -81,7 +79,7 @@ def solve(
 ) -> None:
     """Improve `vectors` in place."""
     width = vectors.shape[1]
-    run, system = _conjugate_gradients(width), system._replace(others=frozen(system.others))
+    run, system = _conjugate_gradients(width), system._replace(others=as_readonly(system.others))
 
     def solve_chunk(span: tuple[int, int]) -> None:
         run(entries, system, *span, vectors, steps, aligned_zeros((width,)))
@@ -114,13 +112,13 @@ def _conjugate_gradients(width: int) -> Callable[..., None]:
             mass = system.masses[entity] if len(system.masses) else float32(1)
             diagonal = load(system.spectrum, 0, width) * mass + system.ridges[entity]
             vector = load(vectors, entity * width, width)
-            residual, squares = filled(0, width), filled(0, width)
+            residual, squares = broadcast(0, width), broadcast(0, width)
             for entry in range(start, end):
                 coming = _other_at(entries, min(entry + _AHEAD, last)) * width
-                for line in range(0, width, LINE):
+                for line in range(0, width, LINE_FLOATS):
                     prefetch(others, coming + line)
                 other = load(others, _other_at(entries, entry) * width, width)
-                score = total(other * vector)
+                score = sum_lanes(other * vector)
                 if len(system.offsets):
                     score += system.offsets[unsigned(entry)]
                 weighted = other * entries.strengths[unsigned(entry)]
@@ -133,20 +131,22 @@ def _conjugate_gradients(width: int) -> Callable[..., None]:
             for lane in range(width):
                 inverse[lane] = float32(1) / inverse[lane]
             direction = residual * load(inverse, 0, width)
-            size = total(residual * direction)
+            size = sum_lanes(residual * direction)
             for _ in range(steps):
                 if size < float32(1e-20):
                     break
-                bent = filled(0, width)
+                bent = broadcast(0, width)
                 for entry in range(start, end):
                     other = load(others, _other_at(entries, entry) * width, width)
-                    bent += other * (entries.strengths[unsigned(entry)] * total(other * direction))
+                    bent += other * (
+                        entries.strengths[unsigned(entry)] * sum_lanes(other * direction)
+                    )
                 bent = bent * alpha + diagonal * direction
-                length = size / total(bent * direction)
+                length = size / sum_lanes(bent * direction)
                 vector += direction * length
                 residual -= bent * length
                 scaled = residual * load(inverse, 0, width)
-                earlier, size = size, total(residual * scaled)
+                earlier, size = size, sum_lanes(residual * scaled)
                 direction = scaled + direction * (size / earlier)
             store(vectors, entity * width, vector)
         swap_float_mode(mode)
@@ -161,6 +161,6 @@ def _dot_products(width: int) -> Callable[..., None]:
             vector = load(own, entity * width, width)
             for entry in range(entries.starts[entity], entries.starts[entity + 1]):
                 other = load(others, _other_at(entries, entry) * width, width)
-                scores[unsigned(entry)] = total(vector * other)
+                scores[unsigned(entry)] = sum_lanes(vector * other)
 
     return run

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import KeyIndex, frozen, mixed
+from fieldwise.kernels.key_index import KeyIndex, mix64
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import count_features, unsigned
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.spill import joined
@@ -40,9 +41,9 @@ def contents_of(examples: Examples) -> np.ndarray:
 @kernel
 def _mix_in(starts: Any, entries: Any, contents: Any) -> None:
     for row in range(len(contents)):
-        content = mixed(contents[row])
+        content = mix64(contents[row])
         for entry in range(starts[row], starts[row + 1]):
-            content = mixed(content ^ unsigned(entries[unsigned(entry)]))
+            content = mix64(content ^ unsigned(entries[unsigned(entry)]))
         contents[row] = content
 
 
@@ -72,7 +73,7 @@ def _draw(numbers: Any, counts: Any, salt: int, lots: Any) -> None:
     for row in range(len(lots)):
         number = unsigned(numbers[row])
         counts[number] += 1
-        lots[row] = mixed(lots[row] ^ mixed(mixed(salt) + unsigned(counts[number])))
+        lots[row] = mix64(lots[row] ^ mix64(mix64(salt) + unsigned(counts[number])))
 
 
 @dataclass(frozen=True)
@@ -95,5 +96,5 @@ class Slice:
 
     def counts(self) -> np.ndarray:
         counts = np.zeros(len(self.features), np.int64)
-        count_features(frozen(self.examples.rows.features), counts)
+        count_features(as_readonly(self.examples.rows.features), counts)
         return counts

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fieldwise.kernels.compiling import kernel
-from fieldwise.kernels.key_index import frozen
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import unsigned
 
 
@@ -30,7 +30,7 @@ def summed(terms: Sequence[Sparse]) -> Sparse:
     features = features[np.diff(features, prepend=-1) != 0]
     numbers = np.zeros((len(features), terms[0].numbers.shape[1]), terms[0].numbers.dtype)
     for term in terms:
-        _add_rows(frozen(term.features), frozen(term.numbers), features, numbers)
+        _add_rows(as_readonly(term.features), as_readonly(term.numbers), features, numbers)
     return Sparse(features, numbers)
 
 
