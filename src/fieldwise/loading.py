@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import is_classifier
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.estimators.classifier import FMClassifier
 from fieldwise.estimators.recommender import recommender_from
 from fieldwise.estimators.regressor import FMRegressor

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fieldwise.encoding.dense_cells import add_moments, scaled_entries
+from fieldwise.encoding.matrix_encoder import add_moments, scaled_entries
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 
 

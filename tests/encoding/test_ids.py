@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fieldwise.encoding.ids import as_ids, hash_buckets, id_keys
-from fieldwise.encoding.tables import contiguous
+from fieldwise.encoding.ids import as_ids, hash_buckets, to_keys
+from fieldwise.encoding.tables import as_contiguous
 
 
 def keys_of(cells, kind=None):
     column = cells if isinstance(cells, pa.Array) else pa.array(cells, kind)
-    keys, present = id_keys(as_ids(contiguous(column), "column"))
+    keys, present = to_keys(as_ids(as_contiguous(column), "column"))
     return [key if here else None for key, here in zip(keys.tolist(), present, strict=True)]
 
 
@@ -103,4 +103,4 @@ def test_intervals_are_ids():
 def test_text_whose_offsets_leave_its_bytes_is_refused(offsets):
     buffers = [None, pa.py_buffer(np.array(offsets, np.int64)), pa.py_buffer(b"ab")]
     with pytest.raises(ValueError, match="text is damaged"):
-        id_keys(pa.Array.from_buffers(pa.large_string(), 2, buffers))
+        to_keys(pa.Array.from_buffers(pa.large_string(), 2, buffers))

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import samples
 
 from fieldwise.encoding import table_encoder
-from fieldwise.encoding.parts import bin_numbers
+from fieldwise.encoding.column_encoders import assign_bins
 
 
 def fitted(cells, **settings):
@@ -71,7 +71,7 @@ def test_lists_in_a_column_of_single_ids_are_refused():
 @given(st.lists(st.floats(allow_nan=False), unique=True), st.lists(st.floats(allow_nan=False)))
 def test_binning_equals_a_sorted_search(edges, numbers):
     edges, numbers = np.sort(edges), np.array(numbers + edges)
-    assert_array_equal(bin_numbers(edges, numbers), np.searchsorted(edges, numbers, "right"))
+    assert_array_equal(assign_bins(edges, numbers), np.searchsorted(edges, numbers, "right"))
 
 
 def test_numbers_beyond_the_training_range_fall_in_the_outer_bins():

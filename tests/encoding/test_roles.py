@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import samples
 
-from fieldwise.encoding.roles import N_BINS, quantile_edges
+from fieldwise.encoding.column_encoders import N_BINS, find_quantile_edges
 
 RNG = np.random.default_rng(0)
 WHOLE = RNG.integers(100, size=5000)
@@ -40,7 +40,7 @@ def test_the_summary_shows_how_a_column_is_read(name, cells, y, settings, readin
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=200))
 def test_edges_rise_and_leave_no_bin_empty(numbers):
-    edges = quantile_edges(np.array(numbers), N_BINS)
+    edges = find_quantile_edges(np.array(numbers), N_BINS)
     assert len(edges) < N_BINS
     assert (edges[1:] > edges[:-1]).all()
     assert set(np.searchsorted(edges, numbers, "right")) == set(range(len(edges) + 1))
@@ -48,7 +48,7 @@ def test_edges_rise_and_leave_no_bin_empty(numbers):
 
 def test_one_very_frequent_value_leaves_bins_for_the_rest():
     numbers = np.concatenate([np.zeros(9000), np.arange(1, 1001)])
-    assert len(quantile_edges(numbers)) > 20
+    assert len(find_quantile_edges(numbers)) > 20
 
 
 @pytest.mark.parametrize(

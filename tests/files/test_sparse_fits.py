@@ -13,8 +13,8 @@ from sklearn.datasets import dump_svmlight_file
 from support.samples import classifier, clicks, regressor
 
 from fieldwise import DataFileError, Files, load
-from fieldwise.encoding.id_counts import IdCounts
-from fieldwise.encoding.sparse_keys import KeyFinder, distinct_keys
+from fieldwise.encoding.ids import IdCounts
+from fieldwise.encoding.sparse_rows import KeyFinder, find_distinct_keys
 from fieldwise.kernels.rows import NO_FIELDS, Rows, concatenate_rows
 
 SHORT = {"max_iter": 3, "early_stopping": False}
@@ -184,7 +184,7 @@ def test_the_key_finder_equals_a_dict(known, asked):
 
 @given(st.lists(keys, max_size=4), st.sampled_from([3, 100]))
 def test_distinct_keys_equal_a_set(batches, n_entries):
-    found = distinct_keys((np.array(batch, np.int64) for batch in batches), n_entries)
+    found = find_distinct_keys((np.array(batch, np.int64) for batch in batches), n_entries)
     assert found.tolist() == sorted({key for batch in batches for key in batch})
 
 

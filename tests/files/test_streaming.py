@@ -13,11 +13,10 @@ from support.processes import run_python
 from support.samples import TASKS, classifier, clicks, with_tags
 
 from fieldwise import DataFileError, Files, FMClassifier
-from fieldwise.encoding.census import TableCensus
-from fieldwise.encoding.parts import Vocabulary
-from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.column_encoders import EncodingSettings, Vocabulary
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.value_counts import TableValueCounts
 from fieldwise.files.formats import Batch
 from fieldwise.files.scan import UniformSample
 from fieldwise.kernels.rows import NO_FIELDS, Rows
@@ -169,7 +168,9 @@ def test_the_sample_is_even_and_stays_in_few_pieces(is_sparse):
 
 
 def test_counting_forgets_the_rarest_ids_to_stay_within_its_room():
-    census = TableCensus(TableEncoder([Vocabulary("id", False, pa.array([], pa.int64()))]), 1000)
+    census = TableValueCounts(
+        TableEncoder([Vocabulary("id", False, pa.array([], pa.int64()))]), 1000
+    )
     with pytest.warns(UserWarning, match="over 1,000 ids"):
         for first in range(0, 20_000, 500):
             late = [f"late {first // 5000}"] * 3

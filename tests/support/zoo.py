@@ -15,7 +15,7 @@ from support import samples
 from support.internals import random_weights
 
 from fieldwise import FMClassifier, import_model
-from fieldwise.encoding.joined_encoder import JoinedEncoder
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.explaining.background import compute_background
 from fieldwise.model.crosses import Crosses, features_by_part
 
@@ -108,7 +108,7 @@ def history_case(model, task):
     [side] = old.encoder.sides
     values = np.random.default_rng(0).uniform(0.2, 1.5, len(side.rows.features)).astype("f4")
     side = replace(side, rows=side.rows._replace(values=values))
-    encoder = JoinedEncoder.joining(old.encoder.inputs, [side])
+    encoder = JoinedEncoder.from_sides(old.encoder.inputs, [side])
     return Case(with_model(estimator, replace(old, encoder=encoder), train), train, new)
 
 
@@ -116,7 +116,7 @@ def crosses_case(model, task):
     """Crosses within one column and with side columns; some combinations have no weight."""
     estimator, train, new = table_case(model, task)
     old, rng = estimator._fit.model, np.random.default_rng(1)
-    names = [getattr(part, "label", part.column) for part in old.encoder.parts]
+    names = [getattr(part, "label", part.column) for part in old.encoder.column_encoders]
     chosen = [
         "user item",
         "user day.weekday",

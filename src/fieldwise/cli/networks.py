@@ -38,11 +38,11 @@ _NOT_FOR_NETWORKS = {
 
 def estimators_for(given: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The classifier's type, the regressor's, and the `given` options as those take them."""
-    from fieldwise.encoding.tables import listed
+    from fieldwise.encoding.tables import format_names
     from fieldwise.model.terms import TERMS
 
     if (model := given.get("model", "auto")) not in (models := ["auto", *TERMS, *_PREFIXES]):
-        raise ValueError(f"model must be one of {listed(models)}, not {model!r}")
+        raise ValueError(f"model must be one of {format_names(models)}, not {model!r}")
     prefix = _PREFIXES.get(model)
     idle = given.keys() & (_NOT_FOR_NETWORKS if prefix else _ONLY_FOR_NETWORKS)
     subject = f"--model {model}" + ("" if prefix else ": it needs --model fnn or deepfm")

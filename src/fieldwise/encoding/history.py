@@ -13,11 +13,19 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.joined_encoder import HISTORY, LAST, JoinedEncoder, Side
-from fieldwise.encoding.parts import FIRST_ID, MISSING, Scaled, Vocabulary
-from fieldwise.encoding.roles import ROLES, EncodingSettings, plan_column
+from fieldwise.encoding.column_encoders import (
+    FIRST_ID,
+    MISSING,
+    ROLES,
+    EncodingSettings,
+    ScaleEncoder,
+    Vocabulary,
+    fit_column,
+)
+from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.side_tables import HISTORY, LAST, JoinedEncoder, SideTable
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import contiguous, is_list, listed
+from fieldwise.encoding.tables import as_contiguous, format_names, is_list
 from fieldwise.kernels.rows import Rows
 
 MOST_JOINED_ITEMS = 50
@@ -25,14 +33,14 @@ MOST_JOINED_ITEMS = 50
 
 
 @dataclass(frozen=True)
-class History:
+class UserHistory:
     user: str
     item: str
     time: str | None = None
     past_only: bool = False
 
     @classmethod
-    def of(cls, option: Any) -> "History":
+    def parse(cls, option: Any) -> "UserHistory":
         """From the estimators' `user_history`."""
         given = dict(option) if isinstance(option, Mapping) else {}
         if isinstance(option, Sequence) and not isinstance(option, str) and len(option) <= 3:
@@ -53,7 +61,7 @@ class History:
             raise ValueError("user_history needs a table, with exact ids: no matrix or hash_size")
         for name in filter(None, (self.user, self.item, self.time)):
             if name not in table.column_names:
-                columns = listed(table.column_names)
+                columns = format_names(table.column_names)
                 raise ValueError(f"user_history names {name!r}; the columns are {columns}")
             if is_list(table[name].type):
                 raise ValueError(f"user_history cannot use {name!r}, a column of lists")
@@ -75,12 +83,13 @@ class _Events(NamedTuple):
     """The same of the table's rows."""
 
 
-def with_history(
-    encoder: TableEncoder, table: pa.Table, history: History, is_joined: bool
+def add_history(
+    encoder: Encoder, table: pa.Table, history: UserHistory, is_joined: bool
 ) -> tuple[JoinedEncoder, list[sparse.csr_array]]:
     """The encoder with the table's ratings added to its histories; and with `past_only`, what the
     table's rows have in the place of each. `is_joined` caps a history's length."""
-    sides = encoder.sides if isinstance(encoder, JoinedEncoder) else []
+    assert isinstance(encoder, TableEncoder)
+    sides = encoder.sides
     earlier, tables = ([side for side in sides if side.is_history is it] for it in (True, False))
     own = encoder.inputs if earlier else _with_time(encoder.inputs, table, history)
     users = _vocabulary(own, history.user)
@@ -94,16 +103,16 @@ def with_history(
         part = replace(items, column=f"{history.user}.{label}", is_list=label == HISTORY)
         starts, ends = events.user_starts[FIRST_ID - 1 : -1], events.user_starts[FIRST_ID:]
         matrix = _windows(events.items, starts, ends, length, part.n_features)
-        histories.append(Side(users, TableEncoder([part]), _rows_of(matrix)))
+        histories.append(SideTable(users, TableEncoder([part]), _rows_of(matrix)))
         if history.past_only:
             starts = events.user_starts[events.row_keys >> 32]
             ends = np.searchsorted(events.keys, events.row_keys)
             pasts.append(_windows(events.items, starts, ends, length, part.n_features))
-    return JoinedEncoder.joining(own, tables + histories), pasts
+    return JoinedEncoder.from_sides(own, tables + histories), pasts
 
 
-def with_pasts(
-    rows: Rows, pasts: list[sparse.csr_array], encoder: JoinedEncoder, with_fields: bool
+def append_past_histories(
+    rows: Rows, pasts: list[sparse.csr_array], encoder: Encoder, with_fields: bool
 ) -> Rows:
     """`rows` lack the histories, whose features are the encoder's last."""
     own = rows.to_matrix(encoder.n_features - sum(past.shape[1] for past in pasts))
@@ -117,36 +126,44 @@ def _rows_of(matrix: sparse.csr_array, field_of: np.ndarray | None = None) -> Ro
 
 
 def _vocabulary(encoder: TableEncoder, column: str | None = None) -> Vocabulary:
-    for part in encoder.parts:
+    for part in encoder.column_encoders:
         if isinstance(part, Vocabulary) and column in (None, part.column):
             return part
     raise ValueError(f"the model has no column of ids {column!r} for user_history: use fit")
 
 
-def _with_time(encoder: TableEncoder, table: pa.Table, history: History) -> TableEncoder:
+def _with_time(encoder: TableEncoder, table: pa.Table, history: UserHistory) -> TableEncoder:
     """Give the time column a real value too."""
-    places = [at for at, part in enumerate(encoder.parts) if part.column == history.time]
-    if not history.time or any(isinstance(encoder.parts[at], Scaled) for at in places):
+    places = [at for at, part in enumerate(encoder.column_encoders) if part.column == history.time]
+    if not history.time or any(
+        isinstance(encoder.column_encoders[at], ScaleEncoder) for at in places
+    ):
         return encoder
-    cells, after = contiguous(table[history.time]), places[-1] + 1
-    value = plan_column(history.time, cells, "continuous", np.zeros(0), EncodingSettings())
-    return TableEncoder([*encoder.parts[:after], *value, *encoder.parts[after:]])
+    cells, after = as_contiguous(table[history.time]), places[-1] + 1
+    value = fit_column(history.time, cells, "continuous", np.zeros(0), EncodingSettings())
+    return TableEncoder(
+        [*encoder.column_encoders[:after], *value, *encoder.column_encoders[after:]]
+    )
 
 
 def _ranks(table: pa.Table, encoder: TableEncoder, time: str | None) -> np.ndarray:
     """Each row's place in time. A missing time is last; without times, rows are in order."""
-    for part in encoder.parts:
-        if isinstance(part, Scaled) and part.column == time:
-            return np.unique(part.numbers_in(contiguous(table[time])), return_inverse=True)[1]
+    for part in encoder.column_encoders:
+        if isinstance(part, ScaleEncoder) and part.column == time:
+            return np.unique(part.numbers_in(as_contiguous(table[time])), return_inverse=True)[1]
     return np.arange(table.num_rows)
 
 
 def _events(
-    table: pa.Table, times: np.ndarray, users: Vocabulary, items: Vocabulary, earlier: list[Side]
+    table: pa.Table,
+    times: np.ndarray,
+    users: Vocabulary,
+    items: Vocabulary,
+    earlier: list[SideTable],
 ) -> _Events:
     """Stored items come before all rows, the last one last."""
     row_users, row_items = (
-        part.encode(contiguous(table[part.column])).codes for part in (users, items)
+        part.encode(as_contiguous(table[part.column])).codes for part in (users, items)
     )
     columns = [(row_users, row_items, times + len(earlier))]
     for rank, side in enumerate(earlier):

@@ -4,7 +4,9 @@ Each id has a 64-bit key. A whole number is its own key, whether it comes as 1, 
 True and False, also as text in any case, are 1 and 0. Any other text, "007" included, has a hash of
 its bytes, which is the same in every process and version: saved models depend on it. Other types go
 by their text. Null, NaN and "" are no id.
-"""
+
+
+Count ids over many batches, in memory that does not grow with the rows."""
 
 from typing import Any
 
@@ -12,12 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.numbers import as_numbers
-from fieldwise.encoding.tables import is_text
+from fieldwise.encoding.tables import as_numbers, is_text
 from fieldwise.kernels.compiling import kernel, piece
-from fieldwise.kernels.key_index import mix64
+from fieldwise.kernels.key_index import KeyIndex, mix64
 from fieldwise.kernels.memory import as_readonly
-from fieldwise.kernels.rows import unsigned
+from fieldwise.kernels.rows import count_features, unsigned
 
 _INT64_END = 2**63
 _TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
@@ -43,11 +44,18 @@ def as_ids(column: pa.Array, name: str) -> pa.Array:
         return pa.array([cell and str(cell) for cell in column.to_pylist()], pa.large_string())
     try:
         return column if is_text(kind) else column.cast(pa.large_string())
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+    except pa.ArrowInvalid, pa.ArrowNotImplementedError:
         raise TypeError(
             f"column {name!r} has the type {kind}, which cannot be read as ids: drop it, or turn "
             "it into text"
         ) from None
+
+
+def concat_ids(arrays: list[pa.Array]) -> pa.Array:
+    """Concatenate results of `as_ids`: as text if any id is text, else as int64."""
+    has_text = any(ids.type != pa.int64() for ids in arrays if len(ids))
+    dtype = pa.large_string() if has_text else pa.int64()
+    return pa.concat_arrays([pa.array([], dtype), *(ids.cast(dtype) for ids in arrays)])
 
 
 def _shortest_text(column: pa.Array) -> pa.Array:
@@ -69,7 +77,7 @@ def _floats_as_ids(column: pa.Array) -> pa.Array:
     return pc.if_else(whole | missing, integers.cast(text), column.cast(text))
 
 
-def id_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+def to_keys(ids: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     """The key of each of `as_ids`' cells, and whether the cell holds an id at all."""
     present = np.ones(len(ids), bool)
     if ids.null_count:
@@ -146,3 +154,73 @@ def _text_keys(ends: Any, text: Any, keys: Any) -> None:
 def hash_buckets(keys: Any, n_buckets: int, buckets: Any) -> None:
     for cell in range(len(keys)):
         buckets[cell] = mix64(keys[cell]) % np.uint64(n_buckets)
+
+
+class IdCounts:
+    """How often each key came, in the order in which they first came."""
+
+    def __init__(self) -> None:
+        self.index = KeyIndex()
+        self._counts = np.zeros(0, np.int64)
+        self._excess_squares = np.zeros(0)
+        self._spellings: list[pa.Array] = []
+
+    def __len__(self) -> int:
+        return self.index.n_keys
+
+    @property
+    def counts(self) -> np.ndarray:
+        return self._counts[: len(self)]
+
+    @property
+    def mean_squares(self) -> np.ndarray:
+        """Of each key's values."""
+        return 1 + self._excess_squares[: len(self)] / self.counts
+
+    @property
+    def ids(self) -> pa.Array:
+        """Each key's first spelling."""
+        is_text = any(part.type != pa.int64() for part in self._spellings if len(part))
+        kind = pa.large_string() if is_text else pa.int64()
+        return pa.concat_arrays([pa.array([], kind), *(ids.cast(kind) for ids in self._spellings)])
+
+    def add(
+        self,
+        keys: np.ndarray,
+        values: np.ndarray | None = None,
+        ids: pa.Array | None = None,
+        times: np.ndarray | None = None,
+    ) -> None:
+        """Count `keys`, each once or `times`; give `ids`, their spellings, always or never."""
+        n_known, numbers = len(self), self.index.insert(keys)
+        if len(self) > len(self._counts):
+            padding = (0, 3 * len(self) // 2 - len(self._counts))
+            self._counts = np.pad(self._counts, padding)
+            self._excess_squares = np.pad(self._excess_squares, padding)
+        if times is None:
+            count_features(as_readonly(numbers), self._counts)
+        else:
+            np.add.at(self._counts, numbers, times)
+        if values is not None:
+            np.add.at(self._excess_squares, numbers, values * values - 1)
+        if ids is not None and len(self) > n_known:
+            places = np.empty(len(self) - n_known, np.int64)
+            _find_firsts(numbers, n_known, places)
+            self._spellings.append(ids.take(places))
+
+    def forget_rarest(self) -> None:
+        """Keep at most the more frequent half. An id that comes again is counted from zero."""
+        kept = np.flatnonzero(self.counts > np.median(self.counts))
+        self._spellings = [self.ids.take(kept)] if self._spellings else []
+        self._counts, self._excess_squares = self._counts[kept], self._excess_squares[kept]
+        self.index = KeyIndex(self.index.keys()[kept])
+
+
+@kernel
+def _find_firsts(numbers: Any, first: int, places: Any) -> None:
+    """Where each number from `first` on first occurs; they first occur in order."""
+    n_found = 0
+    for place in range(len(numbers)):
+        if numbers[place] == first + n_found:
+            places[n_found] = place
+            n_found += 1

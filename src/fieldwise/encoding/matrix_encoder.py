@@ -2,7 +2,9 @@
 
 Columns are brought to unit size, so that training is stable whatever their units. The public
 weights have that scaling folded back in.
-"""
+
+
+Read a dense matrix in one pass over its cells, where NumPy would take eight."""
 
 from copy import copy
 from dataclasses import dataclass, replace
@@ -12,7 +14,6 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding import dense_cells
 from fieldwise.encoding.tables import as_table, has_column_names
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import as_readonly
@@ -79,6 +80,10 @@ class MatrixEncoder:
     scales: np.ndarray
     """0 marks a column that has held only zeros so far, and counts as 1."""
 
+    input_columns = None
+    column_encoders = sides = ()
+    has_fields = is_imported = False
+
     @classmethod
     def fit(cls, matrix: Matrix, fields: Any, centre: bool) -> "MatrixEncoder":
         """`centre` allows shifting columns, which only linear terms can make up for."""
@@ -99,7 +104,7 @@ class MatrixEncoder:
         zeros = np.zeros(n_columns)
         return cls(numbers.astype(np.int16), labels, zeros, zeros)._scaled_for(matrix, centre)
 
-    def extended(self, matrix: Matrix, settings: object) -> tuple["MatrixEncoder", np.ndarray]:
+    def grow(self, matrix: Matrix, settings: object) -> tuple["MatrixEncoder", np.ndarray]:
         """An encoder that has scales for the columns first used in `matrix`."""
         return self._scaled_for(matrix, centre=False), np.arange(self.n_features)
 
@@ -107,7 +112,7 @@ class MatrixEncoder:
         moments, ones = np.zeros((self.n_features, 3)), np.zeros(self.n_features, np.int64)
         for span in split_range(matrix.shape[0], self.chunk_rows(matrix)):
             if isinstance(matrix, np.ndarray):
-                dense_cells.add_moments(matrix, span, moments)
+                add_moments(matrix, span, moments)
                 continue
             _, columns, values = _entries(matrix, span)
             if values is None:
@@ -153,8 +158,44 @@ class MatrixEncoder:
     def _is_identity(self) -> bool:
         return bool((self.multipliers == 1).all())
 
+    @property
+    def file_width(self) -> int:
+        return self.n_features
+
+    @property
+    def inputs(self) -> "MatrixEncoder":
+        return self
+
+    @property
+    def offsets(self) -> np.ndarray:
+        return np.zeros(1, np.int64)
+
+    @property
+    def column_encoder_fields(self) -> np.ndarray:
+        return np.zeros(0, np.int16)
+
+    @property
+    def field_sources(self) -> np.ndarray:
+        return np.arange(len(self.field_names))
+
+    def feature_sources(self) -> tuple[list[str], np.ndarray]:
+        return self.feature_names(), np.arange(self.n_features)
+
     def names(self) -> list[str]:
-        return [f"x{column}" for column in range(self.n_features)]
+        return self.feature_names()
+
+    def feature_names(self, features: np.ndarray | None = None) -> list[str]:
+        columns = range(self.n_features) if features is None else features.tolist()
+        return [f"x{column}" for column in columns]
+
+    def feature_labels(self, field: str) -> list[Any]:
+        return self.feature_names(np.flatnonzero(self.fields == self.field_names.index(field)))
+
+    def with_side_tables(self, side_tables: Any) -> "MatrixEncoder":
+        raise ValueError("side_tables can only replace those that the model was fitted with")
+
+    def to_matrix(self, data: Any) -> sparse.csr_array:
+        return sparse.csr_array(data)
 
     def describe(self) -> dict[str, str]:
         counts = np.bincount(self.fields, minlength=len(self.field_names)).tolist()
@@ -178,7 +219,7 @@ class MatrixEncoder:
         self, matrix: Matrix, span: tuple[int, int]
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         if isinstance(matrix, np.ndarray):
-            return dense_cells.scaled_entries(matrix, span, self.centres, self.multipliers)
+            return scaled_entries(matrix, span, self.centres, self.multipliers)
         starts, features, values = _entries(matrix, span, self.centres, self.centred)
         if not self._is_identity:
             values = self.multipliers[features] * (1 if values is None else values)
@@ -212,7 +253,7 @@ def _entries(
     if n_not_one and not np.isfinite(values).all():
         entry = np.argmin(np.isfinite(values))
         row = first + int(np.searchsorted(starts, entry, "right")) - 1
-        raise dense_cells.not_finite(values[entry], row, columns[entry])
+        raise not_finite(values[entry], row, columns[entry])
     if n_unsorted or len(centred):
         shape = (stop - first, matrix.shape[1])
         tidy = sparse.csr_array((values, columns, starts), shape, dtype=np.float64, copy=True)
@@ -256,3 +297,62 @@ def _add_moments(columns: Any, values: Any, moments: Any) -> None:
         moments[column, 0] += value != 0
         moments[column, 1] += value
         moments[column, 2] += value * value
+
+
+def not_finite(value: float, row: int, column: int) -> ValueError:
+    return ValueError(
+        f"X holds {'NaN' if np.isnan(value) else 'infinity'} at [{row}, {column}]. A matrix "
+        "must be finite; a table with named columns may have missing cells"
+    )
+
+
+def scaled_entries(
+    matrix: np.ndarray, span: tuple[int, int], centres: np.ndarray, multipliers: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """(starts, columns, values) of the cells off their centres; values are None if all are 1."""
+    cells = as_readonly(matrix[slice(*span)])
+    starts = np.zeros(len(cells) + 1, np.int64)
+    # Room that stays unused costs no memory.
+    columns, values = np.empty(cells.size, np.int32), np.empty(cells.size, np.float32)
+    _scale_dense(cells, as_readonly(centres), as_readonly(multipliers), starts, columns, values)
+    columns, values = columns[: starts[-1]], values[: starts[-1]]
+    low, high = values.min(initial=1), values.max(initial=1)
+    if not (np.isfinite(low) and np.isfinite(high)):
+        _require_finite(cells, span[0])  # a cell that only overflows gives a score that is refused
+    return starts, columns, None if low == high else values
+
+
+def add_moments(matrix: np.ndarray, span: tuple[int, int], moments: np.ndarray) -> None:
+    """`moments` has a row for each column: its count of non-zeros, sum and sum of squares."""
+    cells = as_readonly(matrix[slice(*span)])
+    _add_dense_moments(cells, moments)
+    if not np.isfinite(moments).all():
+        _require_finite(cells, span[0])
+
+
+def _require_finite(cells: np.ndarray, first_row: int) -> None:
+    for row, column in np.argwhere(~np.isfinite(cells))[:1].tolist():
+        raise not_finite(cells[row, column], first_row + row, column)
+
+
+@kernel
+def _scale_dense(
+    cells: Any, centres: Any, multipliers: Any, starts: Any, columns: Any, values: Any
+) -> None:
+    entry = 0
+    for row in range(cells.shape[0]):
+        for column in range(cells.shape[1]):
+            value = cells[row, column] - centres[column]
+            columns[unsigned(entry)], values[unsigned(entry)] = column, value * multipliers[column]
+            entry += value != 0
+        starts[row + 1] = entry
+
+
+@kernel
+def _add_dense_moments(cells: Any, moments: Any) -> None:
+    for row in range(cells.shape[0]):
+        for column in range(cells.shape[1]):
+            value = np.float64(cells[row, column])
+            moments[column, 0] += value != 0
+            moments[column, 1] += value
+            moments[column, 2] += value * value

@@ -2,6 +2,13 @@
 
 Memory so follows the number of indices in use, however large they are. Entries with other keys
 are left out, as the tools of those formats do.
+
+
+Encode rows for a model from libFM, libffm or xLearn, as that tool would.
+
+There an index is one feature whatever its field, and values are divided by the row's norm. With
+r = 1 / Σx², over unknown indices too, libffm and xLearn's FFM see √r·x. xLearn's FM sees √r·x in
+its linear term but r·x in its pairs, so each index gets a second feature for the linear weight.
 """
 
 import warnings
@@ -13,15 +20,17 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
+from fieldwise.encoding.column_encoders import ROLES, EncodingSettings
 from fieldwise.encoding.ids import hash_buckets
 from fieldwise.encoding.matrix_encoder import MatrixEncoder, as_matrix
-from fieldwise.encoding.roles import ROLES, EncodingSettings
-from fieldwise.encoding.sparse_keys import KeyFinder, distinct_keys, merged_keys
 from fieldwise.encoding.sparse_rows import (
     INDEX_BITS,
     MAX_INDEX,
+    KeyFinder,
     SparseRows,
-    kept_entries,
+    filter_entries,
+    find_distinct_keys,
+    merge_keys,
 )
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import as_readonly
@@ -48,14 +57,14 @@ class SparseEncoder(MatrixEncoder):
         return cls(NO_FIELDS, [], nothing, nothing, keys, has_fields, settings.hash_size)
 
     @classmethod
-    def over(cls, encoder: MatrixEncoder) -> "SparseEncoder":
+    def from_matrix_encoder(cls, encoder: MatrixEncoder) -> "SparseEncoder":
         """The encoder of a model of matrices, for files whose indices are its columns."""
         if isinstance(encoder, SparseEncoder):
             return encoder
         members = (encoder.fields, encoder.field_names, encoder.centres, encoder.scales)
         return cls(*members, np.arange(encoder.n_features), has_fields=False)
 
-    def learned(
+    def fit_keys(
         self, data: SparseRows, settings: EncodingSettings, fields: Any, centre: bool, threads: int
     ) -> tuple[Self, np.ndarray]:
         """An encoder that also knows the keys of `data`; see `with_keys`."""
@@ -64,7 +73,9 @@ class SparseEncoder(MatrixEncoder):
             return (self.own_keys(chunk.features, data.has_fields) for chunk in chunks)
 
         def distinct(chunks: list[Rows]) -> np.ndarray:
-            return distinct_keys(own_keys(chunks), sum(len(chunk.features) for chunk in chunks))
+            return find_distinct_keys(
+                own_keys(chunks), sum(len(chunk.features) for chunk in chunks)
+            )
 
         def count(chunks: list[Rows]) -> np.ndarray:
             counts = np.zeros(len(keys) + 1, np.int64)  # the first is for keys without a feature
@@ -73,7 +84,7 @@ class SparseEncoder(MatrixEncoder):
             return counts[1:]
 
         shares = [data.chunks[first::threads] for first in range(threads)]
-        keys = merged_keys(run_all(distinct, shares, threads))
+        keys = merge_keys(run_all(distinct, shares, threads))
         counts = np.ones(len(keys), np.int64)
         if settings.min_frequency:
             finder = KeyFinder(keys)
@@ -82,8 +93,8 @@ class SparseEncoder(MatrixEncoder):
         encoder, new_to_old = self.with_keys(keys, counts, scales, settings, fields)
         return encoder.scaled_by(data, centre) if data.has_values else encoder, new_to_old
 
-    def extended(self, data: Any, settings: Any) -> tuple[Self, np.ndarray]:
-        return self.learned(data, settings, None, centre=False, threads=1)
+    def grow(self, data: Any, settings: Any) -> tuple[Self, np.ndarray]:
+        return self.fit_keys(data, settings, None, centre=False, threads=1)
 
     def own_keys(self, keys: np.ndarray, has_fields: bool) -> np.ndarray:
         """The keys of a file, as this encoder keeps them."""
@@ -114,7 +125,7 @@ class SparseEncoder(MatrixEncoder):
         keys, scales = keys[frequent], scales[frequent]
         if self.n_features:
             encoder = self
-            merged = merged_keys([self.keys, self._placeable(keys[self._index.find(keys) < 0])])
+            merged = merge_keys([self.keys, self._placeable(keys[self._index.find(keys) < 0])])
         else:
             merged = np.sort(keys) if self.has_fields else _without_gaps(keys, fields)
             encoder = replace(self, field_names=self._first_field_names(merged, fields))
@@ -201,10 +212,20 @@ class SparseEncoder(MatrixEncoder):
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    def names(self) -> list[str]:
+    @property
+    def file_width(self) -> int:
+        return int((self.keys & MAX_INDEX).max()) + 1
+
+    def feature_names(self, features: np.ndarray | None = None) -> list[str]:
+        return self._name_keys((self.keys if features is None else self.keys[features]).tolist())
+
+    def _name_keys(self, keys: list[int]) -> list[str]:
         if not self.has_fields:
-            return [f"x{key}" for key in self.keys.tolist()]
-        return [f"{key >> INDEX_BITS}:{key & MAX_INDEX}" for key in self.keys.tolist()]
+            return [f"x{key}" for key in keys]
+        return [f"{key >> INDEX_BITS}:{key & MAX_INDEX}" for key in keys]
+
+    def to_matrix(self, data: Any) -> sparse.csr_array:
+        return self.matrix(data)
 
     def prepare(self, data: Any) -> SparseRows:
         """Column i of a matrix is index i."""
@@ -230,7 +251,7 @@ class SparseEncoder(MatrixEncoder):
         """The entries that have a feature, under its number."""
         rows = rows._replace(features=self._index.find(self.own_keys(rows.features, has_fields)))
         if rows.features.min(initial=0) < 0:
-            rows = kept_entries(rows, rows.features >= 0)
+            rows = filter_entries(rows, rows.features >= 0)
         return rows
 
     def encode(self, data: Any, with_fields: bool, n_threads: int = 1) -> Rows:
@@ -259,3 +280,70 @@ def _without_gaps(indices: np.ndarray, fields: Any) -> np.ndarray:
     """All indices up to the last, so that feature i is index i, unless most would be unused."""
     size = max(int(indices.max(initial=-1)) + 1, 0 if fields is None else np.size(fields))
     return np.arange(size) if size <= max(_ALWAYS_DENSE, 4 * len(indices)) else np.sort(indices)
+
+
+NORMALIZATIONS = ("none", "unit", "xlearn-fm")
+LINEAR_TWIN = 1 << INDEX_BITS
+"""Added to an index, gives the key of its second feature."""
+
+
+@dataclass(frozen=True, eq=False)
+class ImportedEncoder(SparseEncoder):
+    """For FFM, the last field stands for those that the tool never saw: its factors are zero."""
+
+    normalization: str = "none"
+
+    is_imported = True
+
+    def with_keys(self, keys: np.ndarray, *counted: Any) -> tuple[Self, np.ndarray]:
+        counts, _, *settings = counted
+        if self.normalization == "xlearn-fm":
+            keys, counts = np.concatenate([keys, keys + LINEAR_TWIN]), np.tile(counts, 2)
+        encoder, new_to_old = super().with_keys(keys, counts, np.ones(len(keys)), *settings)
+        return replace(encoder, scales=np.ones(encoder.n_features)), new_to_old
+
+    def is_sound(self) -> bool:
+        return self.normalization in NORMALIZATIONS and super().is_sound()
+
+    def scaled_by(self, data: SparseRows, centre: bool) -> Self:
+        return self
+
+    def _placeable(self, keys: np.ndarray) -> np.ndarray:
+        return keys
+
+    def _name_keys(self, keys: list[int]) -> list[str]:
+        return [f"x{key & MAX_INDEX}{' (linear)' * (key >= LINEAR_TWIN)}" for key in keys]
+
+    def feature_sources(self) -> tuple[list[str], np.ndarray]:
+        indices, sources = np.unique(self.keys & MAX_INDEX, return_inverse=True)
+        return [f"x{index}" for index in indices.tolist()], sources
+
+    def describe(self) -> dict[str, str]:
+        n_indices = np.count_nonzero(self.keys < LINEAR_TWIN)
+        scaling = "" if self.normalization == "none" else ", each row scaled by its norm"
+        return {"x": f"{n_indices:,} real values{scaling}"}
+
+    def matrix(self, data: SparseRows, span: tuple[int, int] | None = None) -> Any:
+        rows = self.encode_span(data, span or (0, len(data)), with_fields=False)
+        return rows.to_matrix(self.n_features)
+
+    def encode_span(self, data: Any, span: tuple[int, int], with_fields: bool) -> Rows:
+        starts, keys, values, fields = data.span(*span)
+        if with_fields:
+            if not data.has_fields and len(keys) and len(self.field_names) > 2:
+                raise ValueError("an imported FFM needs each entry's field: give it a libffm file")
+            fields = np.minimum(keys >> INDEX_BITS, len(self.field_names) - 1).astype(np.int16)
+        keys = keys & MAX_INDEX
+        if self.normalization != "none":
+            values = np.ones(len(keys)) if values is None else values
+            owners = np.repeat(np.arange(len(starts) - 1), np.diff(starts))
+            squares = np.bincount(owners, values * values)
+            root = (np.where(squares > 0, squares, 1) ** -0.5)[owners]
+            values = values * root
+            if self.normalization == "xlearn-fm" and not with_fields:
+                keys = np.column_stack([keys, keys + LINEAR_TWIN]).ravel()
+                values = np.column_stack([values * root, values]).ravel()
+                starts = 2 * starts
+        with np.errstate(over="ignore"):  # an infinite value gives a score that is refused
+            values = None if values is None else values.astype(np.float32)
+        return self.known(Rows(starts, keys, values, fields), has_fields=False)

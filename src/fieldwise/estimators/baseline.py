@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
-from fieldwise.encoding.roles import even_sample
+from fieldwise.encoding.column_encoders import sample_evenly
+from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
 from fieldwise.explaining.background import compute_background, get_slot_shape, merge_backgrounds
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import split_range
@@ -38,11 +38,11 @@ def _sample(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
     by_id = None
     if isinstance(encoder, JoinedEncoder) and job.left_out:
         by_id = sum(_by_key(encoder, side) for side in encoder.sides if side.name in job.left_out)
-    whole = rows if by_id is None else _joined(rows.take(even_sample(rows.n_rows, 200)), by_id)
+    whole = rows if by_id is None else _joined(rows.take(sample_evenly(rows.n_rows, 200)), by_id)
     cost, length = weights.row_cost(whole), 1 + len(whole.features) / whole.n_rows
     share = n_passes * (_SHARE_OF_EPOCH if fit.solver in RULES else _SHARE_OF_SWEEP)
     paid = share * len(job.spill or job.train) * weights.row_cost(rows)
-    chosen = even_sample(rows.n_rows, max(_LEAST_ROWS, int(max(_FREE_COST, paid) / cost)))
+    chosen = sample_evenly(rows.n_rows, max(_LEAST_ROWS, int(max(_FREE_COST, paid) / cost)))
     lacks_fields = weights.term.uses_fields and get_slot_shape(fit.model)[1] == 1
     fields = encoder.fields if lacks_fields else None
     for start, stop in split_range(len(chosen), int(_CHUNK_ENTRIES / length)):
@@ -50,7 +50,7 @@ def _sample(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
         yield chunk if fields is None else chunk._replace(fields=fields[chunk.features])
 
 
-def _by_key(encoder: JoinedEncoder, side: Side) -> sparse.csr_array:
+def _by_key(encoder: JoinedEncoder, side: SideTable) -> sparse.csr_array:
     """(features, features): the side features that each of the key's features brings."""
     own, first = encoder.by_id(side).tocoo(), encoder.offsets[encoder.key_part(side)[0]]
     return sparse.csr_array((own.data, (own.row + first, own.col)), (encoder.n_features,) * 2)

@@ -7,7 +7,7 @@ import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.kernels.threads import resolve_n_jobs
@@ -33,7 +33,7 @@ def factor_model(estimator: Any, kinds: Collection[str]) -> Model:
     estimator = fm_estimator(estimator)
     if estimator.model_ not in kinds:
         raise ValueError(
-            f"the model is {estimator.model_!r}, and only {listed(list(kinds))} can be reproduced "
+            f"the model is {estimator.model_!r}, and only {format_names(list(kinds))} can be reproduced "
             "here: fit it with model='fm'"
         )
     return estimator._fitted.model

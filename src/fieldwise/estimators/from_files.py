@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.estimators.labelled import unpacked
@@ -20,7 +21,7 @@ from fieldwise.files.scoring import score_batches
 from fieldwise.files.source import Files, as_files, is_files
 from fieldwise.files.tables import restrict_to_main_table
 from fieldwise.kernels.threads import resolve_n_jobs
-from fieldwise.model.model import Encoder, Model
+from fieldwise.model.model import Model
 from fieldwise.progress import Progress
 from fieldwise.solvers.job import Fit
 
@@ -74,7 +75,9 @@ def able_to_grow(previous: Fit | None) -> Fit | None:
     """A model of matrices has a fixed width, and files may bring further indices."""
     if previous is None or not isinstance(encoder := previous.model.encoder, MatrixEncoder):
         return previous
-    return replace(previous, model=replace(previous.model, encoder=SparseEncoder.over(encoder)))
+    return replace(
+        previous, model=replace(previous.model, encoder=SparseEncoder.from_matrix_encoder(encoder))
+    )
 
 
 def like_training_files(eval_set: Any, reader: Reader) -> LabelledRows | None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.imported_encoder import LINEAR_TWIN, ImportedEncoder
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.sparse_encoder import LINEAR_TWIN, ImportedEncoder
+from fieldwise.encoding.tables import format_names
 from fieldwise.estimators.classifier import FMClassifier
 from fieldwise.estimators.regressor import FMRegressor
 from fieldwise.estimators.tasks import Task
@@ -78,14 +78,14 @@ def import_model(
 
 def _one_of(name: str, given: Any, choices: tuple[Any, ...]) -> Any:
     if given not in choices:
-        raise ValueError(f"{name} must be one of {listed(choices)}, not {given!r}")
+        raise ValueError(f"{name} must be one of {format_names(choices)}, not {given!r}")
     return given
 
 
 def _settled(name: str, given: Any, recorded: Any, choices: tuple[Any, ...], path: Any) -> Any:
     if given is None and recorded is None:
         raise ValueError(
-            f"{path} does not record it, so set {format_option(name)}: {listed(choices)}"
+            f"{path} does not record it, so set {format_option(name)}: {format_names(choices)}"
         )
     if None not in (given, recorded) and given != recorded:
         raise ValueError(f"{path} records {name}={recorded!r}, not {given!r}")

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
+from fieldwise.encoding.column_encoders import EncodingSettings
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.matrix_encoder import Matrix, MatrixEncoder, as_matrix
-from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_table, is_list, is_table
-from fieldwise.model.model import Encoder
 from fieldwise.model.terms import TERMS
 
 Data: TypeAlias = pa.Table | Matrix | SparseRows
@@ -45,7 +45,7 @@ def new_encoder(
         raise ValueError("side_tables join a table by its columns' names, and X is a matrix")
     if isinstance(data, SparseRows):
         blank = blank_sparse_encoder(data, settings, parameters)
-        return blank.learned(data, settings, fields, parameters["fit_linear"], n_threads)[0]
+        return blank.fit_keys(data, settings, fields, parameters["fit_linear"], n_threads)[0]
     if isinstance(data, pa.Table):
         if fields is not None:
             raise ValueError("fields is for matrices; in a table each column is a field")

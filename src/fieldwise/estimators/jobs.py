@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from sklearn.utils import check_random_state
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.encoding.numbers import counting_all_rows
+from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.side_tables import JoinedEncoder
+from fieldwise.encoding.tables import renumber_cell_errors
 from fieldwise.estimators import from_files, inputs, streaming, training_rows
 from fieldwise.estimators.labelled import naming_eval_set, weighted
 from fieldwise.estimators.scoring import RowScorer
@@ -19,7 +20,6 @@ from fieldwise.files.source import is_files
 from fieldwise.files.tables import load_side_tables
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import resolve_n_jobs
-from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.checkpoint import prepare_checkpoints
@@ -99,7 +99,7 @@ class JobMethods(RowScorer):
             data, targets, weights = inputs.rows_of(data, kept), targets[kept], weights[kept]
         size = (len(targets), inputs.n_entries(data), task.link.n_outputs)
         parameters["solver"] = chosen_solver(parameters, *size, is_batch)
-        with counting_all_rows(kept, data):
+        with renumber_cell_errors(kept, data):
             hints = task.hints(targets)
             found = training_rows.encoded(data, hints, parameters, side_tables, previous)
         train = _examples(found.rows, targets, weights)

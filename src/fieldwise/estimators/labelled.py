@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.tables import as_table, has_column_names, listed
+from fieldwise.encoding.tables import as_table, format_names, has_column_names
 from fieldwise.estimators.targets import as_counts, as_vector
 from fieldwise.files.reader import LabelledRows
 from fieldwise.files.source import is_files
@@ -26,7 +26,7 @@ def with_columns_taken(X: Any, y: Any, weights: Any) -> LabelledRows:
             raise ValueError(f"the {role} is the name {name!r}, but X has no named columns")
         if name not in (X := as_table(X)).column_names:
             raise ValueError(
-                f"there is no {role} column {name!r}; the columns are {listed(X.column_names)}"
+                f"there is no {role} column {name!r}; the columns are {format_names(X.column_names)}"
             )
     taken = roles | {role: X[name] for role, name in names.items()}
     return LabelledRows(X.drop_columns(list(set(names.values()))), *taken.values())

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.numbers import counting_all_rows
+from fieldwise.encoding.tables import renumber_cell_errors
 from fieldwise.estimators import from_files, inputs
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.exchange import encoded_rows, no_rows
@@ -94,12 +94,12 @@ def part(rows: LabelledRows, kept: np.ndarray) -> LabelledRows:
 def as_one_table(rows: LabelledRows, is_held: np.ndarray | None) -> Iterator[None]:
     """While rows that were held out serve as an `eval_set`, errors speak of the user's table."""
     try:
-        with counting_all_rows(None if is_held is None else ~is_held, rows.data):
+        with renumber_cell_errors(None if is_held is None else ~is_held, rows.data):
             yield
     except EvalSetError as error:
         if is_held is None or error.__cause__ is None:
             raise
-        with counting_all_rows(is_held, rows.data):
+        with renumber_cell_errors(is_held, rows.data):
             raise error.__cause__ from None
 
 

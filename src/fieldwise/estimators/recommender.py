@@ -9,8 +9,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_random_state
 
-from fieldwise.encoding.numbers import counting_all_rows
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names, renumber_cell_errors
 from fieldwise.estimators.common import Columns, Estimator
 from fieldwise.estimators.frames import frame_like
 from fieldwise.estimators.recommender_settings import checked_settings
@@ -300,7 +299,7 @@ def _trained(
         progress=progress,
     )
     sides = load_side_tables(sides, settings)
-    with counting_all_rows(data.kept, table):
+    with renumber_cell_errors(data.kept, table):
         ranker, solution = trained(data, context, sides, settings, job_on)
     unused = [name for name in others if name not in context]
     return facts.Fit(ranker, weight, unused, solution.n_sweeps, solution.history)
@@ -312,7 +311,7 @@ def _checked_sides(side_tables: Any, names: list[str]) -> dict[str, Any]:
     sides = {str(key): table for key, table in (side_tables or {}).items()}
     if unknown := [key for key in sides if key not in names]:
         raise ValueError(
-            f"side_tables names {listed(unknown)}, but only {listed(names)} can have one"
+            f"side_tables names {format_names(unknown)}, but only {format_names(names)} can have one"
         )
     return sides
 
@@ -325,6 +324,6 @@ def _context_columns(setting: Any, data: Interactions, others: list[str]) -> lis
     require_columns(data.table, names, "the table of interactions")
     if taken := [name for name in names if name not in others or name == "score"]:
         raise ValueError(
-            f"{listed(taken)} cannot be a context: it is an id, the weight or the score"
+            f"{format_names(taken)} cannot be a context: it is an id, the weight or the score"
         )
     return names

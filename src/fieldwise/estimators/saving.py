@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.history import History
+from fieldwise.encoding.history import UserHistory
 from fieldwise.estimators.settings import plain_settings
 from fieldwise.model.archive import write_archive
 from fieldwise.model.network import stored_content
@@ -39,7 +39,7 @@ def save(estimator: Any, path: str | os.PathLike[str], training_state: bool) -> 
 def _plain_parameters(parameters: dict[str, Any], classes: Any) -> dict[str, Any]:
     plain = plain_settings(parameters)
     if history := plain.get("user_history"):
-        history = History.of(history)
+        history = UserHistory.parse(history)
         plain["user_history"] = {
             "user": history.user,
             "item": history.item,

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
@@ -18,7 +19,7 @@ from fieldwise.files.reader import LabelledRows, ReadRequest
 from fieldwise.files.source import as_files, is_files
 from fieldwise.files.tables import load_side_tables
 from fieldwise.kernels.threads import resolve_n_jobs
-from fieldwise.model.model import Encoder, Model
+from fieldwise.model.model import Model
 from fieldwise.progress import Progress
 
 

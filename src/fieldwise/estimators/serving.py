@@ -45,7 +45,7 @@ class ServingMethods(RowScorer):
 
     def onnx_inputs(self, X: Any, *, sparse: bool = False) -> dict[str, np.ndarray]:
         """The rows as the arrays that the graph of `to_onnx` takes, by input name."""
-        from fieldwise.exporting.feeds import feeds
+        from fieldwise.exporting.inputs import build_feeds
 
         model = self._fitted.model
-        return feeds(model, self._prepared(X, model.encoder), sparse)
+        return build_feeds(model, self._prepared(X, model.encoder), sparse)

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.history import History
-from fieldwise.encoding.roles import ROLES, EncodingSettings
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.column_encoders import ROLES, EncodingSettings
+from fieldwise.encoding.history import UserHistory
+from fieldwise.encoding.tables import format_names
 from fieldwise.model.terms import TERMS
 from fieldwise.model.weights import MAX_FACTORS
 from fieldwise.solvers.table import SOLVERS
@@ -18,7 +18,10 @@ Rule = tuple[str, Callable[[Any], Any]]
 
 
 def _one_of(*choices: str) -> Rule:
-    return f"one of {listed(choices)}", lambda value: isinstance(value, str) and value in choices
+    return (
+        f"one of {format_names(choices)}",
+        lambda value: isinstance(value, str) and value in choices,
+    )
 
 
 def _whole(most: float = math.inf) -> Rule:
@@ -91,7 +94,7 @@ def checked_parameters(parameters: dict[str, Any], metrics: tuple[str, ...]) -> 
     }
     check_rules(parameters, _RULES | {"eval_metric": _one_of(*metrics)})
     if parameters.get("user_history") is not None:
-        History.of(parameters["user_history"])
+        UserHistory.parse(parameters["user_history"])
     return parameters
 
 

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.census import SparseCensus, TableCensus
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.value_counts import SparseValueCounts, TableValueCounts
 from fieldwise.estimators import inputs
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.estimators.targets import class_weights
@@ -22,7 +23,6 @@ from fieldwise.estimators.tasks import Task
 from fieldwise.files.reader import LabelledRows
 from fieldwise.files.scan import Scan
 from fieldwise.kernels.threads import map_in_order, resolve_n_jobs
-from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.job import Fit, Job
@@ -128,21 +128,23 @@ def _spilled(
 
 def _census(
     scan: Scan, task: Task, previous: Encoder | None, parameters: dict[str, Any], n_threads: int
-) -> TableCensus | SparseCensus:
+) -> TableValueCounts | SparseValueCounts:
     most_ids = max(_LEAST_IDS, scan.reader.files.memory_bytes // _BYTES_PER_ID)
     if isinstance(previous, TableEncoder):
-        return TableCensus(previous, most_ids)
+        return TableValueCounts(previous, most_ids)
     if isinstance(previous, SparseEncoder):
-        return SparseCensus(previous, most_ids, None, None)
+        return SparseValueCounts(previous, most_ids, None, None)
     sample, settings = scan.rows.data, encoding_settings(parameters)
     if isinstance(sample, SparseRows):
         blank = inputs.blank_sparse_encoder(sample, settings, parameters)
         may_centre = parameters["fit_linear"] and sample.has_values
-        return SparseCensus(blank, most_ids, parameters["fields"], sample if may_centre else None)
+        return SparseValueCounts(
+            blank, most_ids, parameters["fields"], sample if may_centre else None
+        )
     hints = task.hints(task.targets(scan.rows.y))
     encoder = inputs.new_encoder(sample, hints, settings, parameters, n_threads)
     assert isinstance(encoder, TableEncoder)
-    return TableCensus.from_sample(encoder, most_ids)
+    return TableValueCounts.from_sample(encoder, most_ids)
 
 
 def _weighted_rows(

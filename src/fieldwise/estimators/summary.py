@@ -2,7 +2,7 @@
 
 from html import escape
 
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.estimators.tasks import Task
 from fieldwise.solvers.job import Fit
 
@@ -56,7 +56,7 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
         "solver": ", ".join([fit.solver, *settings]),
     }
     if task.classes is not None:
-        facts["classes"] = listed(task.classes.tolist())
+        facts["classes"] = format_names(task.classes.tolist())
     for name, value in (fit.history[fit.best_iteration - 1] if fit.history else {}).items():
         if name.startswith(("train", "validation")):
             label = name.replace("_", " ").replace("loss", link.reported_name)

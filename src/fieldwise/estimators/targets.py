@@ -8,7 +8,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.kernels.threads import split_range
 
 MAX_CLASSES = 10_000
@@ -99,7 +99,7 @@ def classes_of(labels: np.ndarray) -> np.ndarray:
             raise ValueError("Unknown label type: y is continuous; FMRegressor predicts numbers")
     if len(classes) < 2:
         raise ValueError(
-            f"y holds only one class, {listed(classes.tolist())}; a classifier needs two"
+            f"y holds only one class, {format_names(classes.tolist())}; a classifier needs two"
         )
     if len(classes) > MAX_CLASSES:
         raise ValueError(f"y holds {len(classes):,} classes, and the limit is {MAX_CLASSES:,}")
@@ -115,7 +115,7 @@ def class_numbers(labels: np.ndarray, classes: np.ndarray, name: str) -> np.ndar
         number_of = {label: number for number, label in enumerate(classes.tolist())}
         cells = chain.from_iterable(piece.tolist() for piece in _pieces(labels))
         numbers = np.fromiter((number_of.get(label, -1) for label in cells), np.intp, len(labels))
-    _refuse(numbers < 0, labels, name, f"the classes are {listed(classes.tolist())}")
+    _refuse(numbers < 0, labels, name, f"the classes are {format_names(classes.tolist())}")
     return numbers.astype(np.float64)
 
 
@@ -130,6 +130,6 @@ def class_weights(
         return totals.sum() / len(classes) / np.where(totals > 0, totals, 1)
     if unknown := [label for label in class_weight if label not in classes.tolist()]:
         raise ValueError(
-            f"class_weight names {listed(unknown)}; the classes are {listed(classes.tolist())}"
+            f"class_weight names {format_names(unknown)}; the classes are {format_names(classes.tolist())}"
         )
     return np.array([class_weight.get(label, 1) for label in classes.tolist()], np.float64)

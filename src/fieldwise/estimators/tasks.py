@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.estimators import targets as checks
 from fieldwise.model.losses import Link
 
@@ -39,7 +39,7 @@ class Task:
             if classes is not None and set(np.asarray(classes).tolist()) != set(
                 self.classes.tolist()
             ):
-                raise ValueError(f"classes must stay {listed(self.classes.tolist())}")
+                raise ValueError(f"classes must stay {format_names(self.classes.tolist())}")
             return self
         size = float(np.sqrt(np.mean(self.targets(y) ** 2)))
         if self.link.loss == "squared" and size > 5:  # earlier rows understated the spread

@@ -6,16 +6,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.history import History, with_history, with_pasts
-from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.encoding.parts import Vocabulary
-from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.column_encoders import EncodingSettings, Vocabulary
+from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.history import UserHistory, add_history, append_past_histories
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.estimators import inputs
 from fieldwise.estimators.settings import encoding_settings
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import resolve_n_jobs
-from fieldwise.model.model import Encoder
 from fieldwise.solvers.bayes.dependents import LEAST_ROWS_PER_KEY
 from fieldwise.solvers.gradient.rules import RULES
 from fieldwise.solvers.job import Fit
@@ -38,11 +37,11 @@ def encoded(
     previous: Fit | None,
 ) -> Encoded:
     settings, n_threads = _settings(data, parameters), resolve_n_jobs(parameters["n_jobs"])
-    history = parameters["user_history"] and History.of(parameters["user_history"])
+    history = parameters["user_history"] and UserHistory.parse(parameters["user_history"])
     if history:
         settings = history.settings_for(data, settings)
     if previous:
-        encoder, new_to_old = previous.model.encoder.extended(data, settings)
+        encoder, new_to_old = previous.model.encoder.grow(data, settings)
         _require_same_history(encoder, history)
     else:
         new_to_old = np.zeros(0, np.int64)
@@ -53,7 +52,7 @@ def encoded(
     pasts: list[Any] = []
     if history:
         assert isinstance(encoder, TableEncoder)
-        encoder, pasts = with_history(encoder, data, history, is_joined=not reads_by_id)
+        encoder, pasts = add_history(encoder, data, history, is_joined=not reads_by_id)
     if not isinstance(encoder, JoinedEncoder):
         return Encoded(encoder, encoder.encode(data, with_fields, n_threads), new_to_old, ())
     by_id = _sides_read_by_id(encoder, len(hints), settings) if reads_by_id else ()
@@ -62,7 +61,7 @@ def encoded(
     by_row = tuple(side.name for side in encoder.sides if side.is_history and pasts)
     rows = replace(encoder, left_out=by_id + by_row).encode(data, with_fields, n_threads)
     if pasts:
-        rows = with_pasts(rows, pasts, encoder, with_fields)
+        rows = append_past_histories(rows, pasts, encoder, with_fields)
     return Encoded(encoder, rows, new_to_old, by_id)
 
 
@@ -71,11 +70,13 @@ def _settings(data: inputs.Data, parameters: dict[str, Any]) -> EncodingSettings
     settings = encoding_settings(parameters)
     if parameters["solver"] in RULES or not isinstance(data, pa.Table):
         return settings
-    with_slopes = (parameters["model"], parameters["solver"]) == ("auto", "mcmc")
-    return replace(settings, min_frequency=settings.min_frequency or 1, with_slopes=with_slopes)
+    with_real_values = (parameters["model"], parameters["solver"]) == ("auto", "mcmc")
+    return replace(
+        settings, min_frequency=settings.min_frequency or 1, with_real_values=with_real_values
+    )
 
 
-def _require_same_history(encoder: Encoder, history: History | None) -> None:
+def _require_same_history(encoder: Encoder, history: UserHistory | None) -> None:
     sides = encoder.sides if isinstance(encoder, JoinedEncoder) else []
     asked = [history.user] * (1 + bool(history.time)) if history else []
     if [side.key for side in sides if side.is_history] != asked:

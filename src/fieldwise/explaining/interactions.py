@@ -203,8 +203,10 @@ def _may_pair(
     if not isinstance(encoder, TableEncoder):
         return features[first] != features[second]
     parts = _parts_of(encoder, features).astype(np.int32)
-    sources = source_columns(encoder)[encoder.part_fields][parts].astype(np.int32)
-    is_in_one_list = (parts[first] == parts[second]) & (parts < len(encoder.inputs.parts))[first]
+    sources = source_columns(encoder)[encoder.column_encoder_fields][parts].astype(np.int32)
+    is_in_one_list = (parts[first] == parts[second]) & (
+        parts < len(encoder.inputs.column_encoders)
+    )[first]
     return (sources[first] != sources[second]) | is_in_one_list
 
 
@@ -216,7 +218,9 @@ class _Centring:
         self.groups, weights = np.zeros(n_used, np.int64), np.zeros(n_used)
         if isinstance(encoder, TableEncoder):
             self.groups = _parts_of(encoder, features)
-            weights = means * np.array([part.is_one_hot for part in encoder.parts])[self.groups]
+            weights = (
+                means * np.array([part.is_one_hot for part in encoder.column_encoders])[self.groups]
+            )
         self.averaging = sparse.csr_array((weights, (self.groups, np.arange(n_used))))
 
     def of_vectors(self, vectors: np.ndarray) -> np.ndarray:

@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.encoding.parts import FIRST_ID, Part, Vocabulary
-from fieldwise.encoding.roles import even_sample
+from fieldwise.encoding.column_encoders import FIRST_ID, ColumnEncoder, Vocabulary, sample_evenly
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.explaining.interactions import PairParts, feature_pairs, pair_grouping
 from fieldwise.explaining.shapley import (
     Explainer,
@@ -42,7 +41,7 @@ def select_output(classes: np.ndarray | None, label: Any) -> Output | None:
     labels = classes.tolist()
     matches = [at for at, own in enumerate(labels) if own == label or str(own) == str(label)]
     if not matches:
-        raise ValueError(f"label must be one of {listed(labels)}, not {label!r}")
+        raise ValueError(f"label must be one of {format_names(labels)}, not {label!r}")
     return Output(matches[0]) if len(labels) > 2 else Output(0, 2 * matches[0] - 1)
 
 
@@ -108,7 +107,7 @@ def _chosen(sizes: np.ndarray, output: Output | None) -> np.ndarray:
 def _sampled(model: Model, prepared: Any, n_wanted: int) -> Rows:
     n_rows = prepared.shape[0]
     _require_rows(n_rows)
-    chosen, taken, first = even_sample(n_rows, n_wanted), [], 0
+    chosen, taken, first = sample_evenly(n_rows, n_wanted), [], 0
     for rows in encoded_chunks(model, prepared):
         start, stop = np.searchsorted(chosen, [first, first + rows.n_rows])
         if start < stop:
@@ -196,11 +195,13 @@ def _feature_names(model: Model, features: np.ndarray) -> list[str]:
     names, parts = np.empty(len(features), object), encoder.offsets.searchsorted(features, "right")
     for part in np.unique(parts - 1):
         places = np.flatnonzero(parts - 1 == part)
-        names[places] = _names_at(encoder.parts[part], features[places] - encoder.offsets[part])
+        names[places] = _names_at(
+            encoder.column_encoders[part], features[places] - encoder.offsets[part]
+        )
     return names.tolist()
 
 
-def _names_at(part: Part, codes: np.ndarray) -> np.ndarray:
+def _names_at(part: ColumnEncoder, codes: np.ndarray) -> np.ndarray:
     if isinstance(part, Vocabulary):  # all of its names may take gigabytes
         is_id = codes >= FIRST_ID
         part = replace(part, ids=part.ids.take(codes[is_id] - FIRST_ID))

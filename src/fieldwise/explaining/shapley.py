@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.imported_encoder import ImportedEncoder
-from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.side_tables import JoinedEncoder
+from fieldwise.encoding.sparse_encoder import ImportedEncoder, SparseEncoder
 from fieldwise.encoding.sparse_rows import MAX_INDEX
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.explaining.attribution import Probes, add_split, n_sums

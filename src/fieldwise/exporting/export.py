@@ -8,8 +8,8 @@ import numpy as np
 
 from fieldwise.atomic import atomic_write, check_output_path
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.exporting.feeds import table_inputs, takes_lists
 from fieldwise.exporting.graph import Graph, Value
+from fieldwise.exporting.inputs import table_inputs, takes_lists
 from fieldwise.exporting.matrices import INPUT_NAMES, dense_terms, listed_terms
 from fieldwise.exporting.tables import table_blocks
 from fieldwise.exporting.terms import table_terms

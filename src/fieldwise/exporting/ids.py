@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.ids import id_keys
-from fieldwise.encoding.parts import FIRST_ID, MISSING, RARE, Vocabulary
+from fieldwise.encoding.column_encoders import FIRST_ID, MISSING, RARE, Vocabulary
+from fieldwise.encoding.ids import to_keys
 from fieldwise.exporting.graph import Value
 
 
@@ -31,7 +31,7 @@ def _spellings(word: str) -> list[str]:
 
 def vocabulary_codes(vocabulary: Vocabulary, texts: Value) -> Value:
     """The code of each of `texts`, which are (N, length)."""
-    keys, ids = id_keys(vocabulary.ids)[0], vocabulary.ids.cast(pa.large_string())
+    keys, ids = to_keys(vocabulary.ids)[0], vocabulary.ids.cast(pa.large_string())
     is_whole = pc.match_substring_regex(ids, rf"^(?:{_WHOLE}(?:\.0+)?|(?i:true|false))$")
     is_whole = is_whole.to_numpy(zero_copy_only=False) & pc.string_is_ascii(ids).to_numpy(
         zero_copy_only=False

@@ -2,13 +2,12 @@
 
 import numpy as np
 
-from fieldwise.encoding.imported_encoder import LINEAR_TWIN, ImportedEncoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
-from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.sparse_encoder import LINEAR_TWIN, ImportedEncoder, SparseEncoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS
 from fieldwise.exporting.blocks import flat_factors, gathered, self_strengths
-from fieldwise.exporting.feeds import takes_fields
 from fieldwise.exporting.graph import Graph, Value
+from fieldwise.exporting.inputs import takes_fields
 from fieldwise.exporting.terms import factor_term, pair_term, total
 from fieldwise.model.model import Model
 from fieldwise.model.terms.poly2 import split_keys

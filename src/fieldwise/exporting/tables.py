@@ -4,14 +4,22 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
-from fieldwise.encoding.parts import FIRST_ID, MISSING, Bins, Hashed, Part, Scaled, Vocabulary
+from fieldwise.encoding.column_encoders import (
+    FIRST_ID,
+    MISSING,
+    BinEncoder,
+    ColumnEncoder,
+    HashEncoder,
+    ScaleEncoder,
+    Vocabulary,
+)
+from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.exporting.blocks import Block, Listed, Stored
-from fieldwise.exporting.feeds import NO_DATE, Input, table_inputs
 from fieldwise.exporting.graph import Graph, Value
 from fieldwise.exporting.ids import vocabulary_codes
+from fieldwise.exporting.inputs import NO_DATE, Input, table_inputs
 
 _HOUR = 3_600_000_000
 _FORMS = {
@@ -24,9 +32,11 @@ _FORMS = {
 
 def table_blocks(graph: Graph, encoder: TableEncoder) -> Iterator[Block]:
     """One for each part, in order. `graph.subject` follows them."""
-    if hashed := [part.column for part in encoder.inputs.parts if isinstance(part, Hashed)]:
+    if hashed := [
+        part.column for part in encoder.inputs.column_encoders if isinstance(part, HashEncoder)
+    ]:
         raise ValueError(
-            f"ONNX has no operator that hashes the ids of {listed(hashed)}: fit without hash_size"
+            f"ONNX has no operator that hashes the ids of {format_names(hashed)}: fit without hash_size"
         )
     inputs, columns = table_inputs(encoder), {}
     for column, (name, kind) in inputs.items():
@@ -37,10 +47,10 @@ def table_blocks(graph: Graph, encoder: TableEncoder) -> Iterator[Block]:
     places = zip(
         encoder.offsets.tolist(),
         encoder.offsets[1:].tolist(),
-        encoder.part_fields.tolist(),
+        encoder.column_encoder_fields.tolist(),
         strict=False,
     )
-    for part in encoder.inputs.parts:
+    for part in encoder.inputs.column_encoders:
         graph.subject = f"the column {part.column!r}"
         start, stop, field = next(places)
         entries = _entries(part, columns[part.column], inputs[part.column])
@@ -49,10 +59,12 @@ def table_blocks(graph: Graph, encoder: TableEncoder) -> Iterator[Block]:
         graph.subject = f"the side table of {side.key!r}"
         codes = vocabulary_codes(side.ids, columns[side.key])
         rows = (codes - (FIRST_ID - 1)).then("Max", 0)
-        yield from _side_blocks(side, rows, [next(places) for _ in side.encoder.parts])
+        yield from _side_blocks(side, rows, [next(places) for _ in side.encoder.column_encoders])
 
 
-def _side_blocks(side: Side, rows: Value, places: list[tuple[int, int, int]]) -> Iterator[Block]:
+def _side_blocks(
+    side: SideTable, rows: Value, places: list[tuple[int, int, int]]
+) -> Iterator[Block]:
     matrix, first = side.rows.to_matrix(side.encoder.n_features), places[0][0]
     for start, stop, field in places:
         own = matrix[:, start - first : stop - first]
@@ -65,18 +77,18 @@ def _side_blocks(side: Side, rows: Value, places: list[tuple[int, int, int]]) ->
         yield Listed(slice(start, stop), field, codes, values)
 
 
-def _entries(part: Part, cells: Value, source: Input) -> tuple[Value, Value | None]:
+def _entries(part: ColumnEncoder, cells: Value, source: Input) -> tuple[Value, Value | None]:
     """Codes and values, from cells (N, length)."""
     if isinstance(part, Vocabulary):
         codes = vocabulary_codes(part, cells)
         return _as_set(codes) if part.is_list else (codes, None)
-    if not isinstance(part, Bins | Scaled):
+    if not isinstance(part, BinEncoder | ScaleEncoder):
         raise NotImplementedError(
             f"column {part.column!r} is read in a way that cannot be exported"
         )
     numbers = _numbers(part, cells, source)
     is_missing = numbers.then("IsNaN")
-    if isinstance(part, Scaled):
+    if isinstance(part, ScaleEncoder):
         held = numbers.then("Max", float(part.low)).then("Min", float(part.high))
         values = ((held - float(part.centre)) / float(part.scale)).cast("f4").cast("f8")
         return is_missing.choose(MISSING, 1), is_missing.choose(1.0, values)
@@ -92,7 +104,7 @@ def _as_set(codes: Value) -> tuple[Value, Value]:
     return ordered, codes.graph.joined([is_empty, is_new])
 
 
-def _numbers(part: Bins | Scaled, cells: Value, source: Input) -> Value:
+def _numbers(part: BinEncoder | ScaleEncoder, cells: Value, source: Input) -> Value:
     if source.kind == "numbers":
         return cells
     if source.kind == "ids" and part.reading == "number":

@@ -74,7 +74,7 @@ def _cross_terms(
     for number, padded in enumerate(crosses.parts.tolist()):
         parts, own = [part for part in padded if part >= 0], np.flatnonzero(numbers == number)
         graph.subject = (
-            f"the cross of {' and '.join(repr(encoder.parts[at].column) for at in parts)}"
+            f"the cross of {' and '.join(repr(encoder.column_encoders[at].column) for at in parts)}"
         )
         members = crosses.members[own].astype(np.int64)
         keys, known = blocks[parts[0]].entries[0], members[:, 0]

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.files.source import DataFile, DataFileError, Files, format_option
 from fieldwise.kernels.rows import MAX_FIELDS
 
@@ -180,12 +180,12 @@ def matched(header: Sequence[str], wanted: Wanted, file: str, hint: str = "") ->
     found = {name: exact.get(name) or alike.get(folded(name), []) for name in wanted.names}
     if missing := [name for name in wanted.names if not found[name]]:
         raise DataFileError(
-            f"{file} has no column {listed(missing)}; it has {listed(header)}{hint}"
+            f"{file} has no column {format_names(missing)}; it has {format_names(header)}{hint}"
         )
     if wanted.with_others:
         taken = {position for positions in found.values() for position in positions}
         found |= {name: places for name, places in exact.items() if name and places[0] not in taken}
     if repeated := [name for name, positions in found.items() if len(positions) > 1]:
-        raise DataFileError(f"{file} has more than one column named {listed(repeated)}")
+        raise DataFileError(f"{file} has more than one column named {format_names(repeated)}")
     positions = {name: places[0] for name, places in found.items()}
     return dict(sorted(positions.items(), key=lambda item: item[1]))

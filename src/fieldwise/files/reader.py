@@ -15,17 +15,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.numbers import as_numbers
-from fieldwise.encoding.parts import Categories
-from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.column_encoders import ROLES, CategoricalEncoder, EncodingSettings
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import MAX_INDEX, SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import contiguous, is_list, is_text, listed, split_lists
+from fieldwise.encoding.tables import (
+    as_contiguous,
+    as_numbers,
+    format_names,
+    is_list,
+    is_text,
+    split_lists,
+)
 from fieldwise.files.formats import SPARSE_FORMATS, Batch, Wanted, format_of
 from fieldwise.files.source import DataFile, DataFileError, Files, format_option
 from fieldwise.files.type_inference import Expected, TypeInference, declared, needed_by
-from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress
 
 
@@ -74,7 +79,7 @@ class Reader:
         elif isinstance(request.encoder, TableEncoder):
             raise DataFileError(
                 f"{self.name} is {self.format} text, but the model was trained on a table of "
-                f"{listed(request.encoder.inputs.field_names)}. If it is a table, set "
+                f"{format_names(request.encoder.inputs.field_names)}. If it is a table, set "
                 f"{format_option('format')}"
             )
         elif named := [
@@ -84,14 +89,15 @@ class Reader:
         ]:
             raise DataFileError(
                 f"{self.name} is {self.format} text, which starts each line with its label and has "
-                f"no column {listed(named)}. If it is a table, set {format_option('format')}"
+                f"no column {format_names(named)}. If it is a table, set {format_option('format')}"
             )
 
     def _typing(self) -> TypeInference:
         request, expected = self.request, {}
         if isinstance(request.encoder, TableEncoder):
             expected = {
-                part.column: needed_by(part) for part in reversed(request.encoder.inputs.parts)
+                part.column: needed_by(part)
+                for part in reversed(request.encoder.inputs.column_encoders)
             }
             default = Expected("text")
         elif request.encoder:
@@ -160,15 +166,23 @@ class Reader:
     @cached_property
     def _text_lists(self) -> Collection[str]:
         if isinstance(encoder := self.request.encoder, TableEncoder):
-            parts = encoder.inputs.parts
-            return {part.column for part in parts if isinstance(part, Categories) and part.is_list}
+            parts = encoder.inputs.column_encoders
+            return {
+                part.column
+                for part in parts
+                if isinstance(part, CategoricalEncoder) and part.is_list
+            }
         return self.request.settings.lists
 
     def _data(self, batch: Batch) -> Any:
         encoder = self.request.encoder
         if self.is_sparse:
             is_plain = encoder is not None and not isinstance(encoder, SparseEncoder)
-            return SparseEncoder.over(encoder).matrix(batch.data) if is_plain else batch.data  # type: ignore[arg-type]
+            return (
+                SparseEncoder.from_matrix_encoder(encoder).matrix(batch.data)
+                if is_plain
+                else batch.data
+            )  # type: ignore[arg-type]
         if not (names := self._feature_columns(batch)):
             raise DataFileError(f"{self.name} has no columns to learn from")
         table = pa.table({name: self.type_inference.column(batch, name) for name in names})
@@ -189,7 +203,7 @@ class Reader:
                 f"numbers: name the others in {format_option('ignore')}"
             )
         matrix = np.column_stack(
-            [as_numbers(contiguous(table[name]), name) for name in table.column_names]
+            [as_numbers(as_contiguous(table[name]), name) for name in table.column_names]
         )
         for row, column in np.argwhere(~np.isfinite(matrix))[:1]:
             raise batch.error(row, "the model needs a finite number", table.column_names[column])
@@ -198,7 +212,7 @@ class Reader:
     def targets(self, batch: Batch) -> pa.Array:
         name, classes = self.request.target, self.request.classes
         if batch.labels is None:
-            y = contiguous(self.type_inference.column(batch, str(name)))
+            y = as_contiguous(self.type_inference.column(batch, str(name)))
         else:
             y = pa.array(_as_classes(batch.labels, classes))
         bad = y.is_null(nan_is_null=True)
@@ -215,14 +229,14 @@ class Reader:
         elif is_text(known.type) != is_text(y.type):
             y, known = y.cast(pa.string()), known.cast(pa.string())
         if (row := pc.index(pc.is_in(y, known), False).as_py()) >= 0:
-            raise batch.error(row, f"the target is none of {listed(classes.tolist())}", name)
+            raise batch.error(row, f"the target is none of {format_names(classes.tolist())}", name)
         return y
 
     def _weights(self, batch: Batch) -> np.ndarray | None:
         if self._weight is None:
             return batch.weights
         weights = as_numbers(
-            contiguous(self.type_inference.column(batch, self._weight)), self._weight
+            as_contiguous(self.type_inference.column(batch, self._weight)), self._weight
         )
         for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1]:
             raise batch.error(row, "a weight must be a finite number of 0 or more", self._weight)
@@ -307,7 +321,7 @@ def check_list_lengths(batch: Batch, names: Collection[str], text_lists: Collect
     for name in names:
         cells = batch.data[name]
         if name in text_lists and is_text(cells.type):
-            cells = contiguous(cells)
+            cells = as_contiguous(cells)
             if (pc.max(pc.binary_length(cells)).as_py() or 0) >= MAX_LIST_LENGTH:
                 cells = split_lists(cells)
         if is_list(cells.type):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fieldwise.encoding.sparse_rows import SparseRows
-from fieldwise.encoding.tables import contiguous
+from fieldwise.encoding.tables import as_contiguous
 from fieldwise.files.formats import Batch
 from fieldwise.files.reader import LabelledRows, Reader, concatenate_rows
 from fieldwise.files.source import DataFileError
@@ -148,7 +148,7 @@ class DistinctTargets:
         if len(self._seen) >= _MOST_TARGETS:
             return
         bare = batch.data.select([self._name]) if self._name else pa.table({"": batch.labels})
-        cells = contiguous(bare.column(0))
+        cells = as_contiguous(bare.column(0))
         distinct = pc.unique(cells)
         is_new = pc.invert(pc.is_in(distinct.cast(pa.string()), self._seen))
         if len(new := distinct.filter(is_new)):

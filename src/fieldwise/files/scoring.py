@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.numbers import CellError
+from fieldwise.encoding.tables import CellError
 from fieldwise.files.formats import Batch
 from fieldwise.files.reader import LabelledRows, Reader
 from fieldwise.kernels.threads import map_in_order, split_range

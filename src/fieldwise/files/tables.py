@@ -8,16 +8,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.encoding.parts import Part
-from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.column_encoders import ROLES, ColumnEncoder, EncodingSettings
+from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.files.formats import folded
 from fieldwise.files.reader import Reader, ReadRequest
 from fieldwise.files.scan import Scan
 from fieldwise.files.source import DataFileError, Files, as_files, is_files
 from fieldwise.files.type_inference import Expected, TypeInference, needed_by
-from fieldwise.model.model import Encoder
 from fieldwise.progress import Progress
 
 
@@ -30,7 +29,7 @@ def load_table(
     data: Any,
     ids: Sequence[str] = (),
     settings: EncodingSettings | None = None,
-    parts: Sequence[Part] = (),
+    parts: Sequence[ColumnEncoder] = (),
 ) -> Any:
     """`data`, or the table in the files that it names, which must have the columns `ids`.
 
@@ -89,7 +88,7 @@ def _request(key: str, reading: EncodingSettings | Encoder) -> ReadRequest:
         if side.key == key:
             parts = [
                 replace(part, column=part.column.removeprefix(f"{key}."))
-                for part in side.encoder.parts
+                for part in side.encoder.column_encoders
             ]
             return ReadRequest(TableEncoder([side.ids, *parts]))
     raise ValueError(f"the model was fitted without a side table for {key!r}")

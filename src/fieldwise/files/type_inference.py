@@ -15,8 +15,13 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.parts import Categories, Part, Quantity, Vocabulary
-from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.column_encoders import (
+    CategoricalEncoder,
+    ColumnEncoder,
+    EncodingSettings,
+    NumericEncoder,
+    Vocabulary,
+)
 from fieldwise.files.formats import Batch, shown
 from fieldwise.files.source import DataFileError, Files, format_option
 from fieldwise.kernels.threads import run_all
@@ -254,10 +259,10 @@ def declared(settings: EncodingSettings) -> dict[str, Expected]:
     )
 
 
-def needed_by(part: Part) -> Expected:
-    if isinstance(part, Quantity):
+def needed_by(part: ColumnEncoder) -> Expected:
+    if isinstance(part, NumericEncoder):
         return Expected("numbers" if part.reading == "number" else "dates", is_certain=True)
-    if not isinstance(part, Categories) or part.is_list:
+    if not isinstance(part, CategoricalEncoder) or part.is_list:
         return Expected("text")
     if not isinstance(part, Vocabulary):
         return Expected("ids")

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fieldwise.atomic import atomic_write
-from fieldwise.encoding.tables import contiguous, is_list, is_text
+from fieldwise.encoding.tables import as_contiguous, is_list, is_text
 from fieldwise.files.formats import COMPRESSIONS, plain_suffix
 from fieldwise.files.source import STANDARD_STREAM
 from fieldwise.kernels.rows import Rows
@@ -61,7 +61,7 @@ def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
 
 def _csv_text(table: pa.Table, separator: str, with_header: bool) -> pa.Buffer:
     names = _inert(pa.array(table.column_names)).to_pylist()
-    table = pa.table([_inert(contiguous(column)) for column in table.columns], names)
+    table = pa.table([_inert(as_contiguous(column)) for column in table.columns], names)
     are_plain = all(name.replace("_", "").isalnum() for name in names)
     options = pyarrow.csv.WriteOptions(
         include_header=with_header,

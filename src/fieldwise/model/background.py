@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fieldwise.encoding.imported_encoder import ImportedEncoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
+from fieldwise.encoding.sparse_encoder import ImportedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.model.crosses import MAX_ARITY
 from fieldwise.model.weights import Weights

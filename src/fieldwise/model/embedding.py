@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.encoding.column_encoders import ColumnEncoder, Vocabulary
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
-from fieldwise.encoding.parts import Part, Vocabulary
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows, feature_at, field_at, unsigned, value_at
@@ -66,17 +66,19 @@ def field_table(model: Model, field: str, with_linear: bool) -> tuple[list[int |
     encoder = model.encoder
     if field not in encoder.field_names:
         raise ValueError(
-            f"the model has no field {field!r}; its fields are {listed(encoder.field_names)}"
+            f"the model has no field {field!r}; its fields are {format_names(encoder.field_names)}"
         )
     features = np.flatnonzero(encoder.fields == encoder.field_names.index(field))
     if isinstance(encoder, MatrixEncoder):
         labels = model.encoded_names[features].tolist()
     else:
-        labels = [one for part in encoder.parts if part.column == field for one in _labels(part)]
+        labels = [
+            one for part in encoder.column_encoders if part.column == field for one in _labels(part)
+        ]
     return labels, public_table(model, with_linear, features).astype(np.float32)
 
 
-def _labels(part: Part) -> list[Any]:
+def _labels(part: ColumnEncoder) -> list[Any]:
     ids = []
     if isinstance(part, Vocabulary):
         part, ids = replace(part, ids=part.ids[:0]), part.ids.to_numpy(False).tolist()

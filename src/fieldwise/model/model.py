@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.encoding.matrix_encoder import MatrixEncoder
+from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import run_all, split_range
@@ -20,7 +20,6 @@ from fieldwise.model.scoring import score
 from fieldwise.model.spread import Spread
 from fieldwise.model.weights import Weights
 
-Encoder = TableEncoder | MatrixEncoder
 Derived = TypeVar("Derived")
 
 
@@ -76,7 +75,7 @@ class Model:
             return self
         if not isinstance(self.encoder, JoinedEncoder):
             raise ValueError("side_tables can only replace those that the model was fitted with")
-        return replace(self, encoder=self.encoder.with_tables(side_tables))
+        return replace(self, encoder=self.encoder.with_side_tables(side_tables))
 
     def _by_chunk(
         self, compute: Callable[[Rows], np.ndarray], prepared: Any, n_threads: int

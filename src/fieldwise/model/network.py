@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.rows import Rows, unsigned
@@ -13,7 +14,7 @@ from fieldwise.kernels.threads import split_range
 from fieldwise.kernels.vectors import load, store
 from fieldwise.model.embedding import add_by_field, joined_table, with_fields
 from fieldwise.model.losses import Link
-from fieldwise.model.model import Encoder, Model
+from fieldwise.model.model import Model
 from fieldwise.model.storage import model_content, model_from, require, unpack
 
 NETWORK_SOLVER = "adam"

@@ -7,20 +7,27 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.imported_encoder import ImportedEncoder
-from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
+from fieldwise.encoding.column_encoders import (
+    BinEncoder,
+    ColumnEncoder,
+    HashEncoder,
+    NumericEncoder,
+    ScaleEncoder,
+    Vocabulary,
+)
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
-from fieldwise.encoding.numbers import READINGS
-from fieldwise.encoding.parts import Bins, Hashed, Part, Quantity, Scaled, Vocabulary
-from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
+from fieldwise.encoding.sparse_encoder import ImportedEncoder, SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.tables import NUMBER_READERS
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
 from fieldwise.model.background import Background, slots_per_feature
 from fieldwise.model.crosses import MAX_ARITY, Crosses
 from fieldwise.model.losses import LOSSES, Link
-from fieldwise.model.model import Encoder, Model
+from fieldwise.model.model import Model
 from fieldwise.model.spread import Spread
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
@@ -28,9 +35,9 @@ from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
 
 _COLUMN_TYPES: dict[str, tuple[Any, tuple[str, ...]]] = {
     "Vocabulary": (Vocabulary, ("is_list", "ids")),
-    "Hashed": (Hashed, ("is_list", "n_buckets")),
-    "Bins": (Bins, ("reading", "edges")),
-    "Scaled": (Scaled, ("reading", "low", "high", "centre", "scale")),
+    "Hashed": (HashEncoder, ("is_list", "n_buckets")),
+    "Bins": (BinEncoder, ("reading", "edges")),
+    "Scaled": (ScaleEncoder, ("reading", "low", "high", "centre", "scale")),
 }
 """For each `type` in a file: the class, and the keys of its arguments after `column`."""
 
@@ -104,19 +111,19 @@ def _encoder_content(encoder: Encoder) -> dict[str, Any]:
 
 
 def parts_content(encoder: TableEncoder) -> list[dict[str, Any]]:
-    return [_part_content(part) for part in encoder.parts]
+    return [_part_content(part) for part in encoder.column_encoders]
 
 
-def _part_content(part: Part) -> dict[str, Any]:
+def _part_content(part: ColumnEncoder) -> dict[str, Any]:
     settings: dict[str, Any]
     match part:
         case Vocabulary():
             kind, settings = "Vocabulary", {"is_list": part.is_list, "ids": part.ids}
-        case Hashed():
+        case HashEncoder():
             kind, settings = "Hashed", {"is_list": part.is_list, "n_buckets": part.n_buckets}
-        case Bins():
+        case BinEncoder():
             kind, settings = "Bins", {"reading": part.reading, "edges": part.edges}
-        case Scaled():
+        case ScaleEncoder():
             kind, settings = "Scaled", {"reading": part.reading, "low": part.low, "high": part.high}
             settings |= {"centre": part.centre, "scale": part.scale}
         case _:
@@ -124,7 +131,7 @@ def _part_content(part: Part) -> dict[str, Any]:
     return {"type": kind, "column": part.column, **settings}
 
 
-def side_content(side: Side) -> dict[str, Any]:
+def side_content(side: SideTable) -> dict[str, Any]:
     return {
         "key": side.key,
         "ids": side.ids.ids,
@@ -187,8 +194,11 @@ def _encoder_from(content: dict[str, Any]) -> Encoder:
         encoder = table_encoder_from(content)
         if "sides" in content:
             sides = [side_from(side, encoder) for side in content["sides"]]
-            encoder = JoinedEncoder.joining(encoder, sides)
-        require(encoder.parts and (np.diff(encoder.part_fields) >= 0).all(), "the list of columns")
+            encoder = JoinedEncoder.from_sides(encoder, sides)
+        require(
+            encoder.column_encoders and (np.diff(encoder.column_encoder_fields) >= 0).all(),
+            "the list of columns",
+        )
         require(len(encoder.field_names) <= MAX_FIELDS, "the list of columns")
         return encoder
     matrix_keys = ("fields", "field_names", "centres", "scales")
@@ -221,7 +231,7 @@ def is_array(array: Any, dtype: type, shape: tuple[int, ...]) -> bool:
     return array.dtype.kind != "f" or bool(np.isfinite(array).all())
 
 
-def side_from(content: dict[str, Any], own: TableEncoder) -> Side:
+def side_from(content: dict[str, Any], own: TableEncoder) -> SideTable:
     ids, encoder = Vocabulary(content["key"], False, content["ids"]), table_encoder_from(content)
     starts, features, values = content["starts"], content["features"], content["values"]
     subject = f"side table {ids.column!r}"
@@ -230,7 +240,7 @@ def side_from(content: dict[str, Any], own: TableEncoder) -> Side:
     require((np.diff(starts) > 0).all() and is_array(features, np.int32, (starts[-1],)), subject)
     require(features.min() >= 0 and features.max() < encoder.n_features, subject)
     require(values is None or is_array(values, np.float32, features.shape), subject)
-    return Side(ids, encoder, Rows(starts, features, values, NO_FIELDS))
+    return SideTable(ids, encoder, Rows(starts, features, values, NO_FIELDS))
 
 
 def _crosses_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> Crosses:
@@ -239,7 +249,9 @@ def _crosses_from(content: dict[str, Any], encoder: Encoder, n_outputs: int) -> 
     require(is_array(parts, np.int32, (len(parts), MAX_ARITY)), "crosses")
     require(is_array(members, np.int32, (len(members), MAX_ARITY)), "crosses")
     require(is_array(crosses.weights, np.float32, (len(members), n_outputs)), "crosses")
-    require(isinstance(encoder, TableEncoder) and parts.max() < len(encoder.parts), "crosses")
+    require(
+        isinstance(encoder, TableEncoder) and parts.max() < len(encoder.column_encoders), "crosses"
+    )
     require(parts.min() >= -1 and parts[:, :2].min() >= 0, "crosses")
     require(_are_combinations(members, encoder), "crosses")
     return crosses
@@ -274,24 +286,24 @@ def _spread_from(content: dict[str, Any], weights: Weights, crosses: Crosses | N
     return spread
 
 
-def _part_from(content: dict[str, Any]) -> Part:
+def _part_from(content: dict[str, Any]) -> ColumnEncoder:
     kind, keys = _COLUMN_TYPES[content.pop("type")]
     part = kind(*unpack(content, "column", *keys))
     require(isinstance(part.column, str) and is_sound(part), f"column {part.column!r}")
     return part
 
 
-def is_sound(part: Part) -> Any:
-    if isinstance(part, Quantity) and part.reading not in READINGS:
+def is_sound(part: ColumnEncoder) -> Any:
+    if isinstance(part, NumericEncoder) and part.reading not in NUMBER_READERS:
         return False
     match part:
         case Vocabulary(ids=ids):
             return isinstance(ids, pa.Array) and part._index.n_keys == len(ids)
-        case Hashed(n_buckets=n_buckets):
+        case HashEncoder(n_buckets=n_buckets):
             return type(n_buckets) is int and n_buckets > 0
-        case Bins(edges=edges):
+        case BinEncoder(edges=edges):
             return edges.ndim == 1 and edges.dtype == np.float64 and (edges[1:] > edges[:-1]).all()
-        case Scaled():
+        case ScaleEncoder():
             return part.low <= part.centre <= part.high and part.scale > 0
     return True
 

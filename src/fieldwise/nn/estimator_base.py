@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import clone
 
-from fieldwise.encoding.roles import ROLES
+from fieldwise.encoding.column_encoders import ROLES
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.embedding import EmbeddingMethods
 from fieldwise.estimators.exchange import fm_estimator

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 from fieldwise.estimators.baseline import with_background
 from fieldwise.estimators.exchange import fm_estimator, rows_for
 from fieldwise.estimators.network_rows import require_in_memory
@@ -63,7 +63,7 @@ def fit_on_device(
         {"batch_size": batch_size}, ()
     )
     if parameters["model"] not in ("auto", *KINDS):
-        raise ValueError(f"PyTorch trains {listed(KINDS)}, not model={parameters['model']!r}")
+        raise ValueError(f"PyTorch trains {format_names(KINDS)}, not model={parameters['model']!r}")
     if parameters["solver"] not in ("auto", "adagrad") or parameters["l1"]:
         raise ValueError("PyTorch trains by AdaGrad: leave solver and l1 unset")
     adagrad = clone(estimator).set_params(solver="adagrad")

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.parts import Vocabulary
+from fieldwise.encoding.column_encoders import Vocabulary
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.model.storage import (
     is_array,
@@ -125,7 +125,7 @@ def _matrix_from(content: dict[str, Any], shape: tuple[int, int], subject: str) 
 
 def _context_from(content: dict[str, Any], n_users: int, k: int) -> Context:
     encoder, subject = table_encoder_from(content), "the context"
-    require(all(part.is_one_hot for part in encoder.parts), subject)
+    require(all(part.is_one_hot for part in encoder.column_encoders), subject)
     require(_are_vectors(content["vectors"], (encoder.n_features, k)), subject)
     habits = _matrix_from(content["habits"], (n_users, encoder.n_features), subject)
     return Context(encoder, content["vectors"], habits)

@@ -7,11 +7,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.id_counts import IdCounts
-from fieldwise.encoding.ids import as_ids, id_keys
-from fieldwise.encoding.numbers import CellError
-from fieldwise.encoding.parts import FIRST_ID, Vocabulary
-from fieldwise.encoding.tables import as_table, contiguous, has_column_names, is_list, listed
+from fieldwise.encoding.column_encoders import FIRST_ID, Vocabulary
+from fieldwise.encoding.ids import IdCounts, as_ids, to_keys
+from fieldwise.encoding.tables import (
+    CellError,
+    as_contiguous,
+    as_table,
+    format_names,
+    has_column_names,
+    is_list,
+)
 from fieldwise.kernels.key_index import KeyIndex
 
 
@@ -30,7 +35,7 @@ def table_of(data: Any, subject: str) -> pa.Table:
 def require_columns(table: pa.Table, names: Sequence[str], subject: str) -> None:
     if missing := [name for name in names if name not in table.column_names]:
         raise ValueError(
-            f"{subject} has no column {listed(missing)}; it has {listed(table.column_names)}"
+            f"{subject} has no column {format_names(missing)}; it has {format_names(table.column_names)}"
         )
 
 
@@ -44,8 +49,8 @@ def checked_ids(cells: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
     """The cells as `as_ids` gives them. Each must hold one id."""
     if is_list(cells.type):
         raise TypeError(f"column {name!r} holds lists: give each id a row of its own")
-    ids = as_ids(contiguous(cells), name)
-    if not (present := id_keys(ids)[1]).all():
+    ids = as_ids(as_contiguous(cells), name)
+    if not (present := to_keys(ids)[1]).all():
         raise CellError(name, int(np.argmin(present)), "the id is missing")
     return ids
 
@@ -57,7 +62,7 @@ def places_in(vocabulary: Vocabulary, cells: pa.Array) -> np.ndarray:
 
 def positions_among(ids: pa.Array, wanted: pa.Array) -> np.ndarray:
     """Where each of `wanted` is among the distinct `ids`, or -1. A null is nowhere."""
-    (keys, present), (wanted_keys, are_wanted) = id_keys(ids), id_keys(wanted)
+    (keys, present), (wanted_keys, are_wanted) = to_keys(ids), to_keys(wanted)
     index = KeyIndex()
     numbers = index.insert(wanted_keys)
     positions = np.full(index.n_keys + 1, -1, np.int32)
@@ -67,7 +72,7 @@ def positions_among(ids: pa.Array, wanted: pa.Array) -> np.ndarray:
 
 def numbered(ids: pa.Array, name: str) -> tuple[Vocabulary, np.ndarray]:
     """The distinct ones of `checked_ids`, the most frequent first, and each cell's position."""
-    counted, keys = IdCounts(), id_keys(ids)[0]
+    counted, keys = IdCounts(), to_keys(ids)[0]
     counted.add(keys, ids=ids)
     order = np.argsort(-counted.counts, kind="stable")
     places = np.argsort(order).astype(np.int32)[counted.index.find(keys)]

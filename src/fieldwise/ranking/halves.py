@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import Rows
@@ -52,7 +52,7 @@ class Half:
         """(rows, outputs): the intercept, and all terms that lie within this half."""
         rows, crosses = Rows.from_matrix(self.matrix, self.fields), self.model.crosses
         if crosses:  # those with a part in the other half would find no feature for it
-            has_part = np.append(self.is_own[self.encoder.part_fields], True)
+            has_part = np.append(self.is_own[self.encoder.column_encoder_fields], True)
             parts = crosses.parts[has_part[crosses.parts].all(axis=1)]
             kept = np.append(self.is_own[self.fields], True)[crosses.members].all(axis=1)
             crosses = (

@@ -10,8 +10,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.numbers import CellError, as_numbers, as_seconds
-from fieldwise.encoding.tables import contiguous, is_text
+from fieldwise.encoding.tables import CellError, as_contiguous, as_numbers, as_seconds, is_text
 from fieldwise.files.tables import load_table
 from fieldwise.ranking.columns import (
     checked_ids,
@@ -76,8 +75,8 @@ def ranking_measures(
     )
     relevant = pair_matrix(rows, columns, (len(users.ids), len(items.ids)))
     rows, columns = (
-        places_in(users, contiguous(lists[user])),
-        places_in(items, contiguous(lists[item])),
+        places_in(users, as_contiguous(lists[user])),
+        places_in(items, as_contiguous(lists[item])),
     )
     order = np.argsort(rows, kind="stable")[np.count_nonzero(rows < 0) :]
     rows, columns = rows[order], columns[order]
@@ -115,7 +114,7 @@ def time_split(
     """
     rows = table_of(load_table(table, [user] if user else []), "table")
     require_columns(rows, [time], "the table")
-    cells = contiguous(rows[time])
+    cells = as_contiguous(rows[time])
     if pa.types.is_integer(cells.type) and not cells.null_count:
         return _split(table, rows, cells.to_numpy(), test_fraction, user)  # exact past 2^53
     times = (as_seconds if is_text(cells.type) else as_numbers)(cells, time)

@@ -10,11 +10,17 @@ import numpy as np
 import pyarrow as pa
 from narwhals.dependencies import is_pandas_like_dataframe
 
-from fieldwise.encoding.ids import id_keys
-from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
-from fieldwise.encoding.parts import Part, Scaled
+from fieldwise.encoding.column_encoders import ColumnEncoder, ScaleEncoder
+from fieldwise.encoding.ids import to_keys
+from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import as_column, as_table, contiguous, has_column_names, listed
+from fieldwise.encoding.tables import (
+    as_column,
+    as_contiguous,
+    as_table,
+    format_names,
+    has_column_names,
+)
 from fieldwise.files.source import is_files
 from fieldwise.files.tables import is_path, load_side_tables, load_table
 from fieldwise.kernels.threads import split_range
@@ -41,7 +47,7 @@ _CHUNK_ROWS = 1024
 @dataclass(frozen=True, eq=False)
 class Request:
     ranker: Ranker
-    sides: dict[str, Side]
+    sides: dict[str, SideTable]
     """The call's own side tables, whose rows come before the model's."""
     weight: str | None
     n_threads: int
@@ -54,8 +60,8 @@ class Request:
         towers = (ranker.users, ranker.items)
         if not (sides := [tower.side for tower in towers if tower.side]):
             raise ValueError("side_tables need a model that was fitted with side tables")
-        encoder = JoinedEncoder.joining(TableEncoder([tower.ids for tower in towers]), sides)
-        given = encoder.with_tables(load_side_tables(side_tables, encoder)).sides
+        encoder = JoinedEncoder.from_sides(TableEncoder([tower.ids for tower in towers]), sides)
+        given = encoder.with_side_tables(load_side_tables(side_tables, encoder)).sides
         return cls(
             ranker, {side.key: side for side in given if side not in sides}, weight, n_threads
         )
@@ -72,11 +78,11 @@ class Request:
         if not is_files(data):
             return data
         ranker = self.ranker
-        parts: list[Part] = [ranker.users.ids, ranker.items.ids]
-        parts += ranker.context.encoder.parts if ranker.context else []
-        parts += [Scaled(self.weight, "number", 0, 0, 0, 1)] if self.weight else []
+        parts: list[ColumnEncoder] = [ranker.users.ids, ranker.items.ids]
+        parts += ranker.context.encoder.column_encoders if ranker.context else []
+        parts += [ScaleEncoder(self.weight, "number", 0, 0, 0, 1)] if self.weight else []
         for side in filter(None, (ranker.users.side, ranker.items.side)):
-            for part in side.encoder.parts if ids == [side.key] else []:
+            for part in side.encoder.column_encoders if ids == [side.key] else []:
                 parts.append(replace(part, column=part.column.removeprefix(f"{side.key}.")))
         return load_table(data, ids, parts=parts)
 
@@ -116,10 +122,10 @@ class Request:
             ids = with_further_ids(items.all_ids, self.sides[items.column])
             return self.by_id(items, ids), items.as_given(ids)
         asked, table = self.asked(items, candidates, "candidates")
-        shown = contiguous(table[items.column])
+        shown = as_contiguous(table[items.column])
         if asked.ids.null_count:
             return asked, shown
-        firsts = first_of_each(id_keys(asked.ids)[0])
+        firsts = first_of_each(to_keys(asked.ids)[0])
         features = None if asked.features is None else asked.features[firsts]
         return Asked(asked.ids.take(firsts), features), shown.take(firsts)
 
@@ -140,9 +146,9 @@ class Request:
         self, data: Interactions, contexts: list[str], fresh: Interactions | None = None
     ) -> tuple[Audience, np.ndarray]:
         """The distinct users in distinct `contexts`, and which of them each row has."""
-        parts = self.ranker.context.encoder.parts if self.ranker.context else []
+        parts = self.ranker.context.encoder.column_encoders if self.ranker.context else []
         codes = [
-            part.encode(contiguous(data.table[part.column])).codes
+            part.encode(as_contiguous(data.table[part.column])).codes
             for part in parts
             if part.column in contexts
         ]
@@ -217,7 +223,7 @@ class Request:
         columns = {name: table[name] for name in self.context_columns if name in table.column_names}
         given = self._contexts(context, table.num_rows)
         if twice := [name for name in given if name in columns]:
-            raise ValueError(f"{listed(twice)} is in both users and context")
+            raise ValueError(f"{format_names(twice)} is in both users and context")
         columns |= {name: cells for name, cells in given.items() if len(cells) > 1}
         shared = {
             name: pa.repeat(cells[0], table.num_rows)
@@ -237,11 +243,11 @@ class Request:
             columns = {str(name): _cells(cells, str(name)) for name, cells in context.items()}
         else:
             table = table_of(context, "context")
-            columns = {name: contiguous(table[name]) for name in table.column_names}
+            columns = {name: as_contiguous(table[name]) for name in table.column_names}
         if unknown := [name for name in columns if name not in self.context_columns]:
             raise ValueError(
-                f"{listed(unknown)} is not a context of this model, which has "
-                f"{listed(self.context_columns)}: name it in context (--context) when you train"
+                f"{format_names(unknown)} is not a context of this model, which has "
+                f"{format_names(self.context_columns)}: name it in context (--context) when you train"
             )
         for name, cells in columns.items():
             if len(cells) not in (1, n_users):
@@ -262,7 +268,7 @@ def _cells(data: Any, name: str) -> pa.Array:
         data = [data]
     elif isinstance(data, Set) or not hasattr(data, "__len__"):
         data = list(data)
-    return contiguous(as_column(data, name))
+    return as_contiguous(as_column(data, name))
 
 
 def evaluate_recommender(

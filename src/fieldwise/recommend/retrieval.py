@@ -7,7 +7,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import contiguous, listed
+from fieldwise.encoding.tables import as_contiguous, format_names
 from fieldwise.files.tables import load_table
 from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.model.model import Model
@@ -40,7 +40,7 @@ def rank_by_prediction(
     shared = table_of([context], "context") if context else pa.table({})
     if not isinstance(model.encoder, TableEncoder):
         raise ValueError("recommend needs a model that was fitted on a table, and not on a matrix")
-    names, parts = model.encoder.inputs.field_names, model.encoder.inputs.parts
+    names, parts = model.encoder.inputs.field_names, model.encoder.inputs.column_encoders
     users = table_of(load_table(users, parts=parts), "users")
     candidates = table_of(load_table(candidates, parts=parts), "candidates")
     _check_columns(names, users, candidates, shared)
@@ -78,7 +78,7 @@ def _output_of(label: Any, classes: np.ndarray | None) -> int:
         raise ValueError("label is for classifiers: a regressor ranks by its prediction")
     if label not in labels:
         raise ValueError(
-            f"label must be the class to rank by, one of {listed(labels)}, not {label!r}"
+            f"label must be the class to rank by, one of {format_names(labels)}, not {label!r}"
         )
     return labels.index(label) - (len(labels) == 2)
 
@@ -86,14 +86,16 @@ def _output_of(label: Any, classes: np.ndarray | None) -> int:
 def _check_columns(names: list[str], *tables: pa.Table) -> None:
     given = [name for table in tables for name in table.column_names]
     if twice := sorted({name for name in given if given.count(name) > 1}):
-        raise ValueError(f"{listed(twice)} is in more than one of users, candidates and context")
+        raise ValueError(
+            f"{format_names(twice)} is in more than one of users, candidates and context"
+        )
     if missing := [name for name in names if name not in given]:
-        raise ValueError(f"the model needs {listed(missing)} in users, candidates or context")
+        raise ValueError(f"the model needs {format_names(missing)} in users, candidates or context")
     if "score" in given:
         raise ValueError("a column is called 'score', as the result is: rename or drop it")
     for subject, table in zip(("users", "candidates"), tables, strict=False):
         if not set(table.column_names) & set(names):
-            raise ValueError(f"{subject} has none of the model's columns, {listed(names)}")
+            raise ValueError(f"{subject} has none of the model's columns, {format_names(names)}")
 
 
 def _excluded(exclude: Any, users: pa.Table, candidates: pa.Table) -> sparse.csr_array:
@@ -105,6 +107,6 @@ def _excluded(exclude: Any, users: pa.Table, candidates: pa.Table) -> sparse.csr
         numbered(checked_ids(table[key], key), key)
         for table, key in zip((users, candidates), keys, strict=True)
     )
-    places = [places_in(ids, contiguous(pairs[ids.column])) for ids in (user_ids, item_ids)]
+    places = [places_in(ids, as_contiguous(pairs[ids.column])) for ids in (user_ids, item_ids)]
     by_id = pair_matrix(places[0], places[1], (len(user_ids.ids), len(item_ids.ids)))
     return by_id[rows][:, columns].sorted_indices()

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.ids import as_ids, id_keys
+from fieldwise.encoding.ids import as_ids, to_keys
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import contiguous, is_text
+from fieldwise.encoding.tables import as_contiguous, is_text
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.ranking.pairs import rows_at
 
@@ -28,7 +28,7 @@ def guessed_columns(table: pa.Table, owners: Sequence[np.ndarray]) -> list[str]:
         kind = table[name].type
         if not (is_text(kind) or pa.types.is_boolean(kind) or pa.types.is_dictionary(kind)):
             return False
-        keys, present = id_keys(as_ids(contiguous(table[name]), name))
+        keys, present = to_keys(as_ids(as_contiguous(table[name]), name))
         values = np.where(present, KeyIndex().insert(keys), -1)
         if values.max() >= min(_MOST_VALUES, max(8, len(values) / _LEAST_ROWS_PER_VALUE)):
             return False
@@ -64,10 +64,10 @@ class Context:
         """
         shifts = np.zeros((len(places), self.vectors.shape[1]), np.float32)
         habits = rows_at(self.habits, places)
-        for part, first in zip(self.encoder.parts, self.encoder.offsets, strict=False):
+        for part, first in zip(self.encoder.column_encoders, self.encoder.offsets, strict=False):
             if part.column in table.column_names:
                 own = slice(first, first + part.n_features)
-                features = first + part.encode(contiguous(table[part.column])).codes
+                features = first + part.encode(as_contiguous(table[part.column])).codes
                 usual = habits[:, own] @ self.vectors[own]
                 usual[places < 0] = (self._usual[own, None] * self.vectors[own]).sum(axis=0)
                 shifts += (self.vectors[features] - usual) * (self._usual[features, None] > 0)

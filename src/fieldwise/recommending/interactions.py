@@ -6,9 +6,8 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.numbers import CellError, as_numbers
-from fieldwise.encoding.parts import Vocabulary
-from fieldwise.encoding.tables import contiguous
+from fieldwise.encoding.column_encoders import Vocabulary
+from fieldwise.encoding.tables import CellError, as_contiguous, as_numbers
 from fieldwise.kernels.threads import run_all
 from fieldwise.ranking.columns import checked_ids, numbered, require_columns
 from fieldwise.ranking.pairs import pair_matrix, with_values
@@ -58,7 +57,7 @@ class Interactions(NamedTuple):
 
 
 def _checked_weights(cells: pa.ChunkedArray, name: str) -> np.ndarray:
-    weights = as_numbers(contiguous(cells), name)
+    weights = as_numbers(as_contiguous(cells), name)
     for row in np.flatnonzero(~(np.isfinite(weights) & (weights >= 0)))[:1].tolist():
         value = weights[row]
         problem = "missing" if np.isnan(value) else f"{'negative' if value < 0 else 'not finite'}"

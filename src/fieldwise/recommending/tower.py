@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.ids import id_keys
-from fieldwise.encoding.joined_encoder import Side
-from fieldwise.encoding.parts import Vocabulary
+from fieldwise.encoding.column_encoders import Vocabulary
+from fieldwise.encoding.ids import to_keys
+from fieldwise.encoding.side_tables import SideTable
 from fieldwise.encoding.tables import is_text
 from fieldwise.kernels.rows import Rows
 from fieldwise.ranking.columns import places_in
@@ -44,15 +44,15 @@ def feature_rows(rows: Rows, n_features: int) -> sparse.csr_array:
     return sparse.hstack([rows.to_matrix(n_features), sparse.csr_array(ones)], format="csr")
 
 
-def side_rows(side: Side, numbers: np.ndarray) -> sparse.csr_array:
+def side_rows(side: SideTable, numbers: np.ndarray) -> sparse.csr_array:
     return feature_rows(side.rows.take(numbers), side.encoder.n_features)
 
 
-def described_by(side: Side | None, ids: pa.Array) -> Asked:
+def described_by(side: SideTable | None, ids: pa.Array) -> Asked:
     """The ids, with the features of those that a call's side table has."""
     if side is None:
         return Asked(ids)
-    numbers = side.row_numbers(ids)
+    numbers = side.find_rows(ids)
     is_listed = numbers > 0
     rows = side_rows(side, numbers[is_listed])
     return Asked(ids, rows_at(rows, np.where(is_listed, np.cumsum(is_listed) - 1, -1)))
@@ -64,7 +64,7 @@ class Tower:
     """Those that were trained on, the most frequent first."""
     vectors: np.ndarray
     """float32 (ids, k), with the part that their features give."""
-    side: Side | None = None
+    side: SideTable | None = None
     feature_vectors: np.ndarray | None = None
     """float32 (the side's features and the constant, k)"""
     id_type: str | None = None
@@ -95,7 +95,7 @@ class Tower:
         vectors[is_new] = 0
         if self.side is None:
             return Found(places, vectors, is_new)
-        stored = self.side.row_numbers(asked.ids)
+        stored = self.side.find_rows(asked.ids)
         is_given = np.zeros_like(is_new) if asked.features is None else _is_given(asked.features)
         # Take the stored features out where others replace them, and add them to an id without.
         signs = (is_new & ~is_given & (stored > 0)).astype(np.float32) - (~is_new & is_given)
@@ -110,7 +110,7 @@ class Tower:
         """What the features alone say of the chosen ones."""
         if self.side is None:
             return np.zeros((len(chosen), self.vectors.shape[1]), np.float32)
-        numbers = self.side.row_numbers(asked.ids.take(chosen))
+        numbers = self.side.find_rows(asked.ids.take(chosen))
         vectors = side_rows(self.side, numbers) @ self.feature_vectors
         if asked.features is not None:
             given = asked.features[chosen]
@@ -122,15 +122,15 @@ def _is_given(features: sparse.csr_array) -> np.ndarray:
     return np.diff(features.indptr) > 0
 
 
-def with_further_ids(ids: pa.Array, side: Side | None) -> pa.Array:
+def with_further_ids(ids: pa.Array, side: SideTable | None) -> pa.Array:
     """`ids`, then the others that `side` has, as text only if they are not all whole numbers."""
     if side is None:
         return ids
     is_further = np.ones(len(side.ids.ids) + 1, bool)
-    is_further[side.row_numbers(ids)] = False
+    is_further[side.find_rows(ids)] = False
     further = side.ids.ids.filter(is_further[1:])
     if further.type != ids.type == pa.int64():
-        numbers = pa.array(id_keys(further)[0])
+        numbers = pa.array(to_keys(further)[0])
         if numbers.cast(further.type).equals(further):
             further = numbers
     kind = ids.type if further.type == ids.type else pa.large_string()

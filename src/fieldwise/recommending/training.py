@@ -8,11 +8,10 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder, Side
-from fieldwise.encoding.parts import Vocabulary
-from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.column_encoders import ROLES, EncodingSettings, Vocabulary
+from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import contiguous
+from fieldwise.encoding.tables import as_contiguous
 from fieldwise.ranking.columns import distinct_rows
 from fieldwise.ranking.pairs import owners, pair_matrix, values_at
 from fieldwise.recommending.context import Context
@@ -77,23 +76,25 @@ def _roles_where(settings: EncodingSettings, holds: Callable[[str], bool]) -> En
     return replace(settings, **roles)
 
 
-def _side(ids: Vocabulary, counts: np.ndarray, data: Any, settings: EncodingSettings) -> Side:
+def _side(ids: Vocabulary, counts: np.ndarray, data: Any, settings: EncodingSettings) -> SideTable:
     """Whether numbers are quantities is guessed from how they go with the ids' popularity."""
     key = ids.column
-    own = replace(_roles_where(settings, lambda name: name.startswith(f"{key}.")), with_slopes=True)
+    own = replace(
+        _roles_where(settings, lambda name: name.startswith(f"{key}.")), with_real_values=True
+    )
     return JoinedEncoder.fit_joined(
         pa.table({key: ids.ids}), {key: data}, np.log(counts), own, 1
     ).sides[0]
 
 
-def _regression(side: Side, ids: Vocabulary) -> Regression:
-    numbers = side.row_numbers(ids.ids)
+def _regression(side: SideTable, ids: Vocabulary) -> Regression:
+    numbers = side.find_rows(ids.ids)
     if not numbers.any():
         raise ValueError(
             f"side table {side.key!r} has none of the ids in the interactions, such as "
             f"{ids.ids[0].as_py()!r}"
         )
-    parts = np.repeat(np.arange(len(side.encoder.parts)), np.diff(side.encoder.offsets))
+    parts = np.repeat(np.arange(len(side.encoder.column_encoders)), np.diff(side.encoder.offsets))
     return Regression.on(side_rows(side, numbers), parts)
 
 
@@ -105,7 +106,7 @@ def _context_encoder(
         _roles_where(settings, names.__contains__),
     )
     encoder = TableEncoder.fit(data.table.select(names), hints, own, 1)
-    for part in encoder.parts:
+    for part in encoder.column_encoders:
         if not part.is_one_hot:
             raise ValueError(
                 f"the context {part.column!r} is read as {part.describe()}, but a context must be "
@@ -117,7 +118,10 @@ def _context_encoder(
 def _situations(
     data: Interactions, taken: sparse.csr_array, unit: float, encoder: TableEncoder
 ) -> Situations:
-    codes = [part.encode(contiguous(data.table[part.column])).codes for part in encoder.parts]
+    codes = [
+        part.encode(as_contiguous(data.table[part.column])).codes
+        for part in encoder.column_encoders
+    ]
     numbers, firsts = distinct_rows([data.user_places, *codes])
     codes = [column[firsts] for column in (data.user_places, *codes)]
     shares = pair_matrix(

@@ -14,19 +14,18 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.ids import text_key
-from fieldwise.encoding.numbers import as_numbers, as_seconds
-from fieldwise.encoding.parts import (
+from fieldwise.encoding.column_encoders import (
     FIRST_ID,
-    Bins,
-    Categories,
-    Hashed,
-    Part,
-    Quantity,
-    Scaled,
+    BinEncoder,
+    CategoricalEncoder,
+    ColumnEncoder,
+    HashEncoder,
+    NumericEncoder,
+    ScaleEncoder,
     Vocabulary,
 )
-from fieldwise.encoding.tables import as_column, contiguous
+from fieldwise.encoding.ids import text_key
+from fieldwise.encoding.tables import as_column, as_contiguous, as_numbers, as_seconds
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex, find_key, mix64
 from fieldwise.serving.kernel import entry_point
@@ -46,8 +45,8 @@ _INT64 = range(-(2**63), 2**63)
 _PLAIN_NUMBERS = {float, bool, np.float64, np.float32, np.int64, np.int32}
 
 
-def _column_of(cell: Any, part: Part) -> pa.Array:
-    return contiguous(as_column([cell], part.column))
+def _column_of(cell: Any, part: ColumnEncoder) -> pa.Array:
+    return as_contiguous(as_column([cell], part.column))
 
 
 @kernel
@@ -62,13 +61,13 @@ def _code_of(slots: Any, n_buckets: int, text: bytes, number: int) -> Any:
 class IdFeatures(dict[Any, int]):
     """The feature of each id. Known ids are remembered, and found again at a dict's speed."""
 
-    def __init__(self, part: Categories, first: int) -> None:
+    def __init__(self, part: CategoricalEncoder, first: int) -> None:
         self.part, self.first = part, first
         self.slots, self.n_buckets = KeyIndex().slots, 0
         if isinstance(part, Vocabulary):
             self.slots, frequent = part._index.slots, part.ids[:_MOST_PREPARED].to_pylist()
             self.update(zip(frequent, range(first + FIRST_ID, 2**31), strict=False))
-        elif isinstance(part, Hashed):
+        elif isinstance(part, HashEncoder):
             self.n_buckets = part.n_buckets
         self[None] = self[""] = first
         self.code_of = entry_point(_code_of, self.slots, 0, b"", 0)
@@ -93,7 +92,7 @@ class IdFeatures(dict[Any, int]):
         return self.first + code
 
 
-def _number(cell: Any, part: Part) -> float:
+def _number(cell: Any, part: ColumnEncoder) -> float:
     if type(cell) in _PLAIN_NUMBERS or (type(cell) is int and cell in _INT64):
         return float(cell)
     if type(cell) is str and _DECIMAL.fullmatch(cell):
@@ -101,7 +100,7 @@ def _number(cell: Any, part: Part) -> float:
     return math.nan if cell is None else as_numbers(_column_of(cell, part), part.column).item()
 
 
-def _seconds(cell: Any, part: Part) -> float:
+def _seconds(cell: Any, part: ColumnEncoder) -> float:
     moment = cell
     if type(cell) is str and _ISO_DATE.fullmatch(cell):
         try:
@@ -130,14 +129,14 @@ _CALENDAR: dict[str, Callable[[float], int]] = {
 }
 
 
-def _reader(part: Quantity) -> Callable[[Any, Any], float]:
+def _reader(part: NumericEncoder) -> Callable[[Any, Any], float]:
     """A function of a cell and its part that gives its number, or NaN."""
     if part.reading in ("number", "time"):
         return _number if part.reading == "number" else _seconds
     if (calendar := _CALENDAR.get(part.reading)) is None:
         return lambda cell, part: part.numbers_in(_column_of(cell, part)).item()
 
-    def read(cell: Any, part: Part) -> float:
+    def read(cell: Any, part: ColumnEncoder) -> float:
         seconds = _seconds(cell, part)
         return calendar(seconds) if seconds == seconds else seconds
 
@@ -145,7 +144,7 @@ def _reader(part: Quantity) -> Callable[[Any, Any], float]:
 
 
 class BinFeatures:
-    def __init__(self, part: Bins, first: int) -> None:
+    def __init__(self, part: BinEncoder, first: int) -> None:
         self.part, self.first = part, first
         self.read, self.edges = _reader(part), part.edges.tolist()
 
@@ -154,14 +153,14 @@ class BinFeatures:
         return self.first + (1 + bisect_right(self.edges, number) if number == number else 0)
 
 
-def feature_finder(part: Part, first: int) -> IdFeatures | BinFeatures | None:
+def feature_finder(part: ColumnEncoder, first: int) -> IdFeatures | BinFeatures | None:
     """What maps a cell to its feature, if the part gives exactly one."""
-    if isinstance(part, Vocabulary | Hashed) and not part.is_list:
+    if isinstance(part, Vocabulary | HashEncoder) and not part.is_list:
         return IdFeatures(part, first)
-    return BinFeatures(part, first) if isinstance(part, Bins) else None
+    return BinFeatures(part, first) if isinstance(part, BinEncoder) else None
 
 
-def adder(part: Part, first: int) -> Adder:
+def adder(part: ColumnEncoder, first: int) -> Adder:
     """For a part that has no `feature_finder`."""
 
     def add_any(cell: Any, features: list[int], values: list[float]) -> None:
@@ -169,12 +168,14 @@ def adder(part: Part, first: int) -> Adder:
         features += (entries.codes + first).tolist()
         values += [1.0] * len(entries.codes) if entries.values is None else entries.values.tolist()
 
-    if isinstance(part, Scaled):
+    if isinstance(part, ScaleEncoder):
         return _scaled_adder(part, first)
-    return _list_adder(part, first, add_any) if isinstance(part, Vocabulary | Hashed) else add_any
+    return (
+        _list_adder(part, first, add_any) if isinstance(part, Vocabulary | HashEncoder) else add_any
+    )
 
 
-def _scaled_adder(part: Scaled, first: int) -> Adder:
+def _scaled_adder(part: ScaleEncoder, first: int) -> Adder:
     read, low, high, centre, scale = _reader(part), part.low, part.high, part.centre, part.scale
 
     def add(cell: Any, features: list[int], values: list[float]) -> None:
@@ -191,7 +192,7 @@ def _scaled_adder(part: Scaled, first: int) -> Adder:
     return add
 
 
-def _list_adder(part: Categories, first: int, add_any: Adder) -> Adder:
+def _list_adder(part: CategoricalEncoder, first: int, add_any: Adder) -> Adder:
     find = IdFeatures(part, first).__getitem__
 
     @lru_cache(4096)

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.imported_encoder import ImportedEncoder
-from fieldwise.encoding.matrix_encoder import MatrixEncoder
-from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.sparse_encoder import ImportedEncoder, SparseEncoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
 from fieldwise.serving.table_rows import Entries
@@ -22,7 +21,7 @@ _NAME = re.compile(r"(?:x|(\d+):)?(\d+)", re.ASCII)
 class MatrixRowEncoder:
     has_values = True
 
-    def __init__(self, encoder: MatrixEncoder, with_fields: bool) -> None:
+    def __init__(self, encoder: Encoder, with_fields: bool) -> None:
         self._encoder, self._with_fields = encoder, with_fields
         centred = encoder.centred
         self._shifts = dict(

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
-from fieldwise.encoding.parts import FIRST_ID
+from fieldwise.encoding.column_encoders import FIRST_ID
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.rows import NO_FIELDS
 from fieldwise.serving.cells import IdFeatures, adder, feature_finder
@@ -19,8 +19,8 @@ Entries = tuple[np.ndarray, np.ndarray | None, np.ndarray]
 class TableRowEncoder:
     def __init__(self, encoder: TableEncoder, with_fields: bool) -> None:
         own = encoder.inputs
-        placed = list(zip(own.parts, own.offsets.tolist(), strict=False))
-        self._encoder, self._columns = encoder, [part.column for part in own.parts]
+        placed = list(zip(own.column_encoders, own.offsets.tolist(), strict=False))
+        self._encoder, self._columns = encoder, [part.column for part in own.column_encoders]
         self._finders: list[Any] = [feature_finder(*pair) for pair in placed]
         self._adders = [
             adder(*pair) if finder is None else None
@@ -40,7 +40,7 @@ class TableRowEncoder:
                 features, values = self._with_values(row, cells)
             else:
                 features, values = np.fromiter(map(getitem, self._finders, cells), np.int32), None
-        except (AttributeError, IndexError, KeyError, TypeError):
+        except AttributeError, IndexError, KeyError, TypeError:
             features, values = self._as_table(row)
         return features, values, NO_FIELDS if self._fields is None else self._fields.take(features)
 

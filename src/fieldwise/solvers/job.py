@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.model.losses import Link
-from fieldwise.model.model import Encoder, Model
+from fieldwise.model.model import Model
 from fieldwise.progress import Progress
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.spill import Spill

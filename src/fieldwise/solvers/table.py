@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.encoding.history import History
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.history import UserHistory
+from fieldwise.encoding.tables import format_names
 from fieldwise.model.terms import TERMS
 from fieldwise.solvers.bayes import als, mcmc
 from fieldwise.solvers.crossing import solver as gradient
@@ -43,10 +43,10 @@ def _objection(solver: str, parameters: dict[str, Any]) -> str | None:
         return None
     remedy = "use solver='adagrad'"
     if (model := parameters["model"]) not in ("auto", *SOLVERS[solver].models):
-        return f"solver={solver!r} fits {listed(_BLOCKWISE_MODELS)}, not {model!r}: {remedy}"
+        return f"solver={solver!r} fits {format_names(_BLOCKWISE_MODELS)}, not {model!r}: {remedy}"
     if parameters.get("loss") == "poisson":
         return f"solver={solver!r} cannot fit loss='poisson': {remedy}"
-    if parameters["user_history"] and History.of(parameters["user_history"]).past_only:
+    if parameters["user_history"] and UserHistory.parse(parameters["user_history"]).past_only:
         return f"solver={solver!r} takes one history for each user, not past_only: {remedy}"
     if parameters.get("checkpoint"):
         return f"solver={solver!r} keeps no checkpoints: {remedy}"

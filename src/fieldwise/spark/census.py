@@ -10,11 +10,18 @@ import pyarrow as pa
 from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_type
 
-from fieldwise.encoding.id_counts import IdCounts
-from fieldwise.encoding.parts import Part, Vocabulary, frequent_enough
-from fieldwise.encoding.roles import SAMPLE_ROWS, EncodingSettings, may_be_quantity, plan_column
+from fieldwise.encoding.column_encoders import (
+    SAMPLE_ROWS,
+    ColumnEncoder,
+    EncodingSettings,
+    Vocabulary,
+    choose_min_frequency,
+    fit_column,
+    may_be_numeric,
+)
+from fieldwise.encoding.ids import IdCounts
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import contiguous
+from fieldwise.encoding.tables import as_contiguous
 from fieldwise.solvers.rounds.slices import Dealer
 from fieldwise.spark.columns import column_of
 from fieldwise.spark.errors import marking_refusals
@@ -44,26 +51,26 @@ def fitted_encoder(data: Labelled, settings: EncodingSettings) -> TableEncoder:
         for index, shards in _by_part(_counted(data, parts, settings.min_frequency)).items():
             counts = _added(shards)
             least = max(shard.least_count for shard in shards)
-            least = settings.min_frequency or max(least, frequent_enough(counts.counts))
+            least = settings.min_frequency or max(least, choose_min_frequency(counts.counts))
             parts[index] = parts[index].with_counted(counts, least)  # type: ignore[attr-defined]
     return TableEncoder(parts)
 
 
-def _planned(data: Labelled, settings: EncodingSettings) -> list[Part]:
+def _planned(data: Labelled, settings: EncodingSettings) -> list[ColumnEncoder]:
     """Each column's parts, with no ids yet."""
     roles = settings.declared_roles(data.inputs)
     kinds = {name: to_arrow_type(data.frame.schema[name].dataType) for name in data.inputs}
-    sampled = [name for name, kind in kinds.items() if may_be_quantity(kind, roles.get(name))]
+    sampled = [name for name, kind in kinds.items() if may_be_numeric(kind, roles.get(name))]
     plans = dict(_planned_from_sample(data, sampled, roles, settings)) if sampled else {}
     for name in kinds.keys() - plans.keys():
-        cells = contiguous(pa.array([], kinds[name]))
-        plans[name] = plan_column(name, cells, roles.get(name), np.zeros(0), settings)
+        cells = as_contiguous(pa.array([], kinds[name]))
+        plans[name] = fit_column(name, cells, roles.get(name), np.zeros(0), settings)
     return [part for name in data.inputs for part in plans[name]]
 
 
 def _planned_from_sample(
     data: Labelled, names: list[str], roles: dict[str, str], settings: EncodingSettings
-) -> Iterator[tuple[str, list[Part]]]:
+) -> Iterator[tuple[str, list[ColumnEncoder]]]:
     """Each task gets an even sample of some of the columns, and plans them as one machine does."""
     task, chance = data.targets.task, SAMPLE_ROWS / data.n_rows
     n_tasks = min(len(names), data.frame.sparkSession.sparkContext.defaultParallelism)
@@ -77,12 +84,14 @@ def _planned_from_sample(
             for key in range(n_tasks):
                 yield key, table.select([*names[key::n_tasks], LABEL, _CONTENT])
 
-    def plan(tables: Iterable[pa.Table]) -> Iterator[tuple[str, list[Part]]]:
+    def plan(tables: Iterable[pa.Table]) -> Iterator[tuple[str, list[ColumnEncoder]]]:
         table = pa.concat_tables(tables).sort_by(_CONTENT)
         hints = task.hints(task.targets(table[LABEL].to_numpy()))
         for name in table.column_names[:-2]:
             with marking_refusals():
-                parts = plan_column(name, contiguous(table[name]), roles.get(name), hints, settings)
+                parts = fit_column(
+                    name, as_contiguous(table[name]), roles.get(name), hints, settings
+                )
             yield (
                 name,
                 [part.without_ids() if isinstance(part, Vocabulary) else part for part in parts],
@@ -93,7 +102,9 @@ def _planned_from_sample(
     return iter(exchanged(frame, sample, n_tasks).mapPartitions(plan).collect())
 
 
-def _counted(data: Labelled, parts: list[Part], min_frequency: int | None) -> Iterator[Counted]:
+def _counted(
+    data: Labelled, parts: list[ColumnEncoder], min_frequency: int | None
+) -> Iterator[Counted]:
     """Ids are counted in each partition, and then in shards by their keys."""
     vocabularies = {at: part for at, part in enumerate(parts) if isinstance(part, Vocabulary)}
     n_shards = math.ceil(data.n_rows * data.row_length / _CELLS_PER_SHARD)
@@ -113,7 +124,7 @@ def _counted(data: Labelled, parts: list[Part], min_frequency: int | None) -> It
         counts: dict[int, IdCounts] = defaultdict(IdCounts)
         for table in tables:
             for at, part in vocabularies.items():
-                part.count_new(contiguous(table[part.column]), counts[at])
+                part.count_new(as_contiguous(table[part.column]), counts[at])
             if sum(map(len, counts.values())) > _MOST_HELD_IDS:
                 yield from in_shards(counts)
                 counts.clear()
@@ -124,7 +135,7 @@ def _counted(data: Labelled, parts: list[Part], min_frequency: int | None) -> It
         for piece in (piece for pieces in lists for piece in pieces):
             totals[piece.part].add(piece.keys, ids=piece.ids, times=piece.counts)
         for at, own in totals.items():
-            least = min_frequency or frequent_enough(own.counts)
+            least = min_frequency or choose_min_frequency(own.counts)
             kept = np.flatnonzero(own.counts >= least)
             yield Counted(at, own.index.keys()[kept], own.ids.take(kept), own.counts[kept], least)
 

@@ -2,7 +2,7 @@
 
 from pyspark.sql import Column, DataFrame, functions, types
 
-from fieldwise.encoding.tables import listed
+from fieldwise.encoding.tables import format_names
 
 _CELL_TYPES = (
     types.NumericType,
@@ -26,7 +26,9 @@ def field_of(frame: DataFrame, name: str) -> types.StructField:
     found = found or [field for field in fields if field.name.lower() == name.lower()]
     if len(found) != 1:
         problem = "more than one column" if found else "no column"
-        raise ValueError(f"the data frame has {problem} {name!r}; it has {listed(frame.columns)}")
+        raise ValueError(
+            f"the data frame has {problem} {name!r}; it has {format_names(frame.columns)}"
+        )
     return found[0]
 
 

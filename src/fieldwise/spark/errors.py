@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 
-from fieldwise.encoding.numbers import CellError
+from fieldwise.encoding.tables import CellError
 from fieldwise.model.model import ScoreError
 
 _KINDS = (ValueError, TypeError, MemoryError)

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
-from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.column_encoders import EncodingSettings
 from fieldwise.estimators.targets import MAX_CLASSES, class_weights
 from fieldwise.estimators.tasks import Task
 from fieldwise.spark.columns import column_of, field_of, raw_column

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.parts import Bins
+from fieldwise.encoding.column_encoders import BinEncoder
 from fieldwise.solvers.bayes import parents as parent_groups
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.factors import Factors
@@ -72,7 +72,9 @@ class Chain:
         self.parents = [design.parents(column, prior.l2 is None) for column in design.columns]
         pairs = zip(design.columns, self.parents, strict=True)
         self.factored_parents = [parents for column, parents in pairs if column.has_factors]
-        binned = {number for number, part in enumerate(design.parts) if isinstance(part, Bins)}
+        binned = {
+            number for number, part in enumerate(design.parts) if isinstance(part, BinEncoder)
+        }
         are_bins = [column.part in binned for column in design.columns]
         self.cross_keys: dict[Cross, Keys] = {}
         self.n_kept = self.n_earlier_rows = 0

@@ -6,7 +6,7 @@ A sweep then pays for them once per id, not once per row.
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.parts import Vocabulary
+from fieldwise.encoding.column_encoders import Vocabulary
 from fieldwise.solvers.bayes.design import Column, Departures, Design
 
 LEAST_ROWS_PER_KEY = 8

@@ -8,7 +8,14 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.parts import FIRST_ID, Bins, Categories, Part, Scaled, Vocabulary
+from fieldwise.encoding.column_encoders import (
+    FIRST_ID,
+    BinEncoder,
+    CategoricalEncoder,
+    ColumnEncoder,
+    ScaleEncoder,
+    Vocabulary,
+)
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import Rows, unsigned, value_at
@@ -51,7 +58,7 @@ class Design:
     n_rows: int
     part_of: np.ndarray
     """int32: each feature's part. Features of one part share a prior."""
-    parts: list[Part]
+    parts: list[ColumnEncoder]
     """The encoder's, if it has any."""
     columns: list[Column]
     loose: sparse.csc_array
@@ -70,7 +77,7 @@ class Design:
         cls,
         rows: Rows,
         part_of: np.ndarray,
-        parts: list[Part],
+        parts: list[ColumnEncoder],
         is_one_hot: np.ndarray,
         earlier: dict[int, Keys],
     ) -> "Design":
@@ -120,7 +127,7 @@ class Design:
         """The fullest of the real-valued loose features."""
         filled = np.diff(self.loose.indptr)
         for number, part in enumerate(self.parts):
-            if isinstance(part, Categories):
+            if isinstance(part, CategoricalEncoder):
                 filled[self.features_of(number)] = 0
         full = np.flatnonzero(filled >= 0.25 * self.n_rows)
         return np.sort(full[np.argsort(-filled[full], kind="stable")[:_MOST_DENSE]])
@@ -131,7 +138,11 @@ class Design:
     def parents(self, column: Column, with_trends: bool) -> Parents:
         keys, groups = column.keys, [parent_groups.constant(column.keys, 1.0)]
         part = self.parts[column.part] if column.part < len(self.parts) else None
-        if with_trends and not isinstance(part, Bins) and keys.n_keys >= _LEAST_KEYS_FOR_COUNTS:
+        if (
+            with_trends
+            and not isinstance(part, BinEncoder)
+            and keys.n_keys >= _LEAST_KEYS_FOR_COUNTS
+        ):
             groups.append(parent_groups.count_trend(keys))
         if with_trends and (values := self._values(column, part)) is not None:
             groups.append(parent_groups.value_trend(keys, values, self._slope(column)))
@@ -144,7 +155,7 @@ class Design:
     def _slope(self, column: Column) -> np.ndarray | None:
         """For bins, each one's mean of the number's real value, if the bins follow it closely."""
         following = column.part + 1
-        if not isinstance(self.parts[min(following, len(self.parts) - 1)], Scaled):
+        if not isinstance(self.parts[min(following, len(self.parts) - 1)], ScaleEncoder):
             return None
         is_same = self.parts[following].column == self.parts[column.part].column
         place = np.flatnonzero(self.loose_features == self.features_of(following)[-1])
@@ -155,10 +166,10 @@ class Design:
         means = np.bincount(codes, values, len(counts)) / np.maximum(counts, 1)
         return means if means[codes].var() > 0.8 * values.var() > 0 else None
 
-    def _values(self, column: Column, part: Part | None) -> np.ndarray | None:
+    def _values(self, column: Column, part: ColumnEncoder | None) -> np.ndarray | None:
         """Each key's place on a scale, if the keys have one."""
         codes = column.keys.members[:, 0] - self.features_of(column.part)[0]
-        if isinstance(part, Bins):
+        if isinstance(part, BinEncoder):
             return np.where(codes > 0, codes, np.nan)
         if isinstance(part, Vocabulary) and part.ids.type == pa.int64():
             # Whole numbers read as ids may yet be quantities.

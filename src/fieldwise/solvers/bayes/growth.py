@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fieldwise.encoding.parts import Bins
+from fieldwise.encoding.column_encoders import BinEncoder
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.holdout import NO_ROWS, Held
@@ -72,7 +72,7 @@ def _recurring_ids(design: Design) -> set[int]:
         column.part
         for column in design.factored
         if 20 <= column.keys.n_keys <= design.n_rows / 5
-        and not (design.parts and isinstance(design.parts[column.part], Bins))
+        and not (design.parts and isinstance(design.parts[column.part], BinEncoder))
     }
     return ids if len(design.factored) <= _FEW_COLUMNS else set()
 

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import require_memory
@@ -22,7 +22,7 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
     """A rich design has structure that no named model has: dependent columns and profiles."""
     encoder = job.encoder
     rows = job.train.rows
-    parts = encoder.parts if isinstance(encoder, TableEncoder) else []
+    parts = encoder.column_encoders if isinstance(encoder, TableEncoder) else []
     if isinstance(encoder, TableEncoder):
         part_of = np.repeat(np.arange(len(parts), dtype=np.int32), np.diff(encoder.offsets))
     else:
@@ -46,7 +46,7 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
         absorb(design, memory.dependents, memory.varied_features)
     elif is_rich:
         if isinstance(encoder, TableEncoder):
-            absorb(design, find_dependents(design, encoder.part_fields), None)
+            absorb(design, find_dependents(design, encoder.column_encoder_fields), None)
         add_profiles(design)
     for column in design.columns if is_rich else ():
         # A row's own id would cost a vector for each row, and teach nothing about other rows.

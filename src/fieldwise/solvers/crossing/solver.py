@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fieldwise.encoding.joined_encoder import JoinedEncoder
+from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.model.crosses import MAX_ARITY
@@ -125,7 +125,7 @@ def _promising(job: Job, weights: Weights, sample: Examples) -> list[Tally]:
         slopes, curvatures = slopes / noise, curvatures / noise
     columns = [
         Column(number, Keys.of([features[number]]))
-        for number, part in enumerate(job.encoder.parts)
+        for number, part in enumerate(job.encoder.column_encoders)
         if part.is_one_hot
     ]
     screen = Screen(columns, sample.targets, job.n_threads)

@@ -6,13 +6,13 @@ from itertools import chain
 
 import numpy as np
 
-from fieldwise.encoding.parts import MISSING, Categories, Scaled
+from fieldwise.encoding.column_encoders import MISSING, CategoricalEncoder, ScaleEncoder
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import as_readonly, require_memory
 from fieldwise.kernels.rows import Rows, count_features
 from fieldwise.kernels.threads import split_range
-from fieldwise.model.model import Encoder
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import CELL
 from fieldwise.model.terms.poly2 import pair_keys
@@ -154,12 +154,14 @@ def fill_untrained(weights: Weights, encoder: Encoder, counts: np.ndarray) -> No
     """Give each feature of a table that no row held the mean weights of its part."""
     if not isinstance(encoder, TableEncoder):
         return
-    for part, first, stop in zip(encoder.parts, encoder.offsets, encoder.offsets[1:], strict=False):
+    for part, first, stop in zip(
+        encoder.column_encoders, encoder.offsets, encoder.offsets[1:], strict=False
+    ):
         trained = counts[first:stop] > 0
         untrained = ~trained
-        if isinstance(part, Categories) and part.is_list:
+        if isinstance(part, CategoricalEncoder) and part.is_list:
             untrained[MISSING] = False  # an empty list adds nothing
-        if trained.any() and untrained.any() and not isinstance(part, Scaled):
+        if trained.any() and untrained.any() and not isinstance(part, ScaleEncoder):
             for array in (weights.linear[first:stop], weights.vectors[first:stop]):
                 mean = np.einsum("i,i...->...", trained.astype(np.float32), array) / trained.sum()
                 array[untrained] = mean

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.id_counts import IdCounts
-from fieldwise.encoding.parts import Vocabulary
-from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.column_encoders import EncodingSettings, Vocabulary, clear_vocabularies
+from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.ids import IdCounts
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import contiguous
+from fieldwise.encoding.tables import as_contiguous
 from fieldwise.kernels.threads import run_all
 
 
@@ -36,25 +36,22 @@ class _Census:
             self.has_forgotten = True
 
 
-class TableCensus(_Census):
+class TableValueCounts(_Census):
     """Counts the ids that `encoder` lacks; all else about the columns stays as it has it."""
 
     def __init__(self, encoder: TableEncoder, most_ids: int) -> None:
-        super().__init__(len(encoder.parts), most_ids)
+        super().__init__(len(encoder.column_encoders), most_ids)
         self.encoder = encoder
 
     @classmethod
-    def from_sample(cls, encoder: TableEncoder, most_ids: int) -> "TableCensus":
+    def from_sample(cls, encoder: Encoder, most_ids: int) -> "TableValueCounts":
         """Take the roles and bins of an encoder fitted on a sample, but not its ids."""
-        parts = [
-            part.without_ids() if isinstance(part, Vocabulary) else part for part in encoder.parts
-        ]
-        return cls(replace(encoder, parts=parts), most_ids)
+        return cls(TableEncoder(clear_vocabularies(list(encoder.column_encoders))), most_ids)
 
     def add(self, table: pa.Table, n_threads: int) -> None:
         def count(index: int) -> None:
-            if isinstance(part := self.encoder.parts[index], Vocabulary):
-                part.count_new(contiguous(table[part.column]), self.counts[index])
+            if isinstance(part := self.encoder.column_encoders[index], Vocabulary):
+                part.count_new(as_contiguous(table[part.column]), self.counts[index])
 
         run_all(count, range(len(self.counts)), n_threads)
         self._make_room()
@@ -64,12 +61,12 @@ class TableCensus(_Census):
             part.with_counted(counts, settings.min_frequency)
             if isinstance(part, Vocabulary)
             else part
-            for part, counts in zip(self.encoder.parts, self.counts, strict=True)
+            for part, counts in zip(self.encoder.column_encoders, self.counts, strict=True)
         ]
         return self.encoder.with_parts(parts)
 
 
-class SparseCensus(_Census):
+class SparseValueCounts(_Census):
     """`sample` is for finding the features to centre, and is None if none may be."""
 
     def __init__(
@@ -95,3 +92,11 @@ class SparseCensus(_Census):
             scales = np.where(centred.centres != 0, centred.scales, encoder.scales)
             encoder = replace(centred, scales=scales)
         return encoder, new_to_old
+
+
+def count_new_ids(encoder: Encoder, max_ids: int) -> TableValueCounts | SparseValueCounts:
+    """Start counting the ids that a fitted encoder lacks. It must be `as_growable`."""
+    if isinstance(encoder, TableEncoder):
+        return TableValueCounts(encoder, max_ids)
+    assert isinstance(encoder, SparseEncoder)
+    return SparseValueCounts(encoder, max_ids, None, None)

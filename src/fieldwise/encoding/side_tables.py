@@ -5,7 +5,7 @@ gets the entries of its id's side row. An id without one gets missing values.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,11 +13,16 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.ids import id_keys
-from fieldwise.encoding.parts import FIRST_ID, Part, Vocabulary
-from fieldwise.encoding.roles import ROLES, EncodingSettings
+from fieldwise.encoding.column_encoders import (
+    FIRST_ID,
+    ROLES,
+    ColumnEncoder,
+    EncodingSettings,
+    Vocabulary,
+)
+from fieldwise.encoding.ids import to_keys
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import as_table, contiguous, is_list, listed
+from fieldwise.encoding.tables import as_contiguous, as_table, format_names, is_list
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import Rows, concatenate_rows
 
@@ -26,7 +31,7 @@ HISTORY, LAST = "(history)", "(last)"
 
 
 @dataclass(frozen=True, eq=False)
-class Side:
+class SideTable:
     ids: Vocabulary
     """Of the side rows, under the name of the column that they join."""
     encoder: TableEncoder
@@ -34,7 +39,7 @@ class Side:
     """A row of missing values, then one for each id."""
 
     @classmethod
-    def of(cls, key: str, table: pa.Table, encoder: TableEncoder) -> "Side":
+    def from_table(cls, key: str, table: pa.Table, encoder: TableEncoder) -> "SideTable":
         columns = table.select(encoder.field_names)
         missing = pa.table({name: pa.nulls(1, columns[name].type) for name in columns.column_names})
         rows = concatenate_rows(
@@ -55,7 +60,7 @@ class Side:
         """Unique among a model's sides."""
         return self.encoder.field_names[0] if self.is_history else self.key
 
-    def row_numbers(self, cells: pa.Array) -> np.ndarray:
+    def find_rows(self, cells: pa.Array) -> np.ndarray:
         return np.maximum(self.ids.encode(cells).codes - (FIRST_ID - 1), 0).astype(np.int64)
 
 
@@ -75,7 +80,7 @@ def _side_table(key: str, data: Any, encoder: TableEncoder | None) -> pa.Table:
     if key not in table.column_names or table.num_columns < 2:
         raise ValueError(
             f"side table {key!r} needs a column {key!r} of ids and at least one more; it has "
-            f"{listed(table.column_names)}"
+            f"{format_names(table.column_names)}"
         )
     return table.rename_columns(
         [name if name == key else f"{key}.{name}" for name in table.column_names]
@@ -84,8 +89,8 @@ def _side_table(key: str, data: Any, encoder: TableEncoder | None) -> pa.Table:
 
 def _checked_ids(key: str, table: pa.Table) -> Vocabulary:
     blank = Vocabulary(key, False, pa.array([], pa.int64()))
-    ids, _ = blank.ids_in(contiguous(table[key]))
-    keys, present = id_keys(ids)
+    ids, _ = blank.ids_in(as_contiguous(table[key]))
+    keys, present = to_keys(ids)
     if not present.all():
         raise ValueError(
             f"side table {key!r} has no id in row {np.argmin(present) + 1:,} (counting from 1)"
@@ -109,17 +114,17 @@ def _roles_of(settings: EncodingSettings, columns: list[str]) -> EncodingSetting
 class JoinedEncoder(TableEncoder):
     """`parts` are the table's own, then each side's."""
 
-    sides: list[Side]
+    sides: list[SideTable] = field()
     left_out: tuple[str, ...] = ()
     """The names of sides that `encode` does not join, for a solver that reads them by id."""
 
     @classmethod
-    def joining(cls, own: TableEncoder, sides: list[Side]) -> "JoinedEncoder":
+    def from_sides(cls, own: TableEncoder, sides: list[SideTable]) -> "JoinedEncoder":
         return cls(
             [
                 part
                 for encoder in (own, *(side.encoder for side in sides))
-                for part in encoder.parts
+                for part in encoder.column_encoders
             ],
             sides,
         )
@@ -141,7 +146,9 @@ class JoinedEncoder(TableEncoder):
             name for key, side in tables.items() for name in side.column_names if name != key
         ]
         if clashes := sorted(set(side_names) & set(table.column_names)):
-            raise ValueError(f"the table has a column named like a side table's: {listed(clashes)}")
+            raise ValueError(
+                f"the table has a column named like a side table's: {format_names(clashes)}"
+            )
         settings.declared_roles(table.column_names + side_names)
         own_settings = _roles_of(settings, table.column_names)
         own = TableEncoder.fit(
@@ -154,7 +161,9 @@ class JoinedEncoder(TableEncoder):
         for key, side in tables.items():
             if is_list(table[key].type):
                 raise ValueError(f"side table {key!r} cannot join a column of lists")
-            places = np.maximum(_checked_ids(key, side).encode(contiguous(table[key])).codes - 1, 0)
+            places = np.maximum(
+                _checked_ids(key, side).encode(as_contiguous(table[key])).codes - 1, 0
+            )
             sums, counts = (
                 np.bincount(places, weights, side.num_rows + 1)[1:] for weights in (targets, None)
             )
@@ -163,17 +172,19 @@ class JoinedEncoder(TableEncoder):
             # A value in one side row only would repeat its id.
             side_settings = replace(_roles_of(settings, columns.column_names), min_frequency=None)
             sides.append(
-                Side.of(key, side, TableEncoder.fit(columns, hints, side_settings, n_threads))
+                SideTable.from_table(
+                    key, side, TableEncoder.fit(columns, hints, side_settings, n_threads)
+                )
             )
-        return cls.joining(own, sides)
+        return cls.from_sides(own, sides)
 
     @cached_property
     def inputs(self) -> TableEncoder:
-        n_joined = sum(len(side.encoder.parts) for side in self.sides)
-        return TableEncoder(self.parts[: len(self.parts) - n_joined])
+        n_joined = sum(len(side.encoder.column_encoders) for side in self.sides)
+        return TableEncoder(self.column_encoders[: len(self.column_encoders) - n_joined])
 
     @property
-    def tables(self) -> list[Side]:
+    def tables(self) -> list[SideTable]:
         """The sides that the user gave."""
         return [side for side in self.sides if not side.is_history]
 
@@ -184,34 +195,38 @@ class JoinedEncoder(TableEncoder):
     def prepare(self, data: Any) -> pa.Table:
         return self.inputs.prepare(data)
 
-    def with_tables(self, side_tables: Any) -> "JoinedEncoder":
+    def with_side_tables(self, side_tables: Any) -> "JoinedEncoder":
         """The same features, with other side tables in the place of some."""
         given = dict(_checked_keys(side_tables, [side.key for side in self.tables]))
         sides = [
-            Side.of(side.key, _side_table(side.key, given[side.key], side.encoder), side.encoder)
+            SideTable.from_table(
+                side.key, _side_table(side.key, given[side.key], side.encoder), side.encoder
+            )
             if side.name in given
             else side
             for side in self.sides
         ]
         return replace(self, sides=sides)
 
-    def extended(
+    def grow(
         self, table: pa.Table, settings: EncodingSettings
     ) -> tuple["JoinedEncoder", np.ndarray]:
-        own, new_to_old = self.inputs.extended(table, settings)
+        own, new_to_old = self.inputs.grow(table, settings)
         joined = np.arange(self.inputs.n_features, self.n_features)
-        return self.joining(own, self.sides), np.concatenate([new_to_old, joined])
+        return self.from_sides(own, self.sides), np.concatenate([new_to_old, joined])
 
-    def key_part(self, side: Side) -> tuple[int, Part]:
+    def key_part(self, side: SideTable) -> tuple[int, ColumnEncoder]:
         return next(
-            (number, part) for number, part in enumerate(self.parts) if part.column == side.key
+            (number, part)
+            for number, part in enumerate(self.column_encoders)
+            if part.column == side.key
         )
 
-    def by_id(self, side: Side) -> sparse.csr_array:
+    def by_id(self, side: SideTable) -> sparse.csr_array:
         """For each feature of the side's key, which must be a vocabulary, its side features."""
         vocabulary = self.key_part(side)[1]
         assert isinstance(vocabulary, Vocabulary)
-        rows = side.rows.take(np.append([0] * FIRST_ID, side.row_numbers(vocabulary.ids)))
+        rows = side.rows.take(np.append([0] * FIRST_ID, side.find_rows(vocabulary.ids)))
         earlier = self.sides[: self.sides.index(side)]
         first = self.inputs.n_features + sum(other.encoder.n_features for other in earlier)
         return rows._replace(features=rows.features + first).to_matrix(self.n_features)
@@ -223,7 +238,7 @@ class JoinedEncoder(TableEncoder):
             if side.name in self.left_out:
                 blocks.append(sparse.csr_array((own.n_rows, side.encoder.n_features), dtype="f4"))
                 continue
-            rows = side.rows.take(side.row_numbers(contiguous(table[side.key][slice(*span)])))
+            rows = side.rows.take(side.find_rows(as_contiguous(table[side.key][slice(*span)])))
             blocks.append(rows.to_matrix(side.encoder.n_features))
             has_values |= rows.values is not None
         joined = sparse.hstack(blocks, format="csr")
@@ -244,6 +259,6 @@ def _checked_keys(side_tables: Any, known: list[str]) -> list[tuple[str, Any]]:
         raise TypeError("side_tables must be a dict from a column's name to the table of its ids")
     if unknown := [key for key in side_tables if str(key) not in known]:
         raise ValueError(
-            f"side_tables names {listed(unknown)}, but only {listed(known)} can have one"
+            f"side_tables names {format_names(unknown)}, but only {format_names(known)} can have one"
         )
     return [(str(key), data) for key, data in side_tables.items()]

@@ -6,12 +6,11 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
-from fieldwise.encoding.numbers import as_numbers, as_seconds
-from fieldwise.encoding.parts import Categories, Quantity
+from fieldwise.encoding.column_encoders import CategoricalEncoder, NumericEncoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import contiguous
+from fieldwise.encoding.tables import as_contiguous, as_numbers, as_seconds
 from fieldwise.explaining.shapley import get_default_grouping
 from fieldwise.model.model import Model
 
@@ -28,10 +27,10 @@ class Input(NamedTuple):
 def table_inputs(encoder: TableEncoder) -> dict[str, Input]:
     """By column."""
     kinds: dict[str, set[str]] = {name: set() for name in encoder.inputs.field_names}
-    for part in encoder.inputs.parts:
-        if isinstance(part, Categories):
+    for part in encoder.inputs.column_encoders:
+        if isinstance(part, CategoricalEncoder):
             kinds[part.column].add("lists" if part.is_list else "ids")
-        elif isinstance(part, Quantity):
+        elif isinstance(part, NumericEncoder):
             kinds[part.column].add("numbers" if part.reading == "number" else "dates")
     unnamed = "unnamed"  # ONNX reads an empty name as no input
     while unnamed in kinds:
@@ -51,11 +50,11 @@ def takes_fields(model: Model) -> bool:
     return get_default_grouping(model) == "field"
 
 
-def feeds(model: Model, prepared: Any, sparse: bool) -> dict[str, np.ndarray]:
+def build_feeds(model: Model, prepared: Any, sparse: bool) -> dict[str, np.ndarray]:
     encoder = model.encoder
     if isinstance(encoder, TableEncoder):
         return {
-            own.name: _column(encoder, column, own.kind, contiguous(prepared[column]))
+            own.name: _column(encoder, column, own.kind, as_contiguous(prepared[column]))
             for column, own in table_inputs(encoder).items()
         }
     if not takes_lists(model, sparse):
@@ -90,7 +89,9 @@ def _column(encoder: TableEncoder, column: str, kind: str, cells: pa.Array) -> n
         micros = np.round(as_seconds(cells, column) * 1e6)
         return np.where(np.isnan(micros), NO_DATE, np.nan_to_num(micros).astype(np.int64))
     part = next(
-        one for one in encoder.parts if one.column == column and isinstance(one, Categories)
+        one
+        for one in encoder.column_encoders
+        if one.column == column and isinstance(one, CategoricalEncoder)
     )
     ids, lengths = part.ids_in(cells)
     texts = ids.cast(pa.large_string()).fill_null("").to_numpy(zero_copy_only=False)
