@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fieldwise.encoding.sparse_rows import slice_rows
 from fieldwise.kernels.rows import concatenate_rows
 from fieldwise.solvers.examples import Examples
 from fieldwise.spool import Spool
@@ -67,7 +66,7 @@ class Spill:
             cuts = (shares * len(examples) + self._rng.random()).astype(np.int64)
             sizes += np.diff(cuts)
             for start, stop in pairwise(cuts):
-                rows = slice_rows(examples.rows, start, stop)
+                rows = examples.rows.slice(start, stop)
                 spool.append(
                     Examples(rows, examples.targets[start:stop], examples.sample_weight[start:stop])
                 )

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 from pyspark import RDD
 
-from fieldwise.encoding.sparse_rows import slice_rows
 from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.rounds.slices import Dealer, Hand, contents_of
 from fieldwise.solvers.spill import joined
@@ -103,7 +102,7 @@ def dealt(data: Labelled, encoder: Shipment, with_fields: bool, layout: Layout, 
         keys, firsts = np.unique(layout.slices_of(lots, is_validation), return_index=True)
         for key, (start, stop) in zip(keys.tolist(), pairwise([*firsts, len(lots)]), strict=True):
             own = slice(start, stop)
-            rows = slice_rows(examples.rows, start, stop)
+            rows = examples.rows.slice(start, stop)
             yield (
                 key,
                 Hand(Examples(rows, examples.targets[own], examples.sample_weight[own]), lots[own]),

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from fieldwise.encoding.sparse_rows import slice_rows
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.explaining.background import compute_background
 from fieldwise.model.background import NO_COMBINATIONS, Background
@@ -53,7 +52,7 @@ class SparkRound(Traffic):
             def work(part: Slice, _: int) -> tuple[Sparse, None]:
                 starts = part.examples.rows.starts[:-1]
                 n_used = int(np.searchsorted(starts, _BACKGROUND_ENTRIES / n_slices))
-                rows = slice_rows(part.examples.rows, 0, n_used)
+                rows = part.examples.rows.slice(0, n_used)
                 if bare.term.uses_fields and not len(rows.fields):
                     fields = np.tile(np.arange(bare.n_fields, dtype=np.int16), n_used)
                     rows = rows._replace(fields=fields)
