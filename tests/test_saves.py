@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limi
 SCRIPT = """
     import json, multiprocessing, resource, signal, sys
     import fieldwise, fieldwise.cli, fieldwise.exporting.export
-    from fieldwise.model.archive import read_archive, write_archive
+    from fieldwise.archive import read_archive, write_archive
 
     def write(command, is_killed):
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL if is_killed else signal.SIG_IGN)

@@ -4,14 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fieldwise.archive import ModelFileError
     from fieldwise.estimators.classifier import FMClassifier
-    from fieldwise.estimators.importing import import_model
     from fieldwise.estimators.recommender import FMRecommender
     from fieldwise.estimators.regressor import FMRegressor
-    from fieldwise.estimators.stored import load_scorer
     from fieldwise.files.source import DataFileError, Files
-    from fieldwise.loading import load
-    from fieldwise.model.archive import ModelFileError
+    from fieldwise.loading import import_model, load
+    from fieldwise.persistence.inference import load_scorer
     from fieldwise.recommend.evaluation import random_split, ranking_measures, time_split
 
 __all__ = [
@@ -35,10 +34,10 @@ _MODULES = {
     "FMRecommender": "estimators.recommender",
     "FMRegressor": "estimators.regressor",
     "Files": "files.source",
-    "ModelFileError": "model.archive",
-    "import_model": "estimators.importing",
+    "ModelFileError": "archive",
+    "import_model": "loading",
     "load": "loading",
-    "load_scorer": "estimators.stored",
+    "load_scorer": "persistence.inference",
     "random_split": "recommend.evaluation",
     "ranking_measures": "recommend.evaluation",
     "time_split": "recommend.evaluation",

@@ -14,7 +14,7 @@ from numpy.testing import assert_array_equal
 from support import damage
 
 from fieldwise import ModelFileError, load
-from fieldwise.model.archive import read_archive, write_archive
+from fieldwise.archive import read_archive, write_archive
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore:.*new indices")
 

@@ -11,8 +11,7 @@ from safetensors.numpy import save_file
 from support import samples
 from support.processes import run_python
 
-from fieldwise import ModelFileError, load
-from fieldwise.model import archive
+from fieldwise import ModelFileError, archive, load
 
 TABLE, Y = samples.clicks(200)
 MATRIX = np.random.default_rng(0).normal(5, 3, (200, 3))

@@ -8,9 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from support import samples, zoo
 
-from fieldwise import Files, ModelFileError, load
+from fieldwise import Files, ModelFileError, archive, load
 from fieldwise.estimators import baseline
-from fieldwise.model import archive
 
 TABLE, Y = samples.ratings(600)
 MORE, MORE_Y = samples.ratings(300, seed=1)

@@ -33,5 +33,5 @@ def test_extreme_scores_give_finite_losses_and_predictions(loss, size):
 @pytest.mark.parametrize("size", [1e-200, 1, 1e200])
 def test_targets_of_any_size_become_standard(size):
     y = size * np.array([1.0, 2.0, 6.0])
-    targets = Link.for_targets("squared", y, None).unit_targets(y)
+    targets = Link.for_targets("squared", y, None).scale_targets(y)
     assert_allclose([targets.mean(), targets.std()], [0, 1], atol=1e-12)

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file as library_load
 from support import samples
 
 from fieldwise import ModelFileError, load
-from fieldwise.model.tensor_file import load_file, save_file
+from fieldwise.archive import read_tensors, write_tensors
 
 TENSORS = {
     "odd": np.arange(3, dtype=np.uint8),
@@ -27,8 +27,8 @@ def is_mapped(array):
 
 @pytest.mark.parametrize("memory_map", [False, True])
 def test_tensors_come_back_aligned_and_the_library_reads_the_same(memory_map, tmp_path):
-    save_file(TENSORS, path := tmp_path / "file", {"note": "é"})
-    tensors, metadata = load_file(path, memory_map)
+    write_tensors(TENSORS, path := tmp_path / "file", {"note": "é"})
+    tensors, metadata = read_tensors(path, memory_map)
     for name, tensor in TENSORS.items():
         assert_array_equal(tensors[name], tensor, strict=True)
         assert_array_equal(library_load(path)[name], tensor, strict=True)

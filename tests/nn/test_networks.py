@@ -16,7 +16,7 @@ from support import samples
 from support.fitted import case, products
 
 from fieldwise import Files, FMClassifier, ModelFileError, load, load_scorer, nn
-from fieldwise.model.archive import read_archive, write_archive
+from fieldwise.archive import read_archive, write_archive
 from fieldwise.model.network import Layer, Network
 from fieldwise.nn.on_device import network_scores
 from fieldwise.nn.optimisers import RowAdaGrad, Touched

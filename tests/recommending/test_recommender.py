@@ -18,7 +18,7 @@ from support.interactions import (
 )
 
 from fieldwise import FMRecommender, ModelFileError, load, random_split, ranking_measures
-from fieldwise.model.archive import read_archive, write_archive
+from fieldwise.archive import read_archive, write_archive
 
 TAKEN = lists_of(plays())
 ROCK = pd.DataFrame({"user": "new", "item": [3, 7, 11]})

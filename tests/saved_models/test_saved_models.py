@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fieldwise import load
-from fieldwise.model.archive import FORMAT_VERSION
+from fieldwise.archive import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent
 MODELS = sorted(path.relative_to(FOLDER).as_posix() for path in FOLDER.glob("format_*/*.fm"))

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from fieldwise import FMClassifier, FMRecommender, FMRegressor
-from fieldwise.model.archive import FORMAT_VERSION
+from fieldwise.archive import FORMAT_VERSION
 from fieldwise.nn import DeepFMRegressor, FNNClassifier
 
 N_ROWS = 60

@@ -17,7 +17,7 @@ from support.internals import random_weights
 from fieldwise import FMClassifier, import_model
 from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.explaining.background import compute_background
-from fieldwise.model.crosses import Crosses, features_by_part
+from fieldwise.model.crosses import Crosses, features_by_column
 
 OTHER_TOOLS = Path(__file__).parents[1] / "files" / "other_tools"
 ITEMS = pd.DataFrame(
@@ -71,7 +71,7 @@ def fitted(task, data, model, side_tables=None, **settings):
     old = estimator._fit.model
     rng = np.random.default_rng(0)
     weights = random_weights(model, 3, old.encoder.fields, old.link.n_outputs, rng)
-    return with_model(estimator, replace(old, weights=weights.rescaled(0.3)), data)
+    return with_model(estimator, replace(old, weights=weights.rescale(0.3)), data)
 
 
 def encoded(estimator, data):
@@ -130,7 +130,7 @@ def crosses_case(model, task):
     ]
     parts = np.array([[*map(names.index, own.split()), -1][:3] for own in chosen], np.int32)
     rows = encoded(estimator, pd.concat([train, new[:20]]))
-    features = features_by_part(rows, old.encoder.offsets)
+    features = features_by_column(rows, old.encoder.offsets)
     members = np.concatenate([np.unique(features[own].T, axis=0) for own in parts])
     members = members[rng.random(len(members)) < 0.8]
     weights = rng.normal(0, 0.3, (len(members), old.link.n_outputs)).astype("f4")

@@ -43,17 +43,20 @@ def embed(
     from fieldwise.files.scoring import as_columns, embed_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import resolve_n_jobs
-    from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_table
+    from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_embeddings
     from fieldwise.model.network import embedding_model
 
     stored, task = stored_model(model, sides, may_be_network=True)
     fitted = embedding_model(stored)
     if field is not None:
-        labels, vectors = field_table(fitted, field, linear)
+        labels, vectors = field_embeddings(fitted, field, linear)
         columns = as_columns(vectors, coordinate_names(fitted, linear, task.classes))
         write_tables(output, [pa.table({"id": list(map(str, labels))} | columns)])
         return
-    embedder, names = Embedder.of(fitted, linear), column_names(fitted, linear, task.classes)
+    embedder, names = (
+        Embedder.from_model(fitted, linear),
+        column_names(fitted, linear, task.classes),
+    )
     is_shown = options.shows_bar(quiet, output)
     with show_progress(is_shown) as progress, files.open() as found:
         reader = Reader(found, files, ReadRequest(fitted.encoder, kept=options.kept_columns(keep)))

@@ -41,8 +41,8 @@ def evaluate(
     is measured on held-out interactions: precision, recall, NDCG and MAP.
     """
     files, sides = options.with_side_files(files, side_table)
-    from fieldwise.estimators.stored import RecommenderFileError
     from fieldwise.kernels.threads import resolve_n_jobs
+    from fieldwise.persistence.inference import RecommenderFileError
 
     try:
         fitted, task = stored_model(model, sides, may_be_network=True)

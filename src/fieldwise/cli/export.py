@@ -29,11 +29,11 @@ def export(
     if not is_onnx:
         options.refuse("a model file: it is for ONNX", sparse=sparse)
     check_output(output, [model])
-    from fieldwise.estimators.stored import content_of, model_and_task
-    from fieldwise.model.archive import write_archive
+    from fieldwise.archive import write_archive
+    from fieldwise.persistence.inference import open_model_file, restore_model_and_task
 
-    with content_of(model) as content:
-        fitted, task = model_and_task(content)
+    with open_model_file(model) as content:
+        fitted, task = restore_model_and_task(content)
         content["fit"]["state"] = {}
     if not is_onnx:
         write_archive(output, content)

@@ -46,7 +46,7 @@ def predict(
     from fieldwise.kernels.threads import resolve_n_jobs
 
     fitted, task = stored_model(model, sides, may_be_network=True)
-    if interval and fitted.spread is None:
+    if interval and fitted.variance is None:
         raise ValueError(f"{model} does not know how unsure it is: train it with --solver mcmc")
     kept = options.kept_columns(keep)
 

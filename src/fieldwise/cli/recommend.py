@@ -60,9 +60,9 @@ def recommend(
     check_output(output, [model, *inputs], may_be_stream=True)
     import pyarrow as pa
 
-    from fieldwise.estimators.stored import RecommenderFileError
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import resolve_n_jobs
+    from fieldwise.persistence.inference import RecommenderFileError
     from fieldwise.recommend.retrieval import rank_by_prediction
 
     values = _assignments(context)

@@ -11,7 +11,6 @@ from fieldwise.estimators.baseline import with_background
 from fieldwise.estimators.embedding import EmbeddingMethods
 from fieldwise.estimators.explaining import ExplainingMethods
 from fieldwise.estimators.jobs import JobMethods
-from fieldwise.estimators.saving import save
 from fieldwise.estimators.serving import ServingMethods, require_training_state
 from fieldwise.estimators.settings import checked_parameters
 from fieldwise.estimators.summary import Summary, summarise
@@ -19,6 +18,7 @@ from fieldwise.estimators.tasks import Task
 from fieldwise.estimators.top_n import TopN
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels.threads import resolve_n_jobs
+from fieldwise.persistence.estimator import save
 from fieldwise.progress import Progress, show_progress
 from fieldwise.solvers.job import Fit
 from fieldwise.solvers.table import SOLVERS
@@ -112,7 +112,7 @@ class FMEstimator(EmbeddingMethods, ExplainingMethods, ServingMethods, TopN, Job
 
     def _scores_and_variances(self, X: Any, side_tables: Any) -> tuple[np.ndarray, np.ndarray]:
         model, n_threads = self._model_with(side_tables), resolve_n_jobs(self.n_jobs)
-        if model.spread is None:
+        if model.variance is None:
             raise ValueError(
                 f"solver={self.solver_!r} does not know how unsure it is: fit with solver='mcmc'"
             )

@@ -11,7 +11,7 @@ from fieldwise.estimators.frames import frame_like
 from fieldwise.estimators.scoring import RowScorer
 from fieldwise.files.scoring import as_columns
 from fieldwise.kernels.threads import resolve_n_jobs
-from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_table
+from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_embeddings
 from fieldwise.model.model import Model
 from fieldwise.model.network import embedding_model
 
@@ -31,7 +31,9 @@ class EmbeddingMethods(TransformerMixin, RowScorer):
         its own numbers. `get_feature_names_out` names the columns.
         """
         model, with_linear = embedding_model(self._model_with(side_tables)), self.embed_linear
-        embed = model.derived(("embedder", with_linear), lambda own: Embedder.of(own, with_linear))
+        embed = model.get_or_build(
+            ("embedder", with_linear), lambda own: Embedder.from_model(own, with_linear)
+        )
         return embed(self._prepared(X, model.encoder), resolve_n_jobs(self.n_jobs))
 
     def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
@@ -60,7 +62,7 @@ class EmbeddingMethods(TransformerMixin, RowScorer):
         pandas it is an Arrow table, with the ids as text in its column `id`.
         """
         model = self._embedding_model
-        labels, vectors = field_table(model, str(field), self.embed_linear)
+        labels, vectors = field_embeddings(model, str(field), self.embed_linear)
         names = coordinate_names(model, self.embed_linear, self._task.classes)
         ids = np.array(labels, object) if find_spec("pandas") else list(map(str, labels))
         return frame_like(None, {"id": ids} | as_columns(vectors, names), index="id")

@@ -11,7 +11,7 @@ from fieldwise.encoding.tables import format_names
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.kernels.threads import resolve_n_jobs
-from fieldwise.model.embedding import with_fields
+from fieldwise.model.embedding import attach_fields
 from fieldwise.model.model import Model
 from fieldwise.model.network import embedding_model
 from fieldwise.model.weights import Weights
@@ -41,7 +41,7 @@ def factor_model(estimator: Any, kinds: Collection[str]) -> Model:
 
 def raw_weights(model: Model) -> Weights:
     """Weights that give raw scores on the encoder's rows."""
-    weights = model.weights.rescaled(model.link.scale)
+    weights = model.weights.rescale(model.link.scale)
     weights.intercept[:] = model.link.raw_scores(model.weights.intercept)
     return weights
 
@@ -56,7 +56,7 @@ def estimator_with(raw: Weights, like: Any) -> Any:
     )
     if shape != wanted:
         raise ValueError(f"the module has {shape}, but the model has {wanted}")
-    weights = raw.rescaled(1 / model.link.scale)
+    weights = raw.rescale(1 / model.link.scale)
     weights.intercept[:] = (raw.intercept.astype(float) - model.link.offset) / model.link.scale
     if not weights.are_finite():
         raise ValueError("the module holds weights that are NaN or huge: its training diverged")
@@ -77,7 +77,7 @@ def encoded_rows(model: Model, prepared: Any, n_threads: int) -> Rows:
     if prepared.shape[0] == 0:
         return no_rows()
     rows = model.encoder.encode(prepared, model.weights.term.uses_fields, n_threads)
-    return with_fields(model, rows)
+    return attach_fields(model, rows)
 
 
 def rows_for(estimator: Any, X: Any, side_tables: Any = None) -> Rows:

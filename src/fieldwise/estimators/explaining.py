@@ -111,7 +111,7 @@ class ExplainingMethods(RowScorer):
             raise ValueError("an imported model has no history of training to plot")
         unit = "sweep" if fit.solver in ("mcmc", "als") else "epoch"
         return draw_learning_curve(
-            fit.history, fit.best_iteration, fit.model.link.reported_name, unit, ax
+            fit.history, fit.best_iteration, fit.model.link.loss_name, unit, ax
         )
 
     def plot_interactions(

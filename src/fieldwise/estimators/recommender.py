@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils import check_random_state
 
+from fieldwise.archive import write_archive
 from fieldwise.encoding.tables import format_names, renumber_cell_errors
 from fieldwise.estimators.common import Columns, Estimator
 from fieldwise.estimators.frames import frame_like
@@ -18,7 +19,6 @@ from fieldwise.estimators.summary import Summary
 from fieldwise.files.tables import load_side_tables, load_table, restrict_to_main_table
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels.threads import resolve_n_jobs
-from fieldwise.model.archive import write_archive
 from fieldwise.persistence.recommender import ESTIMATOR, ranker_content, restore_recommender
 from fieldwise.progress import Progress, show_progress
 from fieldwise.ranking.columns import require_columns, table_of

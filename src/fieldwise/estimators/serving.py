@@ -19,7 +19,9 @@ def require_training_state(fit: Fit) -> None:
 
 class ServingMethods(RowScorer):
     def _scorer(self) -> Scorer:
-        return self._fitted.model.derived("scorer", lambda model: Scorer(model, self._task.classes))
+        return self._fitted.model.get_or_build(
+            "scorer", lambda model: Scorer(model, self._task.classes)
+        )
 
     def predict_one(self, row: Any) -> Any:
         """What `predict` gives for one row, in microseconds. Threads may share the estimator.

@@ -44,13 +44,15 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
     if weights.pairs.n_keys:
         sizes.append(f"{weights.pairs.n_keys:,} pair weights")
     if crosses := fit.model.crosses:
-        sizes.append(f"{len(crosses.weights):,} weights in {len(crosses.parts)} crosses of columns")
+        sizes.append(
+            f"{len(crosses.weights):,} weights in {len(crosses.columns)} crosses of columns"
+        )
     settings = [
         f"{name} {value:.3g}" for name, value in fit.chosen.items() if isinstance(value, float)
     ]
     if fit.history:  # an imported model has none
         stage = f"epoch {fit.best_iteration} of {len(fit.history)}"
-        settings.insert(0, f"{len(fit.history)} sweeps" if fit.model.spread else stage)
+        settings.insert(0, f"{len(fit.history)} sweeps" if fit.model.variance else stage)
     facts = first_facts | {
         "model": ", ".join([weights.kind + "+crosses" * bool(crosses), *sizes]),
         "solver": ", ".join([fit.solver, *settings]),
@@ -59,7 +61,7 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
         facts["classes"] = format_names(task.classes.tolist())
     for name, value in (fit.history[fit.best_iteration - 1] if fit.history else {}).items():
         if name.startswith(("train", "validation")):
-            label = name.replace("_", " ").replace("loss", link.reported_name)
+            label = name.replace("_", " ").replace("loss", link.loss_name)
             facts[label.replace("auc", "AUC")] = f"{value:.5g}"
     return Summary.of(estimator, facts, fit.model.encoder.describe())
 

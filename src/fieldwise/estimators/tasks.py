@@ -33,7 +33,7 @@ class Task:
 
     def continued(self, y: np.ndarray, classes: Any) -> "Task":
         """The task for further rows."""
-        if (own := self.link.trainable()) != self.link:
+        if (own := self.link.as_trainable()) != self.link:
             return replace(self, link=own).continued(y, classes)
         if self.classes is not None:
             if classes is not None and set(np.asarray(classes).tolist()) != set(
@@ -49,7 +49,7 @@ class Task:
     def targets(self, y: np.ndarray) -> np.ndarray:
         if self.classes is not None:
             return checks.class_numbers(y, self.classes, "y")
-        return self.link.unit_targets(_reals(self.link.loss, y))
+        return self.link.scale_targets(_reals(self.link.loss, y))
 
     def hints(self, targets: np.ndarray) -> np.ndarray:
         """One number per row that tells of its target, for guessing what columns hold."""

@@ -12,9 +12,8 @@ from fieldwise.explaining.attribution import Probes, add_split
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import Rows, unsigned
-from fieldwise.model.background import NO_COMBINATIONS, Background, slots_per_feature
-from fieldwise.model.crosses import features_by_part
-from fieldwise.model.model import Model
+from fieldwise.model.crosses import NO_COMBINATIONS, features_by_column
+from fieldwise.model.model import Background, Model, slots_per_feature
 from fieldwise.model.terms.base import NO_FLOATS
 from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import Weights, invert_index_map
@@ -80,7 +79,7 @@ def _add_values(places: Any, values: Any, sums: Any) -> None:
 def _count_combinations(model: Model, rows: Rows, counts: np.ndarray) -> np.ndarray:
     """Add to `counts`, and return the combinations that have no place there."""
     assert model.crosses and isinstance(model.encoder, TableEncoder)
-    features, parts = features_by_part(rows, model.encoder.offsets), model.crosses.parts
+    features, parts = features_by_column(rows, model.encoder.offsets), model.crosses.columns
     numbers = model.crosses.index.find(parts, features)
     _add_values(as_readonly(numbers.ravel()), as_readonly(NO_FLOATS), counts)
     cross, row = np.nonzero(numbers < 0)
@@ -136,19 +135,19 @@ def merge_backgrounds(
         return added
     assert isinstance(model.encoder, TableEncoder)
     members = np.append(old_to_new, -1).astype(np.int32)[
-        np.concatenate([previous.crosses.members, earlier.strays])
+        np.concatenate([previous.crosses.members, earlier.unweighted])
     ]
-    numbers, n_weighted = model.crosses.index.numbers_of(members), len(model.crosses.members)
+    numbers, n_weighted = model.crosses.index.find_combinations(members), len(model.crosses.members)
     counts = added.counts[:n_weighted].astype(np.float64)
     _add_values(as_readonly(numbers), as_readonly(earlier.counts), counts)
     lost = np.flatnonzero(numbers < 0)
-    lost = lost[model.crosses.crosses_of(members[lost], model.encoder.offsets) >= 0]
+    lost = lost[model.crosses.find_crosses(members[lost], model.encoder.offsets) >= 0]
     counts, strays = _with_strays(
         counts,
-        np.concatenate([added.strays, members[lost]]),
+        np.concatenate([added.unweighted, members[lost]]),
         np.concatenate([added.counts[n_weighted:], earlier.counts[lost]]),
     )
-    return replace(added, counts=counts.astype(np.float32), strays=strays)
+    return replace(added, counts=counts.astype(np.float32), unweighted=strays)
 
 
 def _terms_of_mean_row(model: Model, means: np.ndarray) -> np.ndarray:

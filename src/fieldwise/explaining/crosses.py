@@ -24,10 +24,8 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import Rows, unsigned
 from fieldwise.kernels.vectors import prefetch
-from fieldwise.model.background import NO_COMBINATIONS, Background
-from fieldwise.model.cross_index import CrossIndex
-from fieldwise.model.crosses import features_by_part
-from fieldwise.model.model import Model
+from fieldwise.model.crosses import NO_COMBINATIONS, CrossIndex, features_by_column
+from fieldwise.model.model import Background, Model
 from fieldwise.model.terms.poly2 import split_keys
 
 Parts = tuple[int, ...]
@@ -114,13 +112,13 @@ class CrossTerms:
             lookups[parts] = _lookup(first, *_side_by_side(own, n_keys), n_outputs)
         for parts, recipe in triples:
             lookups[parts] = _lookup(0, model.crosses.weights, [recipe], n_outputs)
-        pairs = CrossIndex.of(np.concatenate(found), np.zeros(n_pairs, np.float32))
+        pairs = CrossIndex.build(np.concatenate(found), np.zeros(n_pairs, np.float32))
         return cls(model, mean, dict(constants), lookups, pairs)
 
     def add_to(self, out: np.ndarray, first: int, rows: Rows, scale: float) -> None:
         """Add all but the constants for row r to `out[target * outputs + output, first + r]`."""
         assert self.model.crosses and isinstance(self.model.encoder, TableEncoder)
-        features = features_by_part(rows, self.model.encoder.offsets)
+        features = features_by_column(rows, self.model.encoder.offsets)
         for size, index in [(1, None), (2, self.pairs), (3, self.model.crosses.index)]:
             chosen = [parts for parts in self.lookups if len(parts) == size]
             padded = np.array([[*parts, -1, -1][:3] for parts in chosen], np.int32).reshape(-1, 3)
@@ -153,13 +151,13 @@ def _each_cross(model: Model, background: Background) -> Iterator[tuple[Any, ...
     crosses = model.crosses
     assert crosses and isinstance(model.encoder, TableEncoder)
     members, weights = crosses.members, crosses.weights
-    if len(background.strays):
-        members = np.concatenate([members, background.strays])
-        weights = np.pad(weights, ((0, len(background.strays)), (0, 0)))
-    numbers = crosses.crosses_of(members, model.encoder.offsets)
+    if len(background.unweighted):
+        members = np.concatenate([members, background.unweighted])
+        weights = np.pad(weights, ((0, len(background.unweighted)), (0, 0)))
+    numbers = crosses.find_crosses(members, model.encoder.offsets)
     order = np.argsort(numbers, kind="stable")
-    ends = np.searchsorted(numbers[order], np.arange(len(crosses.parts) + 1, dtype=np.int32))
-    for parts, start, stop in zip(crosses.parts.tolist(), ends, ends[1:], strict=False):
+    ends = np.searchsorted(numbers[order], np.arange(len(crosses.columns) + 1, dtype=np.int32))
+    for parts, start, stop in zip(crosses.columns.tolist(), ends, ends[1:], strict=False):
         if start < stop:
             own = order[start:stop]
             # A cross that `partial_fit` added has counted only the rows since.

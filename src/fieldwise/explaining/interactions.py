@@ -25,8 +25,7 @@ from fieldwise.explaining.shapley import Players, source_columns
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import split_range
-from fieldwise.model.background import Background
-from fieldwise.model.model import Model, ScoreError
+from fieldwise.model.model import Background, Model, ScoreError
 from fieldwise.model.terms.base import Factors
 
 _CHUNK_NUMBERS = 1 << 21

@@ -53,7 +53,7 @@ def get_explainer(model: Model, background: Any | None, by: str | None) -> Expla
         players = players_of(model, grouping)
         return Explainer.of(model, chosen_background(model, background), players)
 
-    return model.derived(("explainer", grouping), make) if background is None else make(model)
+    return model.get_or_build(("explainer", grouping), make) if background is None else make(model)
 
 
 def _pair_parts_of(model: Model, background: Any | None) -> PairParts:
@@ -61,7 +61,7 @@ def _pair_parts_of(model: Model, background: Any | None) -> PairParts:
         players = players_of(model, pair_grouping(model))
         return PairParts(model, chosen_background(model, background), players)
 
-    return model.derived("pair parts", make) if background is None else make(model)
+    return model.get_or_build("pair parts", make) if background is None else make(model)
 
 
 def tabulate_shapley_values(

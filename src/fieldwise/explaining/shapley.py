@@ -25,8 +25,7 @@ from fieldwise.explaining.crosses import CrossTerms, shapley_rule
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.kernels.threads import run_all, split_range
-from fieldwise.model.background import Background
-from fieldwise.model.model import Model, ScoreError
+from fieldwise.model.model import Background, Model, ScoreError
 
 _CHUNK_ROWS = 1 << 14
 _NO_ENTRIES = Rows(np.zeros(2, np.int64), np.zeros(0, np.int32), None, NO_FIELDS)

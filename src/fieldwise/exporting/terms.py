@@ -70,8 +70,8 @@ def _weights_of(keys: Value, known: np.ndarray, weights: np.ndarray) -> Value:
 def _cross_terms(
     graph: Graph, crosses: Crosses, encoder: TableEncoder, blocks: list[Block]
 ) -> list[Value]:
-    numbers, terms = crosses.crosses_of(crosses.members, encoder.offsets), []
-    for number, padded in enumerate(crosses.parts.tolist()):
+    numbers, terms = crosses.find_crosses(crosses.members, encoder.offsets), []
+    for number, padded in enumerate(crosses.columns.tolist()):
         parts, own = [part for part in padded if part >= 0], np.flatnonzero(numbers == number)
         graph.subject = (
             f"the cross of {' and '.join(repr(encoder.column_encoders[at].column) for at in parts)}"

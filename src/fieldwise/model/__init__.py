@@ -1,1 +1,1 @@
-"""What a fitted model is: weights, the terms that turn them into scores, losses and the file."""
+"""A fitted model: its weights, the interaction terms that turn them into scores, and its loss."""

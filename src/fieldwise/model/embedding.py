@@ -19,7 +19,9 @@ from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.model import Model, ScoreError
 
 
-def joined_table(linear: np.ndarray, factors: np.ndarray, with_linear: bool = True) -> np.ndarray:
+def build_embedding_table(
+    linear: np.ndarray, factors: np.ndarray, with_linear: bool = True
+) -> np.ndarray:
     """(features, width), from weights that lead with (features, outputs)."""
     size = math.prod(factors.shape[2:])
     parts = [linear[..., None]] * with_linear + [factors.reshape(*linear.shape, size)]
@@ -35,7 +37,7 @@ def public_table(model: Model, with_linear: bool, chosen: Any = slice(None)) -> 
             "embeddings are empty: fit with model='fm'"
         )
     linear, factors = model.public.linear.T, np.moveaxis(model.public.factors, 0, 1)
-    return joined_table(linear[chosen], factors[chosen], with_linear)
+    return build_embedding_table(linear[chosen], factors[chosen], with_linear)
 
 
 def coordinate_names(
@@ -61,7 +63,9 @@ def column_names(
     return [f"{field}__{name}" for field in fields or model.encoder.field_names for name in names]
 
 
-def field_table(model: Model, field: str, with_linear: bool) -> tuple[list[int | str], np.ndarray]:
+def field_embeddings(
+    model: Model, field: str, with_linear: bool
+) -> tuple[list[int | str], np.ndarray]:
     """The ids of one field's features, or the names of those that are no id, and their vectors."""
     encoder = model.encoder
     if field not in encoder.field_names:
@@ -85,7 +89,7 @@ def _labels(part: ColumnEncoder) -> list[Any]:
     return [name.removeprefix(f"{part.column}=") for name in part.names()] + ids
 
 
-def with_fields(model: Model, rows: Rows) -> Rows:
+def attach_fields(model: Model, rows: Rows) -> Rows:
     """The rows that `model` scores, with `fields` empty only if they have one entry per field."""
     if model.weights.term.uses_fields:
         return rows
@@ -118,7 +122,7 @@ class Embedder:
     """(fields, width): what a matrix's centred columns give where the kernels see zero."""
 
     @classmethod
-    def of(cls, model: Model, with_linear: bool) -> "Embedder":
+    def from_model(cls, model: Model, with_linear: bool) -> "Embedder":
         encoder, table = model.encoder, public_table(model, with_linear)
         at_centres = np.zeros((len(encoder.field_names), table.shape[1]))
         if isinstance(encoder, MatrixEncoder):
@@ -149,6 +153,6 @@ class Embedder:
         model, sums = self.model, out.reshape(len(out), *self.at_centres.shape)
         sums[:] = self.at_centres
         rows = model.encoder.encode_span(prepared, span, model.weights.term.uses_fields)
-        add_by_field(self.table, with_fields(model, rows), sums)
+        add_by_field(self.table, attach_fields(model, rows), sums)
         if rows.values is not None and not np.isfinite(out).all():
             raise ScoreError(span[0] + int(np.argmin(np.isfinite(out).all(axis=1))))

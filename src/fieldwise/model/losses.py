@@ -73,7 +73,7 @@ class Link:
     high: float | None = None
     """The last three are for models from libFM, which clips values or uses the normal CDF."""
 
-    def trainable(self) -> "Link":
+    def as_trainable(self) -> "Link":
         """The nearest link whose predictions the kernels' loss measures."""
         return replace(self, is_probit=False, low=None, high=None)
 
@@ -96,11 +96,11 @@ class Link:
         return self.loss in ("logistic", "softmax")
 
     @property
-    def reported_name(self) -> str:
+    def loss_name(self) -> str:
         names = {"squared": "mean squared error", "poisson": "Poisson deviance"}
         return names.get(self.loss, "log loss")
 
-    def unit_targets(self, y: np.ndarray) -> np.ndarray:
+    def scale_targets(self, y: np.ndarray) -> np.ndarray:
         """Targets as the kernels see them."""
         if self.loss == "poisson":
             return y / math.exp(self.offset)
@@ -114,7 +114,7 @@ class Link:
         logs = np.log(np.where(counts > 0, counts, 0.5))
         return logs[1:] - logs[0] if self.loss == "logistic" else logs - logs.mean()
 
-    def constant_slope_square(self, targets: np.ndarray, weights: np.ndarray) -> float:
+    def mean_squared_gradient(self, targets: np.ndarray, weights: np.ndarray) -> float:
         """The mean of |d loss / d score|² at the best constant."""
         if not self.is_classifier:
             return float(np.average((targets - (self.loss == "poisson")) ** 2, weights=weights))
@@ -151,7 +151,7 @@ class Link:
         _row_losses(self.code, np.array(scores, "f8", order="C"), targets.astype("f8"), losses)
         return losses
 
-    def reported(self, mean_loss: float) -> float:
+    def to_user_loss(self, mean_loss: float) -> float:
         """A mean kernel loss as users know it: log loss, squared error or Poisson deviance."""
         if self.loss == "poisson":
             return 2 * math.exp(self.offset) * mean_loss

@@ -1,29 +1,31 @@
-"""A whole model: from users' data to scores."""
+"""A fitted model: an encoder, weights and a link, which together turn a user's data into scores.
 
-from collections.abc import Callable
+Everything here is in *kernel units*, in which targets and columns are standardised. The `Link`
+converts scores to the user's units, and `public_weights.py` converts the weights.
+"""
+
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from fieldwise.encoding.encoder import Encoder
-from fieldwise.encoding.side_tables import JoinedEncoder
-from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import run_all, split_range
-from fieldwise.model.background import Background
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.public_weights import PublicWeights, public_weights
 from fieldwise.model.scoring import score
-from fieldwise.model.spread import Spread
 from fieldwise.model.weights import Weights
 
-Derived = TypeVar("Derived")
+_MIN_ROWS_PER_THREAD = 2048
 
 
 class ScoreError(ValueError):
+    """A row whose score overflows."""
+
     problem = (
         "has no finite score: its values are far larger than those that the model was trained on"
     )
@@ -37,83 +39,148 @@ class ScoreError(ValueError):
 
 
 @dataclass(frozen=True, eq=False)
+class PredictiveVariance:
+    """The posterior variance of a score, which adds up over a row as linear weights do:
+
+    variance = base + Σ features[i] xᵢ² + Σ crosses[the row's combinations]
+    """
+
+    noise: float
+    """The variance of a regression's target around its true score."""
+    base: np.ndarray
+    """float32 (outputs,)"""
+    features: np.ndarray
+    """float32 (features, outputs)"""
+    crosses: np.ndarray
+    """float32, shaped like the crosses' weights."""
+
+    def rescale(self, factor: float) -> PredictiveVariance:
+        """Return the variance of scores that are `factor` times as large."""
+        square = np.float32(factor**2)
+        return PredictiveVariance(
+            self.noise * factor**2,
+            self.base * square,
+            self.features * square,
+            self.crosses * square,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Background:
+    """Sufficient statistics of the background rows that Shapley values compare a row with.
+
+    It holds none of the rows themselves. A *slot* is normally a feature: see `slots_per_feature`.
+    """
+
+    n_rows: float
+    means: np.ndarray
+    """float32 (slots,): the mean of xᵢ."""
+    terms: np.ndarray
+    """float32 (slots, outputs): the mean of wᵢxᵢ plus half of each interaction that involves i."""
+    counts: np.ndarray
+    """float32: the rows with each combination of the model's crosses, then of `unweighted`."""
+    unweighted: np.ndarray
+    """int32 (combinations, 3): those that occur in the model's crosses, but have no weight."""
+
+
+def slots_per_feature(encoder: Encoder, weights: Weights) -> int:
+    """1, or the number of fields for an imported FFM, whose rows may put an index in any field."""
+    has_any_field = encoder.is_imported and weights.term.uses_fields
+    return weights.n_fields if has_any_field else 1
+
+
+@dataclass(frozen=True, eq=False)
 class Model:
+    """score = intercept + linear terms + one interaction term + the weights of the crosses"""
+
     encoder: Encoder
     weights: Weights
     link: Link
     crosses: Crosses | None = None
-    spread: Spread | None = None
+    variance: PredictiveVariance | None = None
     background: Background | None = None
-    """Of the training rows."""
+    """Statistics of the training rows."""
 
-    def score_rows(self, rows: Rows) -> np.ndarray:
-        scores = score(self.weights, rows)
-        if self.crosses and isinstance(self.encoder, TableEncoder):
-            self.crosses.add_to(scores, rows, self.encoder.offsets, self.crosses.weights)
-        return scores
-
-    def variance_rows(self, rows: Rows) -> np.ndarray:
-        """The predictive variance (rows, outputs) in the kernels' units."""
-        assert self.spread
-        squares = rows if rows.values is None else rows._replace(values=rows.values**2)
-        variances = (
-            squares.to_matrix(self.encoder.n_features) @ self.spread.features + self.spread.base
-        )
-        if self.crosses and isinstance(self.encoder, TableEncoder):
-            self.crosses.add_to(variances, rows, self.encoder.offsets, self.spread.crosses)
-        return np.maximum(variances, 0) + np.float32(self.spread.noise)
-
-    def scores(self, prepared: Any, n_threads: int) -> np.ndarray:
-        """Kernel scores (rows, outputs) of what `encoder.prepare` gave."""
-        return self._by_chunk(self.score_rows, prepared, n_threads)
-
-    def variances(self, prepared: Any, n_threads: int) -> np.ndarray:
-        return self._by_chunk(self.variance_rows, prepared, n_threads)
-
-    def with_side_tables(self, side_tables: Any) -> "Model":
-        if side_tables is None:
-            return self
-        if not isinstance(self.encoder, JoinedEncoder):
-            raise ValueError("side_tables can only replace those that the model was fitted with")
-        return replace(self, encoder=self.encoder.with_side_tables(side_tables))
-
-    def _by_chunk(
-        self, compute: Callable[[Rows], np.ndarray], prepared: Any, n_threads: int
-    ) -> np.ndarray:
-        n_rows = prepared.shape[0]
-        scores = np.empty((n_rows, self.weights.n_outputs), np.float32)
-
-        def score_chunk(span: tuple[int, int]) -> None:
-            rows = self.encoder.encode_span(prepared, span, self.weights.term.uses_fields)
-            scores[slice(*span)] = compute(rows)
-
-        chunk = min(self.encoder.chunk_rows(prepared), max(2048, -(-n_rows // n_threads)))
-        run_all(score_chunk, split_range(n_rows, chunk), n_threads)
-        if not np.isfinite(scores).all():
-            row = np.argmin(np.isfinite(scores).all(axis=1))
-            raise ScoreError(int(row))
-        return scores
-
-    def derived(self, name: Any, make: Callable[["Model"], Derived]) -> Derived:
-        """What `make` builds of this model, once. It gets a twin, so that no cycle holds memory."""
-        if name not in self._derived:
-            self._derived[name] = make(replace(self))
-        return self._derived[name]
-
-    @cached_property
-    def _derived(self) -> dict[Any, Any]:
-        return {}
+    @property
+    def n_combinations(self) -> int:
+        """How many combinations of features have a weight in the crosses."""
+        return len(self.crosses.weights) if self.crosses else 0
 
     @cached_property
     def public(self) -> PublicWeights:
+        """The weights in the user's units."""
         return public_weights(self.encoder, self.weights, self.link, self.crosses)
 
     @cached_property
     def encoded_names(self) -> np.ndarray:
-        return np.array(self.encoder.names(), dtype=object)
+        """The name of each feature."""
+        return np.array(self.encoder.feature_names(), dtype=object)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A pickle holds what a model file does, and passes the same checks."""
-        from fieldwise.model.storage import model_content, model_from  # it imports this module
+    def scores(self, prepared: Any, n_threads: int) -> np.ndarray:
+        """The scores (rows, outputs) of data that `encoder.prepare` returned."""
+        return self.map_chunks(self.score_rows, prepared, n_threads)
 
-        return model_from, (model_content(self),)
+    def variances(self, prepared: Any, n_threads: int) -> np.ndarray:
+        """The predictive variances (rows, outputs) of such data, noise included."""
+        return self.map_chunks(self.variance_rows, prepared, n_threads)
+
+    def score_rows(self, rows: Rows) -> np.ndarray:
+        scores = score(self.weights, rows)
+        if self.crosses:
+            self.crosses.add_to(scores, rows, self.encoder.offsets, self.crosses.weights)
+        return scores
+
+    def variance_rows(self, rows: Rows) -> np.ndarray:
+        variance = self.variance
+        assert variance
+        squares = rows if rows.values is None else rows._replace(values=rows.values**2)
+        variances = squares.to_matrix(self.encoder.n_features) @ variance.features + variance.base
+        if self.crosses:
+            self.crosses.add_to(variances, rows, self.encoder.offsets, variance.crosses)
+        return np.maximum(variances, 0) + np.float32(variance.noise)
+
+    def map_chunks(
+        self, compute: Callable[[Rows], np.ndarray], prepared: Any, n_threads: int
+    ) -> np.ndarray:
+        """Encode `prepared` in parallel chunks, and gather `compute`'s (rows, outputs) of each."""
+        results = np.empty((prepared.shape[0], self.weights.n_outputs), np.float32)
+
+        def compute_chunk(span: tuple[int, int]) -> None:
+            rows = self.encoder.encode_span(prepared, span, self.weights.term.uses_fields)
+            results[slice(*span)] = compute(rows)
+
+        run_all(compute_chunk, self.split_into_chunks(prepared, n_threads), n_threads)
+        check_finite(results)
+        return results
+
+    def split_into_chunks(self, prepared: Any, n_threads: int) -> list[tuple[int, int]]:
+        """Spans of rows that keep all threads busy, and that the encoder can take at once."""
+        n_rows = prepared.shape[0]
+        rows_per_thread = max(_MIN_ROWS_PER_THREAD, -(-n_rows // n_threads))
+        return split_range(n_rows, min(self.encoder.chunk_rows(prepared), rows_per_thread))
+
+    def with_side_tables(self, side_tables: Any) -> Self:
+        """The same model, with `side_tables` in the place of those that it was fitted with."""
+        if side_tables is None:
+            return self
+        return replace(self, encoder=self.encoder.with_side_tables(side_tables))
+
+    def get_or_build[T](self, key: Hashable, build: Callable[[Model], T]) -> T:
+        """Cache `build(model)`. It gets a shallow copy, so that no reference cycle holds memory."""
+        if key not in self._cache:
+            self._cache[key] = build(replace(self))
+        return self._cache[key]
+
+    @cached_property
+    def _cache(self) -> dict[Hashable, Any]:
+        return {}
+
+    def __reduce__(self) -> NoReturn:
+        """Never reached once `persistence.model` has registered its validating reducer."""
+        raise TypeError("import fieldwise.persistence.model before pickling a model")
+
+
+def check_finite(results: np.ndarray, first_row: int = 0) -> None:
+    """Raise `ScoreError` for the first row of `results` that holds an infinity or NaN."""
+    if not np.isfinite(results).all():
+        raise ScoreError(first_row + int(np.argmin(np.isfinite(results).all(axis=1))))

@@ -12,10 +12,9 @@ from fieldwise.kernels.memory import aligned_zeros
 from fieldwise.kernels.rows import Rows, unsigned
 from fieldwise.kernels.threads import split_range
 from fieldwise.kernels.vectors import load, store
-from fieldwise.model.embedding import add_by_field, joined_table, with_fields
+from fieldwise.model.embedding import add_by_field, attach_fields, build_embedding_table
 from fieldwise.model.losses import Link
 from fieldwise.model.model import Model
-from fieldwise.model.storage import model_content, model_from, require, unpack
 
 NETWORK_SOLVER = "adam"
 _LANES, _ROWS = 32, 4
@@ -43,7 +42,7 @@ class Network:
     fm_share: float
     """0 in an FNN."""
 
-    spread = None
+    variance = None
 
     @property
     def encoder(self) -> Encoder:
@@ -64,13 +63,13 @@ class Network:
 
     def scores(self, prepared: Any, n_threads: int) -> np.ndarray:
         """Kernel scores (rows, outputs) of what `encoder.prepare` gave."""
-        return self.fm._by_chunk(self.score_rows, prepared, n_threads)
+        return self.fm.map_chunks(self.score_rows, prepared, n_threads)
 
     def score_rows(self, rows: Rows) -> np.ndarray:
         scores = np.zeros((rows.n_rows, self.link.n_outputs), np.float32)
         if self.fm_share:
             scores += np.float32(self.fm_share) * self.fm.score_rows(rows)
-        rows, n_fields = with_fields(self.fm, rows), self.fm.weights.n_fields
+        rows, n_fields = attach_fields(self.fm, rows), self.fm.weights.n_fields
         for start, stop in split_range(rows.n_rows, _BLOCK_ROWS):
             n_padded = -(-(stop - start) // _ROWS) * _ROWS
             sums = np.zeros((n_padded, n_fields, self._table.shape[1]), np.float32)
@@ -90,7 +89,7 @@ class Network:
 
     @cached_property
     def _table(self) -> np.ndarray:
-        return joined_table(self.fm.weights.linear, self.fm.weights.factors)
+        return build_embedding_table(self.fm.weights.linear, self.fm.weights.factors)
 
     @cached_property
     def _panels(self) -> list[Layer]:
@@ -103,9 +102,6 @@ class Network:
             aligned[:] = cut.swapaxes(0, 1)
             panels.append(Layer(aligned, np.pad(biases, padding)))
         return panels
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return network_from, (stored_content(self)["network"],)
 
 
 @kernel
@@ -131,30 +127,3 @@ def _apply(inputs: Any, panels: Any, biases: Any, outputs: Any) -> None:
 def embedding_model(model: Model | Network) -> Model:
     """The model whose weights are the embeddings."""
     return model.fm if isinstance(model, Network) else model
-
-
-def stored_content(model: Model | Network) -> dict[str, Any]:
-    """A network lies a level down, where no reader of models can take its FM for the whole."""
-    if isinstance(model, Model):
-        return model_content(model)
-    layers = [{"weights": layer.weights, "biases": layer.biases} for layer in model.layers]
-    return {
-        "network": {"fm": model_content(model.fm), "layers": layers, "fm_share": model.fm_share}
-    }
-
-
-def network_from(content: dict[str, Any]) -> Network:
-    """Raises `ValueError`, `KeyError` or `TypeError` if the content is not a whole network."""
-    fm, share = model_from(content["fm"]), content["fm_share"]
-    layers, weights = (
-        [Layer(*unpack(layer, "weights", "biases")) for layer in content["layers"]],
-        fm.weights,
-    )
-    require(isinstance(share, float) and np.isfinite(share), "the FM's share")
-    size = weights.n_fields * (weights.n_outputs + weights.factors[0].size)
-    for layer in layers:
-        require(layer.biases.ndim == 1 and layer.biases.size, "a layer")
-        require(layer.weights.shape == (size, size := len(layer.biases)), "a layer")
-        require(all(one.dtype == np.float32 and np.isfinite(one).all() for one in layer), "a layer")
-    require(layers and size == weights.n_outputs, "the last layer")
-    return Network(fm, layers, share)

@@ -10,14 +10,14 @@ from fieldwise.kernels.rows import Rows, unsigned, value_at
 from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.kernels.vectors import prefetch
 from fieldwise.model.terms import TERMS
-from fieldwise.model.terms.base import Rule, Span, cell_size, coming_unit, unit_at
+from fieldwise.model.terms.base import Span, UpdateRule, cell_size, coming_unit, unit_at
 from fieldwise.model.weights import Weights
 
 _CHUNK_COST = 2_000_000
 """A few milliseconds of work: enough to hide a call, and short enough for Ctrl-C."""
 
 
-def row_scorer(kind: str, width: int, rule: Rule | None) -> Compiled:
+def build_row_scorer(kind: str, width: int, rule: UpdateRule | None) -> Compiled:
     """Build the piece that scores one row for one output, in training and after it."""
     interactions, cell = TERMS[kind].forward(width, rule), cell_size(rule)
 
@@ -36,7 +36,7 @@ def row_scorer(kind: str, width: int, rule: Rule | None) -> Compiled:
 
 @specialised
 def score_rows(kind: str, width: int) -> Callable[..., None]:
-    score_row = row_scorer(kind, width, None)
+    score_row = build_row_scorer(kind, width, None)
 
     def run(rows: Any, first: int, stop: int, tables: Any, scratch: Any, scores: Any) -> None:
         for row in range(first, stop):

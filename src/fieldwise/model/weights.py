@@ -107,7 +107,7 @@ class Weights:
         run_all(lambda pair: np.copyto(*pair), pairs, n_threads)  # fresh pages are slow to touch
         return spare
 
-    def rescaled(self, factor: float) -> "Weights":
+    def rescale(self, factor: float) -> "Weights":
         """Weights whose scores are `factor` times these."""
         scaled = self.copy()
         for array in (scaled.intercept, scaled.linear, scaled.pair_weights):

@@ -104,7 +104,7 @@ class Epochs:
         for epoch in range(1, n_epochs + 1):
             began = time.perf_counter()
             measure = self._measure(self._epoch(learner, train, rng), train, "loss")
-            figures = {"epoch": epoch, "train_loss": self.link.reported(measure.loss)}
+            figures = {"epoch": epoch, "train_loss": self.link.to_user_loss(measure.loss)}
             if held and np.isfinite(measure.loss):
                 measure = self._measure(learner.held_scores(), held, self.eval_metric)
                 figures |= measure.figures

@@ -11,10 +11,10 @@ from fieldwise.encoding.column_encoders import ROLES
 from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.embedding import EmbeddingMethods
 from fieldwise.estimators.exchange import fm_estimator
-from fieldwise.estimators.saving import save
 from fieldwise.estimators.settings import checked_parameters
 from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.nn import require_torch
+from fieldwise.persistence.estimator import save
 
 _SHAPE_PARAMETERS = ("n_factors", "fields", *ROLES, "min_frequency", "hash_size")
 """Those that a given `fm` settles."""

@@ -126,7 +126,7 @@ def _start(fm: FMEstimator, adds_fm: bool, parameters: dict[str, Any], side_tabl
         factor_model(fm, _FACTOR_KINDS)
     elif parameters["pretrain"] and model.weights.kind not in _FACTOR_KINDS:
         raise ValueError(f"fm is {fm.model_!r}, which has no factors: fit it with model='fm'")
-    return Model(model.encoder, model.weights, model.link.trainable())
+    return Model(model.encoder, model.weights, model.link.as_trainable())
 
 
 @interruptible

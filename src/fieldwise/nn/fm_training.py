@@ -45,7 +45,7 @@ def _schedule(job: Job, train: Examples) -> Schedule:
         not job.link.is_classifier,
         len(train),
         float(squares) / len(train),
-        job.link.constant_slope_square(train.targets, train.sample_weight),
+        job.link.mean_squared_gradient(train.targets, train.sample_weight),
     )
 
 

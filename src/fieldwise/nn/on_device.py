@@ -11,7 +11,7 @@ from fieldwise.estimators.baseline import with_background
 from fieldwise.estimators.exchange import fm_estimator, rows_for
 from fieldwise.estimators.network_rows import require_in_memory
 from fieldwise.estimators.settings import checked_parameters
-from fieldwise.model.embedding import with_fields
+from fieldwise.model.embedding import attach_fields
 from fieldwise.model.model import Model, ScoreError
 from fieldwise.model.network import Network
 from fieldwise.nn.data import DeviceRows
@@ -73,7 +73,7 @@ def fit_on_device(
         shape = Model(job.encoder, blank_weights(job), job.link)
 
         def by_field(examples: Examples) -> Examples:
-            return replace(examples, rows=with_fields(shape, examples.rows))
+            return replace(examples, rows=attach_fields(shape, examples.rows))
 
         stop_early = job.early_stopping
         if stop_early is None:

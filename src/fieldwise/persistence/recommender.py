@@ -8,16 +8,16 @@ from scipy import sparse
 
 from fieldwise.encoding.column_encoders import Vocabulary
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.model.storage import (
-    is_array,
-    is_sound,
-    parts_content,
-    require,
-    side_content,
-    side_from,
-    table_encoder_from,
-)
 from fieldwise.model.weights import MAX_FACTORS
+from fieldwise.persistence.model import (
+    dump_column_encoders,
+    dump_side_table,
+    is_array,
+    is_valid_column_encoder,
+    require,
+    restore_side_table,
+    restore_table_encoder,
+)
 from fieldwise.recommending.context import Context
 from fieldwise.recommending.facts import Fit
 from fieldwise.recommending.interactions import Weighting
@@ -38,7 +38,7 @@ def ranker_content(ranker: Ranker) -> dict[str, Any]:
         "settings": asdict(ranker.settings),
         "context": context
         and {
-            "parts": parts_content(context.encoder),
+            "parts": dump_column_encoders(context.encoder),
             "vectors": context.vectors,
             "habits": _matrix_content(context.habits),
         },
@@ -50,7 +50,7 @@ def _tower_content(tower: Tower) -> dict[str, Any]:
         "column": tower.column,
         "ids": tower.ids.ids,
         "vectors": tower.vectors,
-        "side": tower.side and side_content(tower.side),
+        "side": tower.side and dump_side_table(tower.side),
         "feature_vectors": tower.feature_vectors,
         "id_type": tower.id_type,
     }
@@ -98,12 +98,12 @@ def _are_vectors(array: Any, shape: tuple[int, int]) -> bool:
 def _tower_from(content: dict[str, Any], k: int) -> Tower:
     ids, vectors = Vocabulary(content["column"], False, content["ids"]), content["vectors"]
     subject = f"column {ids.column!r}"
-    require(isinstance(ids.column, str) and is_sound(ids), subject)
+    require(isinstance(ids.column, str) and is_valid_column_encoder(ids), subject)
     require(_are_vectors(vectors, (len(ids.ids), k)), subject)
     require(content["id_type"] in (None, *NUMBERS_AS_TEXT), subject)
     if content["side"] is None:
         return Tower(ids, vectors, id_type=content["id_type"])
-    side = side_from(content["side"], TableEncoder([ids]))
+    side = restore_side_table(content["side"], TableEncoder([ids]))
     require(_are_vectors(content["feature_vectors"], (side.encoder.n_features + 1, k)), subject)
     return Tower(ids, vectors, side, content["feature_vectors"], content["id_type"])
 
@@ -124,7 +124,7 @@ def _matrix_from(content: dict[str, Any], shape: tuple[int, int], subject: str) 
 
 
 def _context_from(content: dict[str, Any], n_users: int, k: int) -> Context:
-    encoder, subject = table_encoder_from(content), "the context"
+    encoder, subject = restore_table_encoder(content), "the context"
     require(all(part.is_one_hot for part in encoder.column_encoders), subject)
     require(_are_vectors(content["vectors"], (encoder.n_features, k)), subject)
     habits = _matrix_from(content["habits"], (n_users, encoder.n_features), subject)

@@ -53,7 +53,7 @@ class Half:
         rows, crosses = Rows.from_matrix(self.matrix, self.fields), self.model.crosses
         if crosses:  # those with a part in the other half would find no feature for it
             has_part = np.append(self.is_own[self.encoder.column_encoder_fields], True)
-            parts = crosses.parts[has_part[crosses.parts].all(axis=1)]
+            parts = crosses.columns[has_part[crosses.columns].all(axis=1)]
             kept = np.append(self.is_own[self.fields], True)[crosses.members].all(axis=1)
             crosses = (
                 Crosses(parts, crosses.members[kept], crosses.weights[kept]) if kept.any() else None

@@ -11,11 +11,17 @@ from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.compiling import Compiled, specialised
 from fieldwise.kernels.rows import NO_FIELDS, Rows, unsigned
 from fieldwise.kernels.vectors import prefetch
-from fieldwise.model.background import NO_COMBINATIONS
-from fieldwise.model.cross_index import home_of, key_of, number_at, weight_at
-from fieldwise.model.crosses import Crosses, spread_row
+from fieldwise.model.crosses import (
+    NO_COMBINATIONS,
+    Crosses,
+    combination_key,
+    home_bucket,
+    look_up_position,
+    look_up_weight,
+    scatter_row,
+)
 from fieldwise.model.model import Model
-from fieldwise.model.scoring import row_scorer
+from fieldwise.model.scoring import build_row_scorer
 from fieldwise.model.terms.base import NO_FLOATS, Span
 
 
@@ -31,7 +37,7 @@ def entry_point(kernel: Compiled, *arguments: Any) -> Compiled:
 
 @specialised
 def score_one(kind: str, width: int) -> Callable[..., None]:
-    score_row = row_scorer(kind, width, None)
+    score_row = build_row_scorer(kind, width, None)
 
     def run(
         tables: Any,
@@ -46,20 +52,20 @@ def score_one(kind: str, width: int) -> Callable[..., None]:
         index, parts, cross_weights, offsets = crosses
         by_part, keys, homes = work[0], work[1], work[2]
         if len(parts):
-            spread_row(features, 0, len(features), offsets, by_part)
+            scatter_row(features, 0, len(features), offsets, by_part)
         for cross in range(len(parts)):  # their cache misses overlap the rest of the score
             own = parts[cross]
-            keys[cross] = key_of(by_part[own[0]], by_part[own[1]], by_part[own[2]])
-            homes[cross] = home_of(index, keys[cross])
+            keys[cross] = combination_key(by_part[own[0]], by_part[own[1]], by_part[own[2]])
+            homes[cross] = home_bucket(index, keys[cross])
             prefetch(index.numbers, homes[cross])
         rows, span = Rows(offsets, features, values, fields), Span(0, len(features), 0)
         for output in range(len(scores)):
             scores[output] = score_row(rows, span, tables, output, scratch)
         for cross in range(len(parts)):
             if len(scores) == 1:
-                scores[0] += weight_at(index, keys[cross], homes[cross])
+                scores[0] += look_up_weight(index, keys[cross], homes[cross])
             else:
-                number = number_at(index, keys[cross], homes[cross])
+                number = look_up_position(index, keys[cross], homes[cross])
                 for output in range(len(scores) if number >= 0 else 0):
                     scores[output] += cross_weights[unsigned(number), output]
 
@@ -73,8 +79,8 @@ class RowKernel:
         weights = model.weights
         crosses = model.crosses or Crosses(NO_COMBINATIONS, NO_COMBINATIONS, weights.linear[:0])
         offsets = model.encoder.offsets if isinstance(model.encoder, TableEncoder) else [0]
-        self._weights, self._n_slots = weights, max(len(offsets), len(crosses.parts))
-        arrays = map(np.ascontiguousarray, (crosses.parts, crosses.weights, offsets))
+        self._weights, self._n_slots = weights, max(len(offsets), len(crosses.columns))
+        arrays = map(np.ascontiguousarray, (crosses.columns, crosses.weights, offsets))
         self._constants = weights.tables(), (crosses.index, *arrays)
         row = np.zeros(0, np.int32), NO_FLOATS if has_values else None, NO_FIELDS
         kernel = score_one(weights.kind, weights.term.width)

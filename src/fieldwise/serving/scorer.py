@@ -31,7 +31,7 @@ class Scorer:
         self._encode = row_encoder.encode
         self._kernel_scores = RowKernel(model, row_encoder.has_values).scores
         self._link = link = model.link
-        self._plain_loss = link.loss if link == link.trainable() else None
+        self._plain_loss = link.loss if link == link.as_trainable() else None
         # Now, and not in the first request, is the time to read kernels from disk.
         self._scores(
             dict.fromkeys(encoder.field_names) if isinstance(encoder, TableEncoder) else {}

@@ -57,7 +57,7 @@ class Job:
             shares = np.bincount(targets.astype(np.intp), weights) / weights.sum()
             return max(1e-9, float(-shares @ np.log(shares + 1e-300)))
         losses = self.link.row_losses(np.zeros((len(targets), 1)), targets)
-        return self.link.reported(max(1e-9, np.average(losses, weights=weights)))
+        return self.link.to_user_loss(max(1e-9, np.average(losses, weights=weights)))
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Measure:
     def of(cls, scores: np.ndarray, examples: Examples, link: Link, metric: str) -> "Measure":
         losses = link.row_losses(scores, examples.targets) * examples.sample_weight
         loss = float(losses.sum() / examples.sample_weight.sum())
-        figures = {"validation_loss": link.reported(loss)}
+        figures = {"validation_loss": link.to_user_loss(loss)}
         if metric == "auc":
             ranked = link.predictions(scores), examples.targets, examples.sample_weight
             figures["validation_auc"], losses = auc(*ranked), _shares_of_misranking(*ranked)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark.ml.util import DefaultParamsReader, DefaultParamsWriter, MLReader, MLWriter
 
 import fieldwise
-from fieldwise.model.archive import ModelFileError
+from fieldwise.archive import ModelFileError
 from fieldwise.spark.transport import job_bytes
 
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.explaining.background import compute_background
-from fieldwise.model.background import NO_COMBINATIONS, Background
-from fieldwise.model.model import Model
+from fieldwise.model.crosses import NO_COMBINATIONS
+from fieldwise.model.model import Background, Model
 from fieldwise.model.scoring import score
 from fieldwise.model.terms.base import NO_FLOATS, Block
 from fieldwise.model.weights import Weights, aligned_copy

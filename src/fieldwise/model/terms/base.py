@@ -71,7 +71,7 @@ class Factors(NamedTuple):
     fields: np.ndarray
 
 
-class Rule(NamedTuple):
+class UpdateRule(NamedTuple):
     """How a gradient solver changes parameters."""
 
     step_weight: Compiled
@@ -88,7 +88,7 @@ CELL = 4
 """Floats in a cell during training: the weight, then the rule's own numbers."""
 
 
-def cell_size(rule: Rule | None) -> int:
+def cell_size(rule: UpdateRule | None) -> int:
     return CELL if rule else 1
 
 
@@ -157,7 +157,7 @@ class Term:
         return row_length * (1 + self.stride / 16)
 
     @staticmethod
-    def forward(width: int, rule: Rule | None) -> Compiled:
+    def forward(width: int, rule: UpdateRule | None) -> Compiled:
         """Build the forward piece: for training by `rule`, or for scoring alone."""
 
         @piece
@@ -167,7 +167,7 @@ class Term:
         return forward
 
     @staticmethod
-    def backward(width: int, rule: Rule) -> Compiled:
+    def backward(width: int, rule: UpdateRule) -> Compiled:
         @piece
         def backward(
             rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any

@@ -36,7 +36,7 @@ from fieldwise.kernels.vectors import (
     transpose_off_diagonal,
     transpose_tile,
 )
-from fieldwise.model.terms.base import Factors, Rule, Term, coming_unit, unit_at
+from fieldwise.model.terms.base import Factors, Term, UpdateRule, coming_unit, unit_at
 
 # Rows of scratch, each `stride` long. Those from _SUMS on are the summed fields' rows of A.
 _ZEROS, _DIAGONAL, _KEPT, _RATES, _NORM, _SUMS = range(6)
@@ -94,7 +94,7 @@ class FFM(Term):
         return (row_length + self.n_fields) * self.stride / 32
 
     @staticmethod
-    def forward(width: int, rule: Rule | None) -> Compiled:
+    def forward(width: int, rule: UpdateRule | None) -> Compiled:
         side, training = tile_side(width), rule is not None
         lanes = side * width
         tile = side * lanes
@@ -171,7 +171,7 @@ class FFM(Term):
         return forward
 
     @staticmethod
-    def backward(width: int, rule: Rule) -> Compiled:
+    def backward(width: int, rule: UpdateRule) -> Compiled:
         side = tile_side(width)
         lanes = side * width
         pace_for, step_vector = rule.pace, rule.step_vector

@@ -12,7 +12,7 @@ from fieldwise.kernels.compiling import Compiled, piece
 from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import value_at
 from fieldwise.kernels.vectors import broadcast, load, prefetch, store, sum_lanes
-from fieldwise.model.terms.base import Factors, Rule, Term, coming_unit, unit_at
+from fieldwise.model.terms.base import Factors, Term, UpdateRule, coming_unit, unit_at
 
 
 class FM(Term):
@@ -25,7 +25,7 @@ class FM(Term):
         return 2 * self.width, 0
 
     @staticmethod
-    def forward(width: int, rule: Rule | None) -> Compiled:
+    def forward(width: int, rule: UpdateRule | None) -> Compiled:
         @piece
         def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
             vectors = tables.features.vectors
@@ -45,7 +45,7 @@ class FM(Term):
         return forward
 
     @staticmethod
-    def backward(width: int, rule: Rule) -> Compiled:
+    def backward(width: int, rule: UpdateRule) -> Compiled:
         pace_for, step_vector = rule.pace, rule.step_vector
 
         @piece

@@ -19,7 +19,7 @@ from fieldwise.kernels.compiling import Compiled, piece
 from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import field_at, unsigned, value_at
 from fieldwise.kernels.vectors import broadcast, load, prefetch, store, sum_lanes
-from fieldwise.model.terms.base import Factors, Rule, Term, coming_unit, unit_at
+from fieldwise.model.terms.base import Factors, Term, UpdateRule, coming_unit, unit_at
 
 
 @piece
@@ -55,7 +55,7 @@ class FwFM(Term):
         return (row_length + self.n_fields**2 / 4) * (1 + self.width / 16)
 
     @staticmethod
-    def forward(width: int, rule: Rule | None) -> Compiled:
+    def forward(width: int, rule: UpdateRule | None) -> Compiled:
         @piece
         def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
             vectors, weights, floats = (
@@ -95,7 +95,7 @@ class FwFM(Term):
         return forward
 
     @staticmethod
-    def backward(width: int, rule: Rule) -> Compiled:
+    def backward(width: int, rule: UpdateRule) -> Compiled:
         pace_for, step_vector = rule.pace, rule.step_vector
 
         @piece

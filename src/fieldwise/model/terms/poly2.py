@@ -14,7 +14,7 @@ from fieldwise.kernels.key_index import find_key, prefetch_key
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows, feature_at, unsigned, value_at
 from fieldwise.kernels.threads import split_range
-from fieldwise.model.terms.base import Rule, Term, cell_size
+from fieldwise.model.terms.base import Term, UpdateRule, cell_size
 
 
 @piece
@@ -56,7 +56,7 @@ class Poly2(Term):
         return 3 * row_length**2
 
     @staticmethod
-    def forward(width: int, rule: Rule | None) -> Compiled:
+    def forward(width: int, rule: UpdateRule | None) -> Compiled:
         cell = cell_size(rule)
 
         @piece
@@ -77,7 +77,7 @@ class Poly2(Term):
         return forward
 
     @staticmethod
-    def backward(width: int, rule: Rule) -> Compiled:
+    def backward(width: int, rule: UpdateRule) -> Compiled:
         step_weight = rule.step_weight
 
         @piece

@@ -48,12 +48,12 @@ def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
         model = exported(chain, [factors.for_new_rows() for factors in chain.factors])
         spread = spread_of(chain, np.ones(len(chain.outputs)), noise=1.0)
         if not job.link.is_classifier:  # the chain took the noise to be 1
-            spread = spread.rescaled(_noise(chain, measure) ** 0.5)
+            spread = spread.rescale(_noise(chain, measure) ** 0.5)
         posteriors = [(own.state.vectors, own.posterior_precisions()) for own in chain.factors]
         state = remembered(chain, [as_evidence(*posterior) for posterior in posteriors])
         chosen = {"linear l2": float(penalties[0]), "l2": float(penalties[1])}
         spread = replace(spread, noise=0.0) if job.link.is_classifier else spread
-        return report(chain, replace(model, spread=spread), measure, previous, chosen, state)
+        return report(chain, replace(model, variance=spread), measure, previous, chosen, state)
 
 
 def _noise(chain: Chain, measure: Measure) -> float:
@@ -93,7 +93,7 @@ def _solved(
 
 def _searched(job: Job, design: Design, n_factors: int) -> tuple[tuple[float, float], Measure]:
     """The penalties for linear weights and for factors, one after the other."""
-    slope = job.link.constant_slope_square(job.train.targets, job.train.sample_weight) ** 0.5
+    slope = job.link.mean_squared_gradient(job.train.targets, job.train.sample_weight) ** 0.5
     rows_per_feature = len(job.train.rows.features) / max(1, job.encoder.n_features)
     linear, factors = 5 * slope + 0.01, slope * max(1, rows_per_feature) ** 0.5 + 0.01
     if len(job.train) < LEAST_ROWS_TO_HOLD_OUT:

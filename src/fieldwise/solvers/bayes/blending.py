@@ -150,8 +150,8 @@ def _rescaled(model: Model, factor: float, spread_factor: float) -> Model:
     crosses = model.crosses and replace(
         model.crosses, weights=model.crosses.weights * np.float32(factor)
     )
-    spread = model.spread and model.spread.rescaled(spread_factor)
-    return replace(model, weights=model.weights.rescaled(factor), crosses=crosses, spread=spread)
+    spread = model.variance and model.variance.rescale(spread_factor)
+    return replace(model, weights=model.weights.rescale(factor), crosses=crosses, variance=spread)
 
 
 def _add_rates(model: Model, rates: RateModel, share: float) -> None:

@@ -161,7 +161,7 @@ class Chain:
             if output.factors:
                 output.factors.draw(output.working, self.rng, self.is_noisy)
         self.n_kept += keep
-        train_loss = self.job.link.reported(loss / float(self.weights.sum()))
+        train_loss = self.job.link.to_user_loss(loss / float(self.weights.sum()))
         seconds = time.perf_counter() - began
         self.history.append(
             {"epoch": len(self.history) + 1, "train_loss": train_loss, "seconds": seconds}

@@ -104,7 +104,7 @@ def exported(chain: Chain, vectors: list[np.ndarray]) -> Model:
     weights.intercept += unseen
     crosses = as_crosses(chain.cross_keys, by_combination) if chain.cross_keys else None
     if not (job.train.targets.any() or job.link.is_classifier or chain.n_earlier_rows):
-        weights = weights.rescaled(0)  # a constant target: all else is the draws' noise
+        weights = weights.rescale(0)  # a constant target: all else is the draws' noise
     return Model(encoder, weights, job.link, crosses)
 
 

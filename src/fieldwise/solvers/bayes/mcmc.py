@@ -71,7 +71,7 @@ def _sample(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
     n_last = n_between + n_watched if held and job.link.is_classifier else 0
     vectors, evidence = _average(chain, n_sweeps - len(chain.history) - n_last)
     spread = spread_of(chain, scales, chain.likelihood.variance)
-    model, state = replace(exported(chain, vectors), spread=spread), remembered(chain, evidence)
+    model, state = replace(exported(chain, vectors), variance=spread), remembered(chain, evidence)
     if held and n_last:
         chain.hold_out(second)
         _run(chain, n_between)

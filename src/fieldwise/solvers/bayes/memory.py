@@ -193,7 +193,7 @@ class Memory:
             slice(end - size, end)
             for end, size in zip(ends, self.state["cross_sizes"], strict=True)
         ]
-        for parts, place in zip(self.crosses.parts if self.crosses else [], places, strict=True):
+        for parts, place in zip(self.crosses.columns if self.crosses else [], places, strict=True):
             assert self.crosses
             members = self.old_to_new[self.crosses.members[place, : np.count_nonzero(parts >= 0)]]
             earlier = Keys(

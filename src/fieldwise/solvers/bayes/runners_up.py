@@ -28,7 +28,7 @@ def with_idle_crosses(
     model: Model, state: dict[str, np.ndarray], chain: Chain, added: dict[Cross, Keys]
 ) -> tuple[Model, dict[str, np.ndarray]]:
     """The model and its state, with further crosses that have no weight, doubt or evidence."""
-    assert model.crosses and model.spread
+    assert model.crosses and model.variance
     sizes = [keys.n_keys for keys in added.values()]
 
     def longer(array: np.ndarray, n_more: int = sum(sizes)) -> np.ndarray:
@@ -42,5 +42,5 @@ def with_idle_crosses(
         "variances": longer(state["variances"], len(added)),
     }
     crosses = as_crosses(chain.cross_keys | added, longer(model.crosses.weights))
-    spread = replace(model.spread, crosses=longer(model.spread.crosses))
-    return replace(model, crosses=crosses, spread=spread), state
+    spread = replace(model.variance, crosses=longer(model.variance.crosses))
+    return replace(model, crosses=crosses, variance=spread), state

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from fieldwise.archive import ModelFileError
 from fieldwise.kernels.memory import require_memory
-from fieldwise.model.archive import ModelFileError
 from fieldwise.model.model import Model
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design

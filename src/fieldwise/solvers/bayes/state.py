@@ -43,7 +43,7 @@ def _require(holds: object, name: str) -> None:
 def _shapes(fit: Fit) -> dict[str, tuple[int, ...]]:
     state, weights, crosses = fit.state, fit.model.weights, fit.model.crosses
     n_features, n_outputs = weights.n_features + weights.pairs.n_keys, weights.n_outputs
-    n_crosses, n_combinations = (len(crosses.parts), len(crosses.members)) if crosses else (0, 0)
+    n_crosses, n_combinations = (len(crosses.columns), len(crosses.members)) if crosses else (0, 0)
     shapes = {
         "n_rows": (1,),
         "n_dense": (1,),

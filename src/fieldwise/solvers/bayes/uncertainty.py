@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fieldwise.model.spread import Spread
+from fieldwise.model.model import PredictiveVariance
 from fieldwise.solvers.bayes.chain import Chain, Output
 from fieldwise.solvers.bayes.export import by_feature, relative_to_unseen
 from fieldwise.solvers.bayes.holdout import Held
@@ -71,7 +71,7 @@ def fitted_scales(chain: Chain, held: Held) -> np.ndarray:
     return np.array(scales)
 
 
-def spread_of(chain: Chain, scales: np.ndarray, noise: float) -> Spread:
+def spread_of(chain: Chain, scales: np.ndarray, noise: float) -> PredictiveVariance:
     by_output = [_variances(chain, output) for output in chain.outputs]
     mixes = list(zip([np.array([1, scale]) for scale in scales], by_output, strict=True))
     unseen, crosses = relative_to_unseen(
@@ -79,4 +79,4 @@ def spread_of(chain: Chain, scales: np.ndarray, noise: float) -> Spread:
     )
     base = unseen + np.array([mix @ parts.constant for mix, parts in mixes], np.float32)
     features = np.column_stack([mix @ parts.features for mix, parts in mixes])
-    return Spread(noise, base, features.astype(np.float32), crosses)
+    return PredictiveVariance(noise, base, features.astype(np.float32), crosses)

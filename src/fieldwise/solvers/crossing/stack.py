@@ -6,7 +6,7 @@ import numpy as np
 
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.threads import run_all, split_range
-from fieldwise.model.crosses import MAX_ARITY, Crosses, features_by_part
+from fieldwise.model.crosses import MAX_ARITY, Crosses, features_by_column
 from fieldwise.model.model import Model
 from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights
@@ -26,7 +26,7 @@ def read(job: Job, weights: Weights, examples: Examples) -> tuple[np.ndarray, np
     scores = score(weights, examples.rows, job.n_threads)[:, 0]
     slopes = slopes_of(scores, targets, sample_weight, None if job.link.is_classifier else 1)
     rows = np.column_stack([sample_weight, sample_weight * targets, *slopes])
-    return features_by_part(examples.rows, job.encoder.offsets), rows
+    return features_by_column(examples.rows, job.encoder.offsets), rows
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Stack:
 
     def joined_with(self, model: Model) -> Model:
         n_columns, by_key = self._n_columns(), self._by_key()
-        weights, crossed = model.weights.rescaled(self.coefficients[0]), self.tallies[n_columns:]
+        weights, crossed = model.weights.rescale(self.coefficients[0]), self.tallies[n_columns:]
         weights.intercept += np.float32(self.coefficients[1])
         for tally, own in zip(self.tallies[:n_columns], by_key, strict=False):
             weights.linear[tally.members[:, 0], 0] += own
@@ -91,7 +91,7 @@ class Stack:
         weights.intercept -= np.float32(self.coefficients[1])
         for tally, own in zip(self.tallies[: self._n_columns()], self._by_key(), strict=False):
             weights.linear[tally.members[:, 0], 0] -= own
-        return replace(model, weights=weights.rescaled(1 / self.coefficients[0]), crosses=None)
+        return replace(model, weights=weights.rescale(1 / self.coefficients[0]), crosses=None)
 
     def state(self) -> dict[str, np.ndarray]:
         """The crosses' members are in the model already."""
@@ -125,7 +125,7 @@ class Stack:
         if not (
             are_finite
             and is_positive
-            and np.array_equal(parts[stack._n_columns() :], crosses.parts)
+            and np.array_equal(parts[stack._n_columns() :], crosses.columns)
         ):
             raise ValueError("the tallies do not fit the crosses")
         return stack

@@ -9,8 +9,7 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import unsigned
 from fieldwise.kernels.vectors import prefetch
-from fieldwise.model.cross_index import key_of
-from fieldwise.model.crosses import MAX_ARITY
+from fieldwise.model.crosses import MAX_ARITY, combination_key
 from fieldwise.solvers.bayes.rates import ALL_INPUTS, rate_inputs
 
 ROWS, TARGETS, SLOPES, CURVATURES = range(N_SUMS := 4)
@@ -79,7 +78,7 @@ def _keys(*columns: np.ndarray) -> np.ndarray:
 @kernel
 def _fill_keys(first: Any, second: Any, third: Any, keys: Any) -> None:
     for row in range(len(keys)):
-        keys[row] = key_of(first[row], second[row], third[row])
+        keys[row] = combination_key(first[row], second[row], third[row])
 
 
 @kernel

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fieldwise.model.archive import read_archive, write_archive
+from fieldwise.archive import read_archive, write_archive
 from fieldwise.solvers.job import Job
 
 _PATTERN = "*run-*.checkpoint"

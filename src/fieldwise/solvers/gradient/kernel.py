@@ -8,7 +8,7 @@ from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import unsigned, value_at
 from fieldwise.kernels.vectors import FLUSH_SUBNORMALS, prefetch, swap_float_mode
 from fieldwise.model.losses import loss_and_gradient
-from fieldwise.model.scoring import row_scorer
+from fieldwise.model.scoring import build_row_scorer
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import Span, unit_at
 from fieldwise.solvers.gradient.rules import RULES
@@ -47,7 +47,7 @@ def train_rows(kind: str, width: int, solver: str) -> Callable[..., tuple[float,
 
     It returns their weighted sums of the loss and of the squared slope, d loss / d score.
     """
-    score_row = row_scorer(kind, width, RULES[solver])
+    score_row = build_row_scorer(kind, width, RULES[solver])
     step_weight = RULES[solver].step_weight
     step_interactions = TERMS[kind].backward(width, RULES[solver])
 

@@ -15,7 +15,7 @@ from fieldwise.kernels.compiling import piece
 from fieldwise.kernels.elementary import approx_rsqrt
 from fieldwise.kernels.rows import unsigned
 from fieldwise.kernels.vectors import load, soft_threshold, store
-from fieldwise.model.terms.base import CELL, Rule
+from fieldwise.model.terms.base import CELL, UpdateRule
 
 WEIGHT, WEIGHT_SQUARES, VECTOR_SQUARES, PENALTY_SHARE = range(CELL)
 
@@ -133,7 +133,7 @@ def _ftrl_vector(block: Any, position: int, current: Any, gradient: Any, pace: A
 
 
 RULES = {
-    "adagrad": Rule(_adagrad_weight, _adagrad_pace, _descend_vector, is_descent=True),
-    "ftrl": Rule(_ftrl_weight, _ftrl_pace, _ftrl_vector, is_descent=False),
-    "sgd": Rule(_sgd_weight, _sgd_pace, _descend_vector, is_descent=True),
+    "adagrad": UpdateRule(_adagrad_weight, _adagrad_pace, _descend_vector, is_descent=True),
+    "ftrl": UpdateRule(_ftrl_weight, _ftrl_pace, _ftrl_vector, is_descent=False),
+    "sgd": UpdateRule(_sgd_weight, _sgd_pace, _descend_vector, is_descent=True),
 }

@@ -68,7 +68,7 @@ def run_epochs(
             if run.epoch and schedule.tuning.learning_rate is None:
                 break
             raise _diverged(schedule, epoch)
-        figures = {"epoch": epoch, "train_loss": job.link.reported(loss)}
+        figures = {"epoch": epoch, "train_loss": job.link.to_user_loss(loss)}
         if epoch == 1 and may_restart and figures["train_loss"] > 2 * job.constant_loss:
             raise _diverged(schedule, epoch)
         measure = UNMEASURED
@@ -128,7 +128,7 @@ def _hopeless_loss(job: Job) -> float:
     """Far above what any constant prediction gives."""
     targets, weights = job.train.targets, job.train.sample_weight
     size = 1 if job.link.is_classifier else np.average(targets**2, weights=weights)
-    return job.link.reported(100 * (1 + float(size)))
+    return job.link.to_user_loss(100 * (1 + float(size)))
 
 
 def _diverged(schedule: Schedule, epoch: int) -> DivergenceError:

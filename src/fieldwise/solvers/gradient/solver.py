@@ -97,7 +97,7 @@ def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
             state = {name: array for name, array in state.items() if name.endswith("counts")}
             link = previous.model.link
             units = LOGITS_PER_PROBIT if link.is_probit else link.scale
-            weights = weights.rescaled(units / job.link.scale)
+            weights = weights.rescale(units / job.link.scale)
     _require_memory(job, weights, n_snapshots=previous is not None)
     multipliers = previous.chosen.get("multipliers", ()) if previous else ()
     if previous and previous.solver == IMPORTED:

@@ -66,7 +66,7 @@ class Start:
 
     def schedule(self, tuning: Tuning) -> Schedule:
         job = self.job
-        slope_square = job.link.constant_slope_square(job.train.targets, job.train.sample_weight)
+        slope_square = job.link.mean_squared_gradient(job.train.targets, job.train.sample_weight)
         if "slope_square" in self.state:
             slope_square = float(self.state["slope_square"][0])
         is_regression = not job.link.is_classifier

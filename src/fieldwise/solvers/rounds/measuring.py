@@ -44,7 +44,7 @@ def measure_of(parts: list[LossSums], link: Link) -> Measure:
     losses, weights, histograms = zip(*parts, strict=True)
     means = np.sum(losses, axis=0) * (_N_GROUPS / sum(weights))
     loss = float(means.mean())
-    figures = {"validation_loss": link.reported(loss)}
+    figures = {"validation_loss": link.to_user_loss(loss)}
     if histograms[0] is not None:
         figures["validation_auc"] = _auc(np.sum(histograms, 0)) if np.isfinite(loss) else 0.0
         loss = -figures["validation_auc"]

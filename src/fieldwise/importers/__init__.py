@@ -1,1 +1,0 @@
-"""Read the model files of other tools. Each reader is `read(path) -> Foreign`."""
