@@ -16,7 +16,7 @@ TRAIN = "train clicks.csv -t click -o n.fm --n-factors 3 --random-state 0 --n-jo
 
 
 def test_embed_writes_each_rows_embeddings(run, trained, monkeypatch):
-    monkeypatch.setattr(scoring, "_NUMBERS_AT_A_TIME", 1000)
+    monkeypatch.setattr(scoring, "_CHUNK_FLOATS", 1000)
     assert run("embed m.fm clicks.csv --keep user -o e.parquet").status == 0
     model, written = load("m.fm"), pd.read_parquet("e.parquet")
     assert list(written.columns) == ["user", *model.get_feature_names_out()]

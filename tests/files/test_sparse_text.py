@@ -16,7 +16,7 @@ from fieldwise import DataFileError, Files
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX
 from fieldwise.files import sparse_text
 from fieldwise.files.source import DataFile
-from fieldwise.files.sparse_text import PADDING, count_marks
+from fieldwise.files.sparse_text import PADDING, count_delimiters
 from fieldwise.kernels.rows import MAX_FIELDS
 
 NUMBER = re.compile(rb"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -27,8 +27,8 @@ def parse(content, has_fields, allow_repeats=True):
     return sparse_text.parse_block(text, has_fields, allow_repeats)
 
 
-def slow_parse(content, has_fields):
-    """Rows as (line, label, sorted entries), and the line of the first fault if there is one."""
+def parse_slowly(content, has_fields):
+    """Rows as (line, label, sorted entries), and the line of the first error if there is one."""
     rows = []
     for line, text in enumerate(re.split(rb"\r\n|\r|\n", content)):
         tokens = re.findall(rb"[^ \t]+", text.partition(b"#")[0])
@@ -53,10 +53,10 @@ def slow_parse(content, has_fields):
     return rows, None
 
 
-def check_against_twin(content, has_fields):
-    parsed, (expected, fault) = parse(content, has_fields), slow_parse(content, has_fields)
-    assert (parsed.n_lines if parsed.problem else None) == fault, content
-    if fault is not None:
+def check_against_reference(content, has_fields):
+    parsed, (expected, error_line) = parse(content, has_fields), parse_slowly(content, has_fields)
+    assert (parsed.n_lines if parsed.problem else None) == error_line, content
+    if error_line is not None:
         return
     starts, keys, values, _ = parsed.rows
     values = np.ones(len(keys)) if values is None else values
@@ -64,24 +64,24 @@ def check_against_twin(content, has_fields):
     assert_allclose(parsed.labels, [label for _, label, _ in expected], rtol=1e-15, atol=1e-290)
     for start, stop, (_, _, entries) in zip(starts[:-1], starts[1:], expected, strict=True):
         assert keys[start:stop].tolist() == [key for key, _ in entries]
-        ours = values[start:stop][np.lexsort((values[start:stop], keys[start:stop]))]
-        assert_allclose(ours, [value for _, value in entries], rtol=1e-15, atol=1e-290)
+        sorted_values = values[start:stop][np.lexsort((values[start:stop], keys[start:stop]))]
+        assert_allclose(sorted_values, [value for _, value in entries], rtol=1e-15, atol=1e-290)
 
 
-def spelled(numbers):
+def format_numbers(numbers):
     forms = st.sampled_from(["{!r}", "{:g}", "{:+.3f}", "{:.18e}", "{:.5E}"])
     return st.just("1") | st.builds(str.format, forms, numbers)
 
 
-reals = spelled(st.floats(-1e30, 1e30).filter(lambda number: not 0 < abs(number) < 1e-200))
+floats = format_numbers(st.floats(-1e30, 1e30).filter(lambda number: not 0 < abs(number) < 1e-200))
 gaps = st.sampled_from([" ", " ", "\t", "  \t "])
 
 
 @st.composite
 def libsvm_lines(draw):
     indices = sorted(draw(st.sets(st.integers(0, 20) | st.integers(0, 2**31 - 2), max_size=6)))
-    tokens = [draw(reals), *draw(st.sampled_from([[], ["qid:12"]]))]
-    tokens += [f"{index}:{draw(reals)}" for index in indices]
+    tokens = [draw(floats), *draw(st.sampled_from([[], ["qid:12"]]))]
+    tokens += [f"{index}:{draw(floats)}" for index in indices]
     line = "".join(token + draw(gaps) for token in tokens)[: draw(st.sampled_from([None, -1]))]
     return line + draw(st.sampled_from(["\n", "\r\n", "# 1:2\n", "\n\n# note\n"]))
 
@@ -102,23 +102,26 @@ def test_up_to_fifteen_digits_give_the_nearest_float(digits, power):
     assert parse(f"{digits}e{power}".encode(), False).labels[0] == float(f"{digits}e{power}")
 
 
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 10**15), reals), max_size=60))
-def test_entries_of_any_order_and_size_equal_the_slow_twin(entries):
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 10**15), floats), max_size=60))
+def test_entries_of_any_order_and_size_equal_the_reference_parser(entries):
     tokens = [":".join(map(str, entry)) for entry in entries]
-    check_against_twin(" ".join(["1", *tokens]).encode(), has_fields=True)
+    check_against_reference(" ".join(["1", *tokens]).encode(), has_fields=True)
 
 
 @pytest.mark.parametrize("has_fields", [False, True])
-def test_mutated_text_is_read_or_refused_as_by_the_slow_twin(has_fields):
+def test_mutated_text_is_read_or_refused_as_by_the_reference_parser(has_fields):
     content = b"+1 @9:1 @2:1 @123456789:1\r\n# note\n-1.5 qid:3 @4:2.5e-3\t@7:-.5 #x\n\n@1:1\n0\n"
     for mutated in mutations(content.replace(b"@", b"5:" * has_fields), 3000):
-        check_against_twin(mutated, has_fields)
+        check_against_reference(mutated, has_fields)
 
 
 @given(st.binary(max_size=50), st.integers(1, 2000))
-def test_marks_are_counted(content, n_copies):
+def test_delimiters_are_counted(content, n_copies):
     text = np.frombuffer(bytearray(content * n_copies), np.uint8)
-    assert count_marks(text) == (np.isin(text, list(b"\n\v\f\r")).sum(), (text == ord(":")).sum())
+    assert count_delimiters(text) == (
+        np.isin(text, list(b"\n\v\f\r")).sum(),
+        (text == ord(":")).sum(),
+    )
 
 
 def read(path, content, **options):
@@ -133,7 +136,7 @@ def test_rows_and_their_lines_carry_across_blocks(tmp_path, end):
     batches = read(tmp_path / "a.svm", b"\xef\xbb\xbf" + (end + end).join(lines))
     assert len(batches) > 3
     assert_array_equal(np.concatenate([batch.labels for batch in batches]), range(9000))
-    assert batches[3].place(5) == f"a.svm, line {2 * int(batches[3].labels[5]) + 1}"
+    assert batches[3].locate(5) == f"a.svm, line {2 * int(batches[3].labels[5]) + 1}"
     with pytest.raises(DataFileError, match=r"a\.svm, line 9001: 'x'"):
         read(tmp_path / "a.svm", end.join([*lines, b"1 x"]))
 
@@ -155,7 +158,7 @@ def test_a_malformed_line_is_named_with_its_token(tmp_path, line, message):
         read(tmp_path / "a.svm", b"1 1:1\n" + line + b"\n0 x")
 
 
-def test_a_line_past_the_limit_is_refused_without_reading_on(tmp_path, monkeypatch):
+def test_a_line_past_the_limit_is_refused_without_reading_the_rest(tmp_path, monkeypatch):
     monkeypatch.setattr(sparse_text, "MAX_LINE_BYTES", 40_000)
     with pytest.raises(DataFileError, match="line 2: the line is longer than the limit of 40,000"):
         read(tmp_path / "a.svm", b"1 1:1\n1" + b" 1:1" * 20_000 + b"\n")

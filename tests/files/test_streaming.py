@@ -152,7 +152,7 @@ def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(most_pi
 
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_the_sample_is_even_and_stays_in_few_pieces(is_sparse):
-    sample = UniformSample(most_bytes=0)
+    sample = UniformSample(max_bytes=0)
     for first in range(0, 30_000, 100):
         numbers = np.arange(first, first + 100)
         rows = SparseRows([Rows(np.arange(101), numbers, None, NO_FIELDS)], has_fields=False)

@@ -47,7 +47,7 @@ def csv(table, **options):
     return table.to_csv(**{"index": False, "lineterminator": "\n"} | options)
 
 
-def columns(path, **options):
+def read_columns(path, **options):
     return whole(Files(path, **options), ReadRequest(), 1).data.to_pydict()
 
 
@@ -149,27 +149,27 @@ def test_a_text_column_can_be_declared_a_list(write):
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_a_list_past_the_limit_is_refused_in_training_and_prediction(suffix, tmp_path):
-    def written(length):
+    def write_lists(length):
         tags = [["a"], ["b", "c"], list(map(str, range(length)))]
         table = pd.DataFrame({"tags": tags if suffix == "parquet" else map("|".join, tags)})
         getattr(table.assign(y=[0, 1, 1]), f"to_{suffix}")(tmp_path / f"rows.{suffix}")
         return tmp_path / f"rows.{suffix}"
 
-    estimator = classifier(lists="tags", min_frequency=1, **SHORT).fit(written(10_000), "y")
+    estimator = classifier(lists="tags", min_frequency=1, **SHORT).fit(write_lists(10_000), "y")
     assert len(estimator.encoded_names_) == 2 + 10_003
     for use in (estimator.predict, lambda path: estimator.fit(path, "y")):
         with pytest.raises(DataFileError, match=r"(line 4|row 3), column 'tags': .* 10,001 ids"):
-            use(written(10_001))
+            use(write_lists(10_001))
 
 
 def test_ids_past_53_bits_are_not_rounded_to_fit_another_files_floats(tmp_path):
     pd.DataFrame({"a": [2**53 + 1, 2**53]}).to_parquet(tmp_path / "1.parquet")
     pd.DataFrame({"a": [1.0, None]}).to_parquet(tmp_path / "2.parquet")
     with pytest.raises(DataFileError, match="the files' columns differ in type"):
-        columns(tmp_path)
+        read_columns(tmp_path)
 
 
-def test_weights_and_ignored_columns_are_no_features(table, write):
+def test_weights_and_ignored_columns_are_not_features(table, write):
     weights = np.arange(200) % 3
     expected = classifier(**SHORT).fit(table, "click", weights).raw_score(table)
     files = Files(write(csv(table.assign(w=weights, leak=table.click))), ignore="leak")
@@ -180,10 +180,10 @@ def test_weights_and_ignored_columns_are_no_features(table, write):
 
 def test_eval_set_and_partial_fit_take_files(table, write):
     first, second = write(csv(table[:120]), "a.csv"), write(csv(table[120:]), "b.csv")
-    of_files = classifier().fit(first, "click", eval_set=second).partial_fit(second)
+    on_disk = classifier().fit(first, "click", eval_set=second).partial_fit(second)
     in_memory = classifier().fit(table[:120], "click", eval_set=(table[120:], "click"))
     in_memory.partial_fit(table[120:], "click")
-    assert_array_equal(of_files.raw_score(table), in_memory.raw_score(table))
+    assert_array_equal(on_disk.raw_score(table), in_memory.raw_score(table))
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_eval_set_and_partial_fit_take_files(table, write):
 )
 @pytest.mark.filterwarnings("ignore:.*read as ids")
 def test_no_cell_is_changed_by_its_columns_type(cells, expected, write):
-    assert columns(write("a;b\n" + "".join(f"{cell};1\n" for cell in cells)))["a"] == expected
+    assert read_columns(write("a;b\n" + "".join(f"{cell};1\n" for cell in cells)))["a"] == expected
 
 
 @pytest.mark.parametrize("memory", ["1MB", None])
@@ -215,7 +215,7 @@ def test_text_after_many_numbers_makes_ids_of_all_with_a_warning(memory, write):
 
 def test_amounts_with_signs_are_read_as_ids_with_a_warning(write):
     with pytest.warns(UserWarning, match=r"column 'a': '\$1.50' is no plain number"):
-        assert columns(write("a,b\n$1.50,1\n$2.25,2\n"))["a"] == ["$1.50", "$2.25"]
+        assert read_columns(write("a,b\n$1.50,1\n$2.25,2\n"))["a"] == ["$1.50", "$2.25"]
 
 
 def test_padded_ids_match_a_model_that_has_none_and_one_that_has_them(write):
@@ -250,16 +250,16 @@ def test_a_row_of_totals_is_refused_in_any_of_the_files(write):
 )
 def test_what_is_ambiguous_names_the_option_that_settles_it(content, name, value, expected, write):
     with pytest.raises(DataFileError, match=rf"rows\.csv, line \d.*set {name} \(--"):
-        columns(write(content), ignore="b")
-    assert columns(write(content), ignore="b", **{name: value})["a"] == expected
+        read_columns(write(content), ignore="b")
+    assert read_columns(write(content), ignore="b", **{name: value})["a"] == expected
 
 
 def test_quotes_escaped_by_backslashes_as_spark_writes_them(write):
-    assert columns(write('a,b\n"5\\", wide",1\nx,2\n'), ignore="b") == {"a": ['5", wide', "x"]}
+    assert read_columns(write('a,b\n"5\\", wide",1\nx,2\n'), ignore="b") == {"a": ['5", wide', "x"]}
 
 
 def test_another_column_settles_the_decimal_mark(write):
-    assert columns(write("a;b\n1.234;0,5\n")) == {"a": [1234], "b": [0.5]}
+    assert read_columns(write("a;b\n1.234;0,5\n")) == {"a": [1234], "b": [0.5]}
 
 
 @pytest.mark.parametrize(
@@ -297,7 +297,7 @@ def test_a_bad_row_is_named_by_its_line(row, message, write):
     ],
     ids=lambda text: repr(text[:20]),
 )
-def test_a_file_that_is_no_training_table_is_refused(content, message, write):
+def test_a_file_that_is_not_a_training_table_is_refused(content, message, write):
     with pytest.raises(DataFileError, match=rf"rows\.csv.*{message}"):
         classifier().fit(write(content), "y")
 

@@ -60,7 +60,7 @@ def explain(
     import pyarrow as pa
 
     from fieldwise.explaining import reports
-    from fieldwise.files.reader import Reader, ReadRequest, concatenate_rows
+    from fieldwise.files.reader import Reader, ReadRequest, concatenate_labelled_rows
     from fieldwise.files.scoring import score_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import resolve_n_jobs
@@ -76,7 +76,7 @@ def explain(
             yield from score_batches(fitted, reader, progress, n_threads)
 
     def whole(source: Files, progress: Progress) -> Any:
-        return concatenate_rows(
+        return concatenate_labelled_rows(
             [one.rows for one in batches(source, progress, [])], str(source.paths)
         ).data
 

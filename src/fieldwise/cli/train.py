@@ -152,8 +152,10 @@ def train(
 def _guessed_task(scan: Any, quiet: bool) -> str:
     y, name = scan.targets, scan.reader.request.target
     column = scan.reader.type_inference.types.get(name)
-    if column and column.is_misfit_odd:
-        raise column.misfit.error("is no number, unlike the other targets: mend it, or set --task")
+    if column and column.is_mismatch_suspicious:
+        raise column.mismatch.make_error(
+            "is no number, unlike the other targets: mend it, or set --task"
+        )
     is_real = y.dtype.kind in "iuf" or type(y[0]).__name__ == "Decimal"
     task = "regression" if is_real and ((y != y.min()) & (y != y.max())).any() else "classification"
     if not quiet:

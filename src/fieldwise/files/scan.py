@@ -1,11 +1,8 @@
-"""Parse files once: into memory if they fit, and otherwise into a temporary file.
-
-What is kept in memory of rows that go to a temporary file."""
+"""Parse files once: into memory if the rows fit, and else into a spool for out-of-core training."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,43 +11,64 @@ import pyarrow.compute as pc
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.tables import as_contiguous
 from fieldwise.files.formats import Batch
-from fieldwise.files.reader import LabelledRows, Reader, concatenate_rows
+from fieldwise.files.reader import (
+    LabelledRows,
+    Reader,
+    concatenate_labelled_rows,
+    concatenate_optional,
+)
 from fieldwise.files.source import DataFileError
-from fieldwise.kernels import rows as encoded
+from fieldwise.kernels.rows import concatenate_rows
 from fieldwise.kernels.threads import map_in_order, run_all
 from fieldwise.progress import Progress
 from fieldwise.spool import Spool
 
 _COPIES_IN_FIT = 4
-"""A fit in memory takes up to about this many times the room of the rows as they are read."""
+"""A fit in memory takes up to about this many times the memory of the parsed rows."""
+_MAX_SAMPLE_ROWS = 200_000
+_MAX_SAMPLE_ROWS_OVER_BUDGET = 1000
+"""A sample may keep this many rows, however many bytes they take."""
+_MAX_UNMERGED_BATCHES = 16
+"""A batch of a row or two costs far more than its cells, so a sample merges its batches."""
+_MAX_DISTINCT_TARGETS = 10_001
+"""One more than the number of classes that a classifier accepts."""
 
 
 class Scan:
-    """`rows` are all the rows if they `fits_in_memory`, and else an even sample of them."""
+    """One pass over a reader's files, which must not take more than `memory` bytes in a fit.
+
+    If the data `fits_in_memory`, `rows` holds all of it. Otherwise the batches go to a temporary
+    file, from which `batches` reads them back, and `rows` is a uniform sample.
+    """
 
     def __init__(self, reader: Reader, progress: Progress, n_threads: int, memory: float) -> None:
         self.reader, self.n_rows = reader, 0
         self._spool: Spool | None = None
-        self._distinct = DistinctTargets(reader.request.target)
+        self._distinct_targets = _DistinctTargets(reader.request.target)
         sample = UniformSample(reader.files.memory_bytes // 8)
-        held: list[Batch] = []
-        n_held_bytes, n_file_bytes = 0, sum(file.path.stat().st_size for file in reader.found)
+        in_memory: list[Batch] = []
+        n_parsed_bytes = 0
         for batch in reader.read_batches(progress, n_threads):
-            held.append(batch)
+            in_memory.append(batch)
             self.n_rows += len(batch.data)
-            n_held_bytes += batch.data.nbytes
-            if _COPIES_IN_FIT * max(n_held_bytes, n_file_bytes) > memory:
-                self._spool = Spool() if self._spool is None else self._spool
-                while held:
-                    for keeper in (self._spool.append, sample.add, self._distinct.add):
-                        keeper(held[0])
-                    del held[0]
+            n_parsed_bytes += batch.data.nbytes
+            if _COPIES_IN_FIT * max(n_parsed_bytes, reader.n_file_bytes) > memory:
+                self._spill(in_memory, sample)
         if self.n_rows == 0:
             raise DataFileError(f"{reader.name} has no rows")
-        reader.type_inference.warn_of_odd_cells()
-        self.rows = concatenate_rows(
-            run_all(reader.to_labelled_rows, held or sample.batches, n_threads), reader.name
-        )
+        reader.type_inference.warn_of_suspicious_cells()
+        typed = run_all(reader.to_labelled_rows, in_memory or sample.batches, n_threads)
+        self.rows = concatenate_labelled_rows(typed, reader.name)
+
+    def _spill(self, batches: list[Batch], sample: UniformSample) -> None:
+        """Move `batches` to the spool, and free each one as it goes."""
+        if self._spool is None:
+            self._spool = Spool()
+        while batches:
+            batch = batches.pop(0)
+            self._spool.append(batch)
+            sample.add(batch)
+            self._distinct_targets.add(batch)
 
     @property
     def fits_in_memory(self) -> bool:
@@ -58,18 +76,21 @@ class Scan:
 
     @property
     def targets(self) -> np.ndarray:
-        """Values of the target: all of the distinct ones, unless those are very many."""
+        """Values of the target that include every distinct one, unless those are very many."""
         if self.fits_in_memory:
             return self.rows.y
-        parts = map(self.reader.targets, self._distinct.batches)
-        return np.concatenate([part.to_numpy(zero_copy_only=False) for part in parts])
+        arrays = map(self.reader.extract_targets, self._distinct_targets.batches)
+        return np.concatenate([array.to_numpy(zero_copy_only=False) for array in arrays])
 
     def take_rows(self) -> LabelledRows:
-        """The rows, which are then freed as soon as the caller is done with them."""
+        """Return `rows` and drop the reference, so that they are freed when the caller is done."""
         return vars(self).pop("rows")
 
     def batches(self, free_room: bool = False) -> Iterator[LabelledRows]:
-        """All rows in order; or backwards and for the last time, to `free_room` on the disk."""
+        """Iterate over all rows in order.
+
+        With `free_room` this is the last pass: it runs backwards and truncates the spool.
+        """
         if (spool := self._spool) is None:
             return iter([self.rows])
 
@@ -80,79 +101,71 @@ class Scan:
         return (batch for batch in batches if len(batch.y))
 
 
-_MOST_ROWS = 200_000
-_LEAST_ROWS = 1000
-_MOST_PIECES = 16
-"""A piece of a row or two costs far more than its cells, so pieces are merged."""
-_MOST_TARGETS = 10_001
-"""One more than a classifier takes."""
-
-
 class UniformSample:
-    """Gives every row the same chance, and halves that chance whenever the sample is full."""
+    """A Bernoulli sample of a stream of rows, whose rate halves whenever the sample is full."""
 
-    def __init__(self, most_bytes: int) -> None:
+    def __init__(self, max_bytes: int) -> None:
         self.batches: list[Batch] = []
-        self._most_bytes, self._chance = most_bytes, 1.0
+        self._max_bytes, self._rate = max_bytes, 1.0
         self._n_rows = self._n_bytes = self._n_merged = 0
         self._rng = np.random.default_rng(0)
 
     def add(self, batch: Batch) -> None:
-        self._keep(batch, self._chance)
-        if len(self.batches) > self._n_merged + _MOST_PIECES:
-            self.batches = [_merged(list(alike)) for _, alike in groupby(self.batches, _form)]
+        self._subsample(batch, self._rate)
+        if len(self.batches) > self._n_merged + _MAX_UNMERGED_BATCHES:
+            runs = groupby(self.batches, _get_schema)
+            self.batches = [_merge_batches(list(run)) for _, run in runs]
             self._n_merged = len(self.batches)
-        while self._n_rows > (_LEAST_ROWS if self._n_bytes > self._most_bytes else _MOST_ROWS):
+        while self._is_full():
             earlier, self.batches, self._n_rows, self._n_bytes = self.batches, [], 0, 0
-            self._chance /= 2
+            self._rate /= 2
             while earlier:
-                self._keep(earlier.pop(0), 0.5)
+                self._subsample(earlier.pop(0), 0.5)
 
-    def _keep(self, batch: Batch, chance: float) -> None:
-        if (kept := self._rng.random(len(batch.data)) < chance).any():
-            self.batches.append(batch.filter(kept))
+    def _is_full(self) -> bool:
+        is_over_budget = self._n_bytes > self._max_bytes
+        return self._n_rows > (_MAX_SAMPLE_ROWS_OVER_BUDGET if is_over_budget else _MAX_SAMPLE_ROWS)
+
+    def _subsample(self, batch: Batch, rate: float) -> None:
+        if (mask := self._rng.random(len(batch.data)) < rate).any():
+            self.batches.append(batch.filter(mask))
             self._n_rows += len(self.batches[-1].data)
             self._n_bytes += self.batches[-1].data.nbytes
 
 
-def _form(batch: Batch) -> tuple[Any, ...]:
+def _get_schema(batch: Batch) -> tuple[str | None, pa.Schema | None]:
+    """Return what batches must share to be merged."""
     return batch.separator, getattr(batch.data, "schema", None)
 
 
-def _merged(batches: list[Batch]) -> Batch:
-    """Of batches that have one `_form`."""
+def _merge_batches(batches: list[Batch]) -> Batch:
     first = batches[0]
     if isinstance(first.data, SparseRows):
         chunks = [chunk for batch in batches for chunk in batch.data.chunks]
-        whole = encoded.concatenate_rows(chunks)
-        data = replace(first.data, chunks=[whole])
+        data = replace(first.data, chunks=[concatenate_rows(chunks)])
     else:
         data = pa.concat_tables(batch.data for batch in batches).combine_chunks()
-    labels, weights = (
-        None
-        if getattr(first, name) is None
-        else np.concatenate([getattr(one, name) for one in batches])
-        for name in ("labels", "weights")
-    )
-    return replace(first, data=data, labels=labels, weights=weights)
+    labels = concatenate_optional([batch.labels for batch in batches])
+    sample_weight = concatenate_optional([batch.sample_weight for batch in batches])
+    return replace(first, data=data, labels=labels, sample_weight=sample_weight)
 
 
-class DistinctTargets:
-    """A row for each value of the target: an even sample could miss a rare class."""
+class _DistinctTargets:
+    """One row for each value of the target, since a uniform sample could miss a rare class."""
 
-    def __init__(self, name: str | None) -> None:
+    def __init__(self, column: str | None) -> None:
         self.batches: list[Batch] = []
-        self._name, self._seen = name, pa.array([], pa.string())
+        self._column, self._seen = column, pa.array([], pa.string())
 
     def add(self, batch: Batch) -> None:
-        if len(self._seen) >= _MOST_TARGETS:
+        if len(self._seen) >= _MAX_DISTINCT_TARGETS:
             return
-        bare = batch.data.select([self._name]) if self._name else pa.table({"": batch.labels})
-        cells = as_contiguous(bare.column(0))
+        table = batch.data.select([self._column]) if self._column else pa.table({"": batch.labels})
+        cells = as_contiguous(table.column(0))
         distinct = pc.unique(cells)
         is_new = pc.invert(pc.is_in(distinct.cast(pa.string()), self._seen))
         if len(new := distinct.filter(is_new)):
             self._seen = pa.concat_arrays([self._seen, new.cast(pa.string())])
-            kept = np.zeros(len(cells), bool)
-            kept[pc.index_in(new, cells).to_numpy()] = True
-            self.batches.append(replace(batch, data=bare).filter(kept))
+            mask = np.zeros(len(cells), bool)
+            mask[pc.index_in(new, cells).to_numpy()] = True
+            self.batches.append(replace(batch, data=table).filter(mask))

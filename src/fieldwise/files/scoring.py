@@ -1,8 +1,7 @@
-"""Score files batch by batch, in the order of their rows.
-
-Embed files piece by piece, in the order of their rows."""
+"""Score or embed files batch by batch, on several threads and in the order of their rows."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,75 +15,78 @@ from fieldwise.model.embedding import Embedder
 from fieldwise.model.model import Model, ScoreError
 from fieldwise.progress import Progress
 
+_CHUNK_FLOATS = 1 << 22
+"""Embeddings are many times the size of their rows, so a batch is embedded in chunks."""
+
 
 class ScoredBatch(NamedTuple):
     batch: Batch
     rows: LabelledRows
     scores: np.ndarray
-    """The kernels': (rows, outputs)."""
+    """(rows, outputs), in the kernels' units."""
     variances: np.ndarray | None
 
 
 def score_batches(
     model: Model, reader: Reader, progress: Progress, n_threads: int, with_variances: bool = False
 ) -> Iterator[ScoredBatch]:
-    def scored(item: tuple[Batch, LabelledRows]) -> ScoredBatch:
+    def score(item: tuple[Batch, LabelledRows]) -> ScoredBatch:
         batch, rows = item
         if not len(batch.data):
-            nothing = np.zeros((0, model.link.n_outputs), np.float32)
-            return ScoredBatch(batch, rows, nothing, nothing)
-        try:
+            empty = np.zeros((0, model.link.n_outputs), np.float32)
+            return ScoredBatch(batch, rows, empty, empty)
+        with _locate_errors(batch):
             scores = model.scores(rows.data, 1)
             variances = model.variances(rows.data, 1) if with_variances else None
-            return ScoredBatch(batch, rows, scores, variances)
-        except CellError as error:
-            raise batch.error(error.row, error.problem, error.column) from None
-        except ScoreError as error:
-            raise batch.error(error.row, f"the row {error.problem}") from None
+        return ScoredBatch(batch, rows, scores, variances)
 
-    # Cells are typed here and not in the threads, since the next batch may narrow the types.
-    typed = (
-        (batch, reader.to_labelled_rows(batch))
-        for batch in reader.read_batches(progress, n_threads)
-    )
-    return map_in_order(scored, typed, n_threads)
+    return map_in_order(score, _read_converted(reader, progress, n_threads), n_threads)
 
 
-_NUMBERS_AT_A_TIME = 1 << 22
-"""Embeddings are many times the size of their rows, so a batch is cut further."""
+def embed_batches(
+    embedder: Embedder, names: list[str], reader: Reader, progress: Progress, n_threads: int
+) -> Iterator[pa.Table]:
+    """Yield tables of the request's kept columns, and then the embeddings under `names`."""
+    kept = reader.request.kept
+    if clashes := [name for name in kept if name in names]:
+        raise ValueError(f"cannot keep the column {clashes[0]!r}: a result has that name")
+
+    def split_batches() -> Iterator[tuple[Batch, Any, tuple[int, int]]]:
+        for batch, rows in _read_converted(reader, progress, n_threads):
+            spans = split_range(len(batch.data), _CHUNK_FLOATS // embedder.size)
+            for span in spans or [(0, 0)]:  # an empty batch still gives the header
+                yield batch, rows.data, span
+
+    def embed(chunk: tuple[Batch, Any, tuple[int, int]]) -> pa.Table:
+        batch, data, (start, stop) = chunk
+        vectors = np.empty((stop - start, embedder.size), np.float32)
+        if len(vectors):
+            with _locate_errors(batch):
+                embedder.write(data, (start, stop), vectors)
+        kept_columns = {name: batch.data[name][start:stop] for name in kept}
+        return pa.table(kept_columns | as_columns(vectors, names))
+
+    return map_in_order(embed, split_batches(), n_threads)
 
 
 def as_columns(vectors: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
     return dict(zip(names, np.ascontiguousarray(vectors.T), strict=True))
 
 
-def embed_batches(
-    embedder: Embedder, names: list[str], reader: Reader, progress: Progress, n_threads: int
-) -> Iterator[pa.Table]:
-    """The reader's kept columns, and then the embeddings under `names`."""
-    kept = reader.request.kept
-    if clashes := [name for name in kept if name in names]:
-        raise ValueError(f"cannot keep the column {clashes[0]!r}: a result has that name")
+def _read_converted(
+    reader: Reader, progress: Progress, n_threads: int
+) -> Iterator[tuple[Batch, LabelledRows]]:
+    """Convert here and not in the worker threads, since the next batch may narrow the types."""
+    for batch in reader.read_batches(progress, n_threads):
+        yield batch, reader.to_labelled_rows(batch)
 
-    def pieces() -> Iterator[tuple[Batch, Any, tuple[int, int]]]:
-        for batch in reader.read_batches(progress, n_threads):
-            data = reader.to_labelled_rows(batch).data
-            for span in split_range(len(batch.data), _NUMBERS_AT_A_TIME // embedder.size) or [
-                (0, 0)
-            ]:
-                yield batch, data, span
 
-    def table(piece: tuple[Batch, Any, tuple[int, int]]) -> pa.Table:
-        batch, data, (start, stop) = piece
-        vectors = np.empty((stop - start, embedder.size), np.float32)
-        try:
-            if len(vectors):
-                embedder.write(data, (start, stop), vectors)
-        except CellError as error:
-            raise batch.error(error.row, error.problem, error.column) from None
-        except ScoreError as error:
-            raise batch.error(error.row, f"the row {error.problem}") from None
-        own = {name: batch.data[name][start:stop] for name in kept}
-        return pa.table(own | as_columns(vectors, names))
-
-    return map_in_order(table, pieces(), n_threads)
+@contextmanager
+def _locate_errors(batch: Batch) -> Iterator[None]:
+    """Re-raise an error about a row of `batch` with its file and line."""
+    try:
+        yield
+    except CellError as error:
+        raise batch.make_error(error.row, error.problem, error.column) from None
+    except ScoreError as error:
+        raise batch.make_error(error.row, f"the row {error.problem}") from None

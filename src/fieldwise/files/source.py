@@ -1,4 +1,7 @@
-"""Which files to read, and how."""
+"""`Files`: the paths of data files and the options for reading them.
+
+The command line imports this module at start-up, so it must not import NumPy or Arrow.
+"""
 
 import glob
 import os
@@ -18,9 +21,10 @@ from fieldwise.kernels.memory import read_memory_limit
 FORMATS = ("csv", "parquet", "libsvm", "libffm")
 STANDARD_STREAM = Path("-")
 
-_LEAST_MEMORY = 1 << 20
-_MOST_DEFAULT_MEMORY = 8 << 30
+_MIN_MEMORY = 1 << 20
+_MAX_DEFAULT_MEMORY = 8 << 30
 _INTERPRETER_BYTES = 300 << 20
+"""The memory that Python and the imported libraries take."""
 
 
 class DataFileError(ValueError):
@@ -28,9 +32,11 @@ class DataFileError(ValueError):
 
 
 class DataFile(NamedTuple):
+    """One regular file on disk."""
+
     path: Path
     name: str
-    """What messages call it."""
+    """The name for messages. It differs from `path` for the copy of a pipe."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +48,9 @@ class Files:
     paths : path, glob or folder, or a list of them
         Names that end in .gz, .bz2, .xz, .zst or .lz4 are decompressed. "-" is standard input.
     format : "csv", "parquet", "libsvm" or "libffm"
-        By default, the first lines tell.
+        By default, it is detected from the first lines.
     separator : str
-        The character between the cells of a CSV file. By default, the first lines tell.
+        The character between the cells of a CSV file. By default, it is detected.
     quote : str
         The character around cells that hold a separator; "" if cells are never quoted.
     header : bool
@@ -59,8 +65,9 @@ class Files:
     allow_repeats : bool
         Whether a libsvm line may hold an index twice; both entries then count.
     memory : int or str
-        The most memory for rows, in bytes or such as "2GB"; the model comes on top. Larger data
-        goes through a temporary file. By default half of the machine's, and at most 8 GiB.
+        The memory limit for rows, in bytes or such as "2GB"; the model comes on top. Larger data
+        is trained on out of core, through a temporary file. By default half of the machine's
+        memory, and at most 8 GiB.
     """
 
     paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -78,23 +85,23 @@ class Files:
 
     def __post_init__(self) -> None:
         for name, choices in [("format", FORMATS), ("decimal", (".", ","))]:
-            if (given := getattr(self, name)) not in (None, *choices):
-                raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {given!r}")
-        for name, given in [("separator", self.separator), ("quote", self.quote)]:
-            if given and not (len(given) == 1 and given.isascii() and given not in "\r\n"):
-                raise ValueError(f"{name} must be one ASCII character, not {given!r}")
+            if (value := getattr(self, name)) not in (None, *choices):
+                raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, not {value!r}")
+        for name, value in [("separator", self.separator), ("quote", self.quote)]:
+            if value and not (len(value) == 1 and value.isascii() and value not in "\r\n"):
+                raise ValueError(f"{name} must be one ASCII character, not {value!r}")
         try:
             "".encode(self.encoding)
         except LookupError:
             raise ValueError(f"encoding {self.encoding!r} is unknown") from None
-        if self.memory is not None and self.memory_bytes < _LEAST_MEMORY:
+        if self.memory is not None and self.memory_bytes < _MIN_MEMORY:
             raise ValueError(f"memory must be at least 1MB, not {self.memory!r}")
 
     @cached_property
     def memory_bytes(self) -> int:
         if self.memory is None:
             spare = (read_memory_limit() - _INTERPRETER_BYTES) / 2
-            return int(min(max(spare, 16 * _LEAST_MEMORY), _MOST_DEFAULT_MEMORY))
+            return int(min(max(spare, 16 * _MIN_MEMORY), _MAX_DEFAULT_MEMORY))
         size = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)I?B?", str(self.memory).upper())
         if not size:
             raise ValueError(f"memory must be a size such as '500MB' or '2GB', not {self.memory!r}")
@@ -102,7 +109,7 @@ class Files:
 
     @property
     def batch_bytes(self) -> int:
-        """How much to read at a time: several batches are in flight, and grow when parsed."""
+        """The bytes to read at a time. Several batches are in flight, and they grow when parsed."""
         return min(self.memory_bytes // 64, 8 << 20)
 
     def expand_paths(self) -> list[Path]:
@@ -110,21 +117,22 @@ class Files:
         patterns = [self.paths] if isinstance(self.paths, str | os.PathLike) else self.paths
         if not patterns:
             raise ValueError("the list of files is empty")
-        return [path for pattern in patterns for path in _matches(os.fspath(pattern))]
+        return [path for pattern in patterns for path in _expand_pattern(os.fspath(pattern))]
 
     @contextmanager
     def open(self) -> Iterator[list[DataFile]]:
-        """The files, with pipes copied to temporary files so that they can be looked into."""
+        """Yield the files. Pipes are copied to temporary files, so that they can be read twice."""
         with ExitStack() as copies:
             yield [
                 DataFile(path, str(path))
                 if path != STANDARD_STREAM and path.is_file()
-                else copies.enter_context(_copy_of(path))
+                else copies.enter_context(_copy_pipe(path))
                 for path in self.expand_paths()
             ]
 
 
 def is_files(data: Any) -> bool:
+    """Whether `data` names files: a `Files`, a path, or a list of paths."""
     if isinstance(data, list | tuple):
         return len(data) > 0 and all(isinstance(item, str | os.PathLike) for item in data)
     return isinstance(data, Files | str | os.PathLike)
@@ -135,30 +143,30 @@ def as_files(data: Any) -> Files:
 
 
 def format_option(name: str) -> str:
-    """An option of `Files`, as a message names it to users of Python and of the command line."""
+    """Spell an option of `Files` for a message: as in Python, and as on the command line."""
     return f"{name} (--{name.replace('_', '-')})"
 
 
-def _matches(pattern: str) -> list[Path]:
-    path = Path(os.path.expanduser(pattern))  # noqa: PTH111  (it leaves an unknown user alone)
+def _expand_pattern(pattern: str) -> list[Path]:
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111  (Path raises for an unknown user)
     if path == STANDARD_STREAM or (path.exists() and not path.is_dir()):
         return [path]
-    if path.is_dir():  # Spark and others leave markers such as _SUCCESS beside the parts
-        found = [part for part in path.iterdir() if not part.name.startswith(("_", "."))]
+    if path.is_dir():  # Spark and others leave markers such as _SUCCESS beside the shards
+        matches = [shard for shard in path.iterdir() if not shard.name.startswith(("_", "."))]
     else:
-        found = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not (found := sorted(match for match in found if match.is_file())):
+        matches = list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+    if not (matches := sorted(match for match in matches if match.is_file())):
         problem = "the folder holds no files" if path.is_dir() else "there is no such file"
         raise FileNotFoundError(f"cannot read {pattern}: {problem}")
-    return found
+    return matches
 
 
 @contextmanager
-def _copy_of(pipe: Path) -> Iterator[DataFile]:
-    is_standard = pipe == STANDARD_STREAM
+def _copy_pipe(pipe: Path) -> Iterator[DataFile]:
+    is_stdin = pipe == STANDARD_STREAM
     with tempfile.TemporaryDirectory(prefix="fieldwise-") as folder:
         copy = Path(folder, pipe.name)
-        source = nullcontext(sys.stdin.buffer) if is_standard else pipe.open("rb")
+        source = nullcontext(sys.stdin.buffer) if is_stdin else pipe.open("rb")
         with source as reader, copy.open("wb") as writer:
             shutil.copyfileobj(reader, writer, 1 << 20)
-        yield DataFile(copy, "standard input" if is_standard else str(pipe))
+        yield DataFile(copy, "standard input" if is_stdin else str(pipe))

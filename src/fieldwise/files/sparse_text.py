@@ -1,13 +1,14 @@
-"""Read libsvm and libffm files, a block of lines to a thread.
-
-The parser of libsvm and libffm text.
+"""Parse libsvm and libffm text, a block of lines to a thread.
 
     line  = [label] [qid:N] entry* [# comment]      with spaces or tabs between
     entry = index:value  (libsvm)  or  field:index:value  (libffm)
 
-Whole numbers are read eight bytes at a time, with no branch on their length, and the value "1"
-costs one comparison. The text must end in a line end, followed by `PADDING` bytes of any kind.
+An entry's key is its index, with its field in the bits above `INDEX_BITS`. Integers are parsed
+eight bytes at a time (SWAR), with no branch on their length, and the value "1" costs one
+comparison. So a block must end in a line end, followed by `PADDING` zeros.
 """
+
+# ruff: noqa: SIM109  (Numba compiles `in` to a loop)
 
 import codecs
 import re
@@ -16,17 +17,26 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
-from fieldwise.files.formats import Batch, open_stream, shown
+from fieldwise.files.formats import Batch, open_stream, quote_text
 from fieldwise.files.source import DataFile, DataFileError, Files, format_option
 from fieldwise.kernels.compiling import kernel, piece
+from fieldwise.kernels.elementary import trailing_zeros
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows, unsigned
 from fieldwise.kernels.threads import map_in_order
 
 MAX_LINE_BYTES = 16 << 20
+PADDING = 16
+
+_OK, _BAD_LABEL, _BAD_ENTRY, _LARGE_INDEX, _LARGE_FIELD, _LARGE_VALUE, _REPEATED_INDEX = range(7)
+_SPACE, _TAB, _LF, _CR, _HASH, _COLON, _ZERO, _DOT, _MINUS, _PLUS, _E = b" \t\n\r#:0.-+e"
+_LOWER_CASE = 0x20
+_ONE_AND_SPACE = int.from_bytes(b":1 ", "little")
+_QID = int.from_bytes(b"qid:", "little")
+_POWERS_OF_TEN = np.array([float(f"1e{power}") for power in range(310)])  # the last is infinite
 _TOKEN = re.compile(rb"[^ \t\r\n]{0,100}")
+_u64 = np.uint64
 
 
 class ParsedBlock(NamedTuple):
@@ -35,13 +45,14 @@ class ParsedBlock(NamedTuple):
     lines: np.ndarray
     """Each row's line in the block, from 0."""
     n_lines: int
-    """The lines of the block, or those before the one with the problem."""
+    """The number of lines in the block, or of those before the one with the `problem`."""
     problem: str | None
 
 
 def read_sparse_text(
     file: DataFile, files: Files, has_fields: bool, n_threads: int
 ) -> Iterator[Batch]:
+    """Yield batches of `SparseRows` with their labels: libffm if `has_fields`, else libsvm."""
     allow_repeats = files.allow_repeats or has_fields  # libffm and xLearn count each entry
 
     def parse(block: tuple[np.ndarray | None, int]) -> tuple[ParsedBlock | None, int]:
@@ -49,59 +60,26 @@ def read_sparse_text(
         return None if text is None else parse_block(text, has_fields, allow_repeats), n_file_bytes
 
     first_line = 1
-    for block, n_file_bytes in map_in_order(parse, _blocks(file, files), n_threads):
+    for block, n_file_bytes in map_in_order(parse, _read_blocks(file, files), n_threads):
         if block is None:
             problem = f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes"
             raise DataFileError(f"{file.name}, line {first_line}: {problem}")
         if block.problem:
             raise DataFileError(f"{file.name}, line {first_line + block.n_lines}: {block.problem}")
-        place = partial(_place, file.name, first_line + block.lines)
-        yield Batch(SparseRows([block.rows], has_fields), place, n_file_bytes, block.labels)
+        locate = partial(_locate_row, file.name, first_line + block.lines)
+        yield Batch(SparseRows([block.rows], has_fields), locate, n_file_bytes, block.labels)
         first_line += block.n_lines
 
 
-def parse_block(text: np.ndarray, has_fields: bool, allow_repeats: bool) -> ParsedBlock:
-    """`text` holds whole lines, and then `PADDING` zeros."""
-    most_rows, n_colons = count_marks(text)
-    labels, lines = np.empty(most_rows), np.empty(most_rows, np.int64)
-    starts = np.empty(most_rows + 1, np.int64)
-    keys = np.empty(n_colons // (1 + has_fields), np.int64)
-    values = np.empty(len(keys))
-    code, where, n_rows, n_lines, has_values = parse_lines(
-        text, has_fields, allow_repeats, labels, lines, starts, keys, values
-    )
-    entries = slice(starts[n_rows])
-    rows = Rows(
-        starts[: n_rows + 1], keys[entries], values[entries] if has_values else None, NO_FIELDS
-    )
-    problem = _problem(code, text, where, has_fields) if code else None
-    return ParsedBlock(rows, labels[:n_rows], lines[:n_rows], n_lines, problem)
+def _locate_row(file_name: str, lines: np.ndarray, row: int) -> str:
+    return f"{file_name}, line {lines[row]}"
 
 
-def _problem(code: int, text: np.ndarray, where: int, has_fields: bool) -> str:
-    if code == REPEATED_INDEX:
-        return (
-            f"index {where} occurs twice, and tools differ on what that means; to count both, set "
-            f"{format_option('allow_repeats')}"
-        )
-    token = _TOKEN.findall(text[where : where + 100].tobytes())[0].decode(errors="replace")
-    form = "field:index:value" if has_fields else "index:value"
-    problems = {
-        BAD_LABEL: "is not a label: that is one finite number",
-        BAD_ENTRY: f"is not of the form {form}, with a number as the value",
-        LARGE_INDEX: f"has an index above the limit of {MAX_INDEX:,}",
-        LARGE_FIELD: f"has a field above the limit of {MAX_FIELDS - 1:,}",
-        LARGE_VALUE: "has a value that is too large",
-    }
-    return f"{shown(token)} {problems[code]}"
+def _read_blocks(file: DataFile, files: Files) -> Iterator[tuple[np.ndarray | None, int]]:
+    """Yield padded blocks of whole lines, each with the bytes that it took on disk.
 
-
-def _place(name: str, lines: np.ndarray, row: int) -> str:
-    return f"{name}, line {lines[row]}"
-
-
-def _blocks(file: DataFile, files: Files) -> Iterator[tuple[np.ndarray | None, int]]:
-    """Runs of whole lines for `parse_block`, or None for too long a line, and their file bytes."""
+    A line that is too long gives None, so that the errors of earlier blocks are raised first.
+    """
     with open_stream(file, files.encoding) as stream:
         rest, position, is_last = stream.content.read(3).removeprefix(codecs.BOM_UTF8), 0, False
         while not is_last:
@@ -118,35 +96,57 @@ def _blocks(file: DataFile, files: Files) -> Iterator[tuple[np.ndarray | None, i
             cut = block.rfind(b"\n", 0, end) + 1 or block.rfind(b"\r", 0, end - 1) + 1
             rest = block[cut:end]
             block[cut : cut + PADDING] = bytes(PADDING)
-            n_file_bytes, position = stream.position() - position, stream.position()
+            n_file_bytes, position = stream.tell() - position, stream.tell()
             yield np.frombuffer(block, np.uint8, cut + PADDING), n_file_bytes
 
 
-# ruff: noqa: SIM109  (Numba compiles `in` to a loop)
+def parse_block(text: np.ndarray, has_fields: bool, allow_repeats: bool) -> ParsedBlock:
+    """Parse the bytes of whole lines, which `PADDING` zeros follow, up to the first error."""
+    max_rows, n_colons = count_delimiters(text)
+    labels, lines = np.empty(max_rows), np.empty(max_rows, np.int64)
+    starts = np.empty(max_rows + 1, np.int64)
+    keys = np.empty(n_colons // (1 + has_fields), np.int64)
+    values = np.empty(len(keys))
+    status, detail, n_rows, n_lines, has_values = _parse_lines(
+        text, has_fields, allow_repeats, labels, lines, starts, keys, values
+    )
+    entries = slice(starts[n_rows])
+    rows = Rows(
+        starts[: n_rows + 1], keys[entries], values[entries] if has_values else None, NO_FIELDS
+    )
+    problem = None if status == _OK else _describe_error(status, detail, text, has_fields)
+    return ParsedBlock(rows, labels[:n_rows], lines[:n_rows], n_lines, problem)
 
 
-PADDING = 16
-FINE, BAD_LABEL, BAD_ENTRY, LARGE_INDEX, LARGE_FIELD, LARGE_VALUE, REPEATED_INDEX = range(7)
-
-_SPACE, _TAB, _LF, _CR, _HASH, _COLON, _ZERO, _DOT, _MINUS, _PLUS, _E = b" \t\n\r#:0.-+e"
-_LOWER_CASE = 0x20
-_ONE_AND_SPACE = int.from_bytes(b":1 ", "little")
-_QID = int.from_bytes(b"qid:", "little")
-_POWERS = np.array([float(f"1e{power}") for power in range(310)])  # the last is infinite
-_u = np.uint64
+def _describe_error(status: int, detail: int, text: np.ndarray, has_fields: bool) -> str:
+    if status == _REPEATED_INDEX:
+        return (
+            f"index {detail} occurs twice, and tools differ on what that means; to count both, set "
+            f"{format_option('allow_repeats')}"
+        )
+    token = _TOKEN.findall(text[detail : detail + 100].tobytes())[0].decode(errors="replace")
+    form = "field:index:value" if has_fields else "index:value"
+    problems = {
+        _BAD_LABEL: "is not a label: that is one finite number",
+        _BAD_ENTRY: f"is not of the form {form}, with a number as the value",
+        _LARGE_INDEX: f"has an index above the limit of {MAX_INDEX:,}",
+        _LARGE_FIELD: f"has a field above the limit of {MAX_FIELDS - 1:,}",
+        _LARGE_VALUE: "has a value that is too large",
+    }
+    return f"{quote_text(token)} {problems[status]}"
 
 
 @piece
-def _byte(text: Any, at: int) -> Any:
+def _load_byte(text: Any, at: int) -> Any:
     return np.int64(text[unsigned(at)])
 
 
 @piece
-def _word(text: Any, at: int) -> Any:
-    """Eight bytes, the first of them lowest: LLVM makes one load of this."""
-    word = _u(0)
+def _load_word(text: Any, at: int) -> Any:
+    """Load eight bytes, little-endian. LLVM compiles the loop to one load."""
+    word = _u64(0)
     for offset in range(8):
-        word |= _u(text[unsigned(at) + unsigned(offset)]) << _u(8 * offset)
+        word |= _u64(text[unsigned(at) + unsigned(offset)]) << _u64(8 * offset)
     return word
 
 
@@ -156,39 +156,39 @@ def _is_digit(byte: int) -> Any:
 
 
 @piece
-def _ends_token(byte: int) -> Any:
+def _is_token_end(byte: int) -> Any:
     return byte == _SPACE or byte == _LF or byte == _CR or byte == _TAB or byte == _HASH
 
 
 @piece
-def _whole_number(text: Any, at: Any) -> tuple[Any, Any]:
-    """The digits from `at` on as a number, which stops growing past `MAX_INDEX`, and their end."""
-    digits = _word(text, at) ^ _u(0x3030303030303030)
-    past_nine = ((digits + _u(0x7676767676767676)) | digits) & _u(0x8080808080808080)
-    length = np.int64(trailing_zeros(past_nine)) >> 3
-    # Shift the other bytes out, then join neighbouring digits, pairs and fours.
-    digits <<= _u((64 - 8 * length) & 63)
-    digits = (digits * _u(10 << 8 | 1)) >> _u(8) & _u(0x00FF00FF00FF00FF)
-    digits = (digits * _u(100 << 16 | 1)) >> _u(16) & _u(0x0000FFFF0000FFFF)
-    number, at = np.int64((digits * _u(10_000 << 32 | 1)) >> _u(32)), at + length
-    while length == 8 and _is_digit(_byte(text, at)):
-        number = 10 * number + _byte(text, at) - _ZERO if number <= MAX_INDEX else number
+def _parse_integer(text: Any, at: Any) -> tuple[Any, Any]:
+    """Parse the digits from `at` on. Return their value, saturated past `MAX_INDEX`, and end."""
+    digits = _load_word(text, at) ^ _u64(0x3030303030303030)
+    non_digits = ((digits + _u64(0x7676767676767676)) | digits) & _u64(0x8080808080808080)
+    length = np.int64(trailing_zeros(non_digits)) >> 3
+    # Shift the other bytes out, then combine adjacent groups of one, two and four digits.
+    digits <<= _u64((64 - 8 * length) & 63)
+    digits = (digits * _u64(10 << 8 | 1)) >> _u64(8) & _u64(0x00FF00FF00FF00FF)
+    digits = (digits * _u64(100 << 16 | 1)) >> _u64(16) & _u64(0x0000FFFF0000FFFF)
+    number, at = np.int64((digits * _u64(10_000 << 32 | 1)) >> _u64(32)), at + length
+    while length == 8 and _is_digit(_load_byte(text, at)):
+        number = 10 * number + _load_byte(text, at) - _ZERO if number <= MAX_INDEX else number
         at += 1
     return number, at
 
 
 @piece
-def _real_number(text: Any, start: int) -> tuple[float, int]:
-    """The number from `start` on and its end, which is `start` if the token is no number.
+def _parse_float(text: Any, start: int) -> tuple[float, int]:
+    """Parse the number at `start`. Return it and its end, or `start` if the token is no number.
 
-    Up to 15 digits it is the nearest float64, and beyond that within a few of its steps.
-    Sizes under 1e-290 may come out as 0.
+    Up to 15 digits the result is the nearest float64, and beyond that within a few ulps.
+    Magnitudes under 1e-290 may come out as 0.
     """
-    sign = _byte(text, start)
+    sign = _load_byte(text, start)
     at = first = start + (sign == _MINUS or sign == _PLUS)
     mantissa = exponent = n_dots = 0
     while True:
-        byte = _byte(text, at)
+        byte = _load_byte(text, at)
         if _is_digit(byte):
             fits = mantissa < 10**17
             mantissa = 10 * mantissa + byte - _ZERO if fits else mantissa
@@ -200,23 +200,23 @@ def _real_number(text: Any, start: int) -> tuple[float, int]:
         at += 1
     is_number = at - first > n_dots
     if byte | _LOWER_CASE == _E:
-        power_sign = _byte(text, at + 1)
+        power_sign = _load_byte(text, at + 1)
         first = at + 1 + (power_sign == _MINUS or power_sign == _PLUS)
-        power, at = _whole_number(text, first)
+        power, at = _parse_integer(text, first)
         exponent += -power if power_sign == _MINUS else power
         is_number &= at > first
-    size = np.float64(mantissa)
+    magnitude = np.float64(mantissa)
     if exponent > 0 and mantissa:
-        size *= _POWERS[min(exponent, 309)]
+        magnitude *= _POWERS_OF_TEN[min(exponent, 309)]
     elif exponent < 0:
-        size /= _POWERS[min(-exponent, 309)]
-    is_number &= _ends_token(_byte(text, at))
-    return -size if sign == _MINUS else size, at if is_number else start
+        magnitude /= _POWERS_OF_TEN[min(-exponent, 309)]
+    is_number &= _is_token_end(_load_byte(text, at))
+    return -magnitude if sign == _MINUS else magnitude, at if is_number else start
 
 
 @piece
-def _sort(keys: Any, values: Any, has_values: bool, start: int, stop: int) -> None:
-    """Shell sort, which needs no memory and is quick on short rows."""
+def _sort_entries(keys: Any, values: Any, has_values: bool, start: int, stop: int) -> None:
+    """Sort a row's entries by key. Shell sort needs no memory, and is fast on short rows."""
     gap = 1
     while 9 * gap < stop - start:
         gap = 3 * gap + 1
@@ -235,11 +235,11 @@ def _sort(keys: Any, values: Any, has_values: bool, start: int, stop: int) -> No
 
 
 @kernel
-def count_marks(text: Any) -> tuple[Any, Any]:
-    """At least the number of line ends, and the number of colons, which bound rows and entries."""
+def count_delimiters(text: Any) -> tuple[Any, Any]:
+    """Count the bytes from LF to CR, and the colons: upper bounds on the rows and entries."""
     n_controls = n_colons = np.int64(0)
     for first in range(0, len(text), 1 << 14):
-        controls = colons = np.int16(0)  # narrow sums fill more lanes
+        controls = colons = np.int16(0)  # narrow sums fill more SIMD lanes
         for at in range(first, min(first + (1 << 14), len(text))):
             byte = text[unsigned(at)]
             controls = np.int16(controls + np.int16(np.uint8(byte - np.uint8(_LF)) <= _CR - _LF))
@@ -249,7 +249,7 @@ def count_marks(text: Any) -> tuple[Any, Any]:
 
 
 @kernel
-def parse_lines(
+def _parse_lines(
     text: Any,
     has_fields: bool,
     allow_repeats: bool,
@@ -261,8 +261,9 @@ def parse_lines(
 ) -> tuple[int, int, int, int, bool]:
     """Fill the arrays, each row's entries sorted by key; `values` only if some value is not 1.
 
-    Returns the first problem or `FINE`; where its token starts, or the repeated key; the rows and
-    the lines before it; and whether `values` are filled. A row without a label gets NaN.
+    A row without a label gets NaN. Parsing stops at the first error. Returns the status; the
+    offset of the bad token, or the repeated key; the numbers of rows and of lines parsed; and
+    whether `values` was filled.
     """
     at = row = line = entry = 0
     has_values = False
@@ -271,47 +272,47 @@ def parse_lines(
         label, row_start, is_first, is_sorted, previous = np.nan, entry, True, True, -1
         while True:
             token = at
-            key, at = _whole_number(text, at)
-            if at == token or _byte(text, at) != _COLON:
-                at, byte = token, _byte(text, token)
+            key, at = _parse_integer(text, at)
+            if at == token or _load_byte(text, at) != _COLON:
+                at, byte = token, _load_byte(text, token)
                 if byte == _SPACE or byte == _TAB:
                     at += 1
                     continue
-                if _ends_token(byte):
+                if _is_token_end(byte):
                     break
-                if _word(text, at) & _u(0xFFFFFFFF) == _QID and entry == row_start:
-                    _, at = _whole_number(text, at + 4)
-                    if at == token + 4 or not _ends_token(_byte(text, at)):
-                        return BAD_ENTRY, token, row, line, False
+                if _load_word(text, at) & _u64(0xFFFFFFFF) == _QID and entry == row_start:
+                    _, at = _parse_integer(text, at + 4)
+                    if at == token + 4 or not _is_token_end(_load_byte(text, at)):
+                        return _BAD_ENTRY, token, row, line, False
                 elif is_first and entry == row_start:
-                    label, at = _real_number(text, at)
+                    label, at = _parse_float(text, at)
                     if at == token or abs(label) == np.inf:
-                        return BAD_LABEL, token, row, line, False
+                        return _BAD_LABEL, token, row, line, False
                 else:
-                    return BAD_ENTRY, token, row, line, False
+                    return _BAD_ENTRY, token, row, line, False
                 is_first = False
                 continue
             index = key
             if has_fields:
                 first = at + 1
-                index, at = _whole_number(text, first)
-                if at == first or _byte(text, at) != _COLON:
-                    return BAD_ENTRY, token, row, line, False
+                index, at = _parse_integer(text, first)
+                if at == first or _load_byte(text, at) != _COLON:
+                    return _BAD_ENTRY, token, row, line, False
                 if key >= MAX_FIELDS:
-                    return LARGE_FIELD, token, row, line, False
+                    return _LARGE_FIELD, token, row, line, False
                 key = key << INDEX_BITS | index
             if index > MAX_INDEX:
-                return LARGE_INDEX, token, row, line, False
-            if _word(text, at) & _u(0xFFFFFF) == _ONE_AND_SPACE:
+                return _LARGE_INDEX, token, row, line, False
+            if _load_word(text, at) & _u64(0xFFFFFF) == _ONE_AND_SPACE:
                 value, at = 1.0, at + 3
             else:
                 first = at + 1
-                value, at = _real_number(text, first)
+                value, at = _parse_float(text, first)
                 if at == first:
-                    return BAD_ENTRY, token, row, line, False
+                    return _BAD_ENTRY, token, row, line, False
                 if abs(value) == np.inf:
-                    return LARGE_VALUE, token, row, line, False
-                at += _byte(text, at) == _SPACE
+                    return _LARGE_VALUE, token, row, line, False
+                at += _load_byte(text, at) == _SPACE
                 if value != 1 and not has_values:
                     has_values = True
                     for earlier in range(entry):
@@ -322,15 +323,15 @@ def parse_lines(
             is_sorted &= key > previous
             previous, entry = key, entry + 1
         if not is_sorted:
-            _sort(keys, values, has_values, row_start, entry)
+            _sort_entries(keys, values, has_values, row_start, entry)
             for later in range(row_start + 1, row_start if allow_repeats else entry):
                 if keys[later] == keys[later - 1]:
-                    return REPEATED_INDEX, keys[later], row, line, False
+                    return _REPEATED_INDEX, keys[later], row, line, False
         if entry > row_start or not is_first:
             labels[row], lines[row], starts[row + 1] = label, line, entry
             row += 1
-        while _byte(text, at) != _LF and _byte(text, at) != _CR:  # a comment
+        while _load_byte(text, at) != _LF and _load_byte(text, at) != _CR:  # a comment
             at += 1
-        at += 1 + (_byte(text, at) == _CR and _byte(text, at + 1) == _LF)
+        at += 1 + (_load_byte(text, at) == _CR and _load_byte(text, at + 1) == _LF)
         line += 1
-    return FINE, 0, row, line, has_values
+    return _OK, 0, row, line, has_values

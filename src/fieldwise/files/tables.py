@@ -1,27 +1,34 @@
-"""Read a table into memory, for work that needs all of its rows at once.
+"""Load whole tables into memory: side tables, and data whose rows are all needed at once.
 
-Read side tables from files. Settings name their columns as the model does: `key.column`."""
+Settings name a side table's columns as the model does: `key.column`.
+"""
 
 import math
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import pyarrow as pa
+
 from fieldwise.encoding.column_encoders import ROLES, ColumnEncoder, EncodingSettings
 from fieldwise.encoding.encoder import Encoder
-from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.files.formats import folded
+from fieldwise.files.formats import normalize_name
 from fieldwise.files.reader import Reader, ReadRequest
 from fieldwise.files.scan import Scan
 from fieldwise.files.source import DataFileError, Files, as_files, is_files
-from fieldwise.files.type_inference import Expected, TypeInference, needed_by
+from fieldwise.files.type_inference import (
+    ColumnKind,
+    ColumnSpec,
+    TypeInference,
+    derive_fitted_specs,
+)
 from fieldwise.progress import Progress
 
 
 def is_path(data: Any) -> bool:
-    """Whether `data` names files in a place where a string would be an id."""
+    """Whether `data` names files, for an argument in which a plain string is an id."""
     return isinstance(data, Files | os.PathLike)
 
 
@@ -31,33 +38,45 @@ def load_table(
     settings: EncodingSettings | None = None,
     parts: Sequence[ColumnEncoder] = (),
 ) -> Any:
-    """`data`, or the table in the files that it names, which must have the columns `ids`.
+    """Load the table that `data` names, which must have the columns `ids`. Other data is returned.
 
-    The columns of a model's `parts`, if they are there, are read as those need them. Other text
-    loses the spaces around it.
+    A column that has a fitted encoder in `parts` is read as it was in training. Other text is
+    trimmed.
     """
     if not is_files(data):
         return data
     files, settings = as_files(data), settings or EncodingSettings()
-    if files.header is None:  # such tables go by their columns' names, even if all cells are text
+    if files.header is None:  # columns are found by name, even if all cells are text
         files = replace(files, header=True)
     request = ReadRequest(settings=replace(settings, categorical=(*settings.categorical, *ids)))
-    with files.open() as found:
-        reader = Reader(found, files, request)
-        if reader.is_sparse:
-            raise DataFileError(f"{reader.name} is {reader.format} text, and not a table")
-        expected = {
-            name: one._replace(trim=True) for name, one in reader.type_inference.expected.items()
-        }
-        expected |= {part.column: needed_by(part) for part in reversed(parts)}
-        reader.type_inference = TypeInference(files, expected, Expected("anything", trim=True))
-        table = Scan(reader, Progress(), 1, math.inf).rows.data
-    absent = {folded(name): name for name in expected if name not in table.column_names}
-    return table.rename_columns([absent.get(folded(name), name) for name in table.column_names])
+    with files.open() as data_files:
+        reader = Reader(data_files, files, request)
+        declared = reader.type_inference.specs
+        specs = {name: spec._replace(trim=True) for name, spec in declared.items()}
+        specs |= derive_fitted_specs(parts)
+        reader.type_inference = TypeInference(files, specs, ColumnSpec(ColumnKind.ANY, trim=True))
+        table = _read_whole(reader, "a table")
+    # A header may differ from the model's names in letter case and spacing.
+    absent = {normalize_name(name): name for name in specs if name not in table.column_names}
+    names = [absent.get(normalize_name(name), name) for name in table.column_names]
+    return table.rename_columns(names)
+
+
+def load_side_tables(side_tables: Any, encoding: EncodingSettings | Encoder) -> Any:
+    """Replace the files in `side_tables` by their tables.
+
+    `encoding` is the settings of a new fit, or the encoder of a fitted model.
+    """
+    if not isinstance(side_tables, Mapping):
+        return side_tables
+    return {
+        key: _load_side_table(as_files(data), str(key), encoding) if is_files(data) else data
+        for key, data in side_tables.items()
+    }
 
 
 def restrict_to_main_table(settings: EncodingSettings, keys: Collection[str]) -> EncodingSettings:
-    """The settings for reading the file that the side tables of `keys` join."""
+    """Drop the columns of the side tables of `keys`, and declare those keys categorical."""
     prefixes = tuple(f"{key}." for key in keys)
     roles: Any = {
         role: tuple(name for name in getattr(settings, role) if not name.startswith(prefixes))
@@ -66,38 +85,36 @@ def restrict_to_main_table(settings: EncodingSettings, keys: Collection[str]) ->
     return replace(settings, **roles | {"categorical": (*roles["categorical"], *keys)})
 
 
-def columns_of(key: str, names: Iterable[str]) -> tuple[str, ...]:
-    return tuple(name.removeprefix(f"{key}.") for name in names if name.startswith(f"{key}."))
+def _load_side_table(files: Files, key: str, encoding: EncodingSettings | Encoder) -> pa.Table:
+    request = _make_side_request(key, encoding)
+    with files.open() as data_files:
+        return _read_whole(Reader(data_files, files, request), "a side table")
 
 
-def load_side_tables(side_tables: Any, reading: EncodingSettings | Encoder) -> Any:
-    """`side_tables` with tables in the place of files: for a new fit, or for a fitted encoder."""
-    if not isinstance(side_tables, Mapping):
-        return side_tables
-    return {
-        key: _table(data, _request(str(key), reading)) if is_files(data) else data
-        for key, data in side_tables.items()
-    }
-
-
-def _request(key: str, reading: EncodingSettings | Encoder) -> ReadRequest:
-    if isinstance(reading, EncodingSettings):
-        roles: Any = {role: columns_of(key, getattr(reading, role)) for role in ROLES}
+def _make_side_request(key: str, encoding: EncodingSettings | Encoder) -> ReadRequest:
+    """Ask for the side table's columns by their names in its file, which lack the prefix."""
+    prefix = f"{key}."
+    if isinstance(encoding, EncodingSettings):
+        roles: Any = {
+            role: tuple(
+                name.removeprefix(prefix)
+                for name in getattr(encoding, role)
+                if name.startswith(prefix)
+            )
+            for role in ROLES
+        }
         return ReadRequest(settings=restrict_to_main_table(EncodingSettings(**roles), [key]))
-    for side in reading.tables if isinstance(reading, JoinedEncoder) else []:
-        if side.key == key:
-            parts = [
-                replace(part, column=part.column.removeprefix(f"{key}."))
-                for part in side.encoder.column_encoders
+    for side in encoding.sides:
+        if side.key == key and not side.is_history:
+            encoders = [
+                replace(encoder, column=encoder.column.removeprefix(prefix))
+                for encoder in side.encoder.column_encoders
             ]
-            return ReadRequest(TableEncoder([side.ids, *parts]))
+            return ReadRequest(TableEncoder([side.ids, *encoders]))
     raise ValueError(f"the model was fitted without a side table for {key!r}")
 
 
-def _table(data: Any, request: ReadRequest) -> Any:
-    files = as_files(data)
-    with files.open() as found:
-        reader = Reader(found, files, request)
-        if reader.is_sparse:
-            raise DataFileError(f"{reader.name} is {reader.format} text, and not a side table")
-        return Scan(reader, Progress(), 1, math.inf).rows.data
+def _read_whole(reader: Reader, purpose: str) -> pa.Table:
+    if reader.is_sparse:
+        raise DataFileError(f"{reader.name} is {reader.format} text, and not {purpose}")
+    return Scan(reader, Progress(), n_threads=1, memory=math.inf).rows.data

@@ -1,14 +1,14 @@
-"""Decide from all of a CSV column's cells whether it holds numbers, dates or text.
+"""Infer from all of a CSV column's cells whether it holds numbers, dates or text, and convert it.
 
-A column starts with every *spelling* open, and each batch rules out those that it does not fit.
-No spelling fits a cell that it would change, such as "007" or an id past 2^53 among decimals.
-
-
-Turn CSV text into numbers and dates: as the cells suggest, or as a model needs them."""
+A column starts with every allowed `CellFormat` as a candidate, and each batch eliminates those
+that it does not fit. With none left, the column is text. No format fits a cell that it would
+change, such as "007", or an id past 2^53 among decimals.
+"""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
@@ -22,298 +22,356 @@ from fieldwise.encoding.column_encoders import (
     NumericEncoder,
     Vocabulary,
 )
-from fieldwise.files.formats import Batch, shown
+from fieldwise.files.formats import Batch, quote_text
 from fieldwise.files.source import DataFileError, Files, format_option
 from fieldwise.kernels.threads import run_all
 
+_EXACT_DIGITS = 15
+"""Every integer of this many digits is exact as a float64."""
+_SPACES = " \t\xa0\u202f"
 _MISSING_WORDS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "NULL", "null"]
 _MISSING_WORDS += ["None", r"\N"]
-_EXACT_DIGITS = 15
-_SPACES = " \t\xa0\u202f"
 _MISSING = "|".join(word.replace("\\", r"\\") for word in _MISSING_WORDS)
 _TIME = r"(?:[ T]\d\d?:\d\d(?::\d\d(?:\.\d{1,6})?)?)?"
-
-
-class Spelling(NamedTuple):
-    pattern: str
-    convert: Callable[[pa.Array], pa.Array]
-    """Takes trimmed cells that match."""
-    may_fail: bool = True
-    """Whether `convert` may raise `ArrowInvalid`, as for the 30th of February."""
-
-
-def _real(mark: str, group: str, digits: str = rf"0|[1-9]\d{{0,{_EXACT_DIGITS - 1}}}") -> Spelling:
-    groups = f"[{group}'{_SPACES[0]}{_SPACES[2:]}]"
-    whole = rf"(?:{digits}|[1-9]\d{{0,2}}(?:{groups}\d{{3}}){{1,4}})"
-    power = r"(?:[eE][-+]?\d{1,3})?"
-    pattern = rf"[-+]?(?:(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+){power}|(?i:inf|infinity))"
-
-    def convert(cells: pa.Array) -> pa.Array:
-        if holds_byte(cells, f"{group}'{_SPACES}".encode()):
-            cells = pc.replace_substring_regex(cells, groups, "")
-        return (cells if mark == "." else pc.replace_substring(cells, mark, ".")).cast(pa.float64())
-
-    return Spelling(pattern, convert, may_fail=False)
-
-
-def _date(pattern: str, as_iso: str, zone: str | None = None) -> Spelling:
-    def convert(cells: pa.Array) -> pa.Array:
-        if as_iso:
-            cells = pc.replace_substring_regex(cells, f"^{pattern}", as_iso, max_replacements=1)
-            for _ in range(2):  # neighbouring matches overlap
-                cells = pc.replace_substring_regex(cells, r"([- ])(\d(?:\D|$))", r"\10\2")
-        return cells.cast(pa.timestamp("us", zone))
-
-    return Spelling(pattern + _TIME + (r"(?:Z|[-+]\d\d(?::?\d\d)?)" if zone else ""), convert)
-
-
-_NUMBERS = {
-    "integer": Spelling(r"-?(?:0|[1-9]\d{0,18})", lambda cells: cells.cast(pa.int64())),
-    ".": _real(".", ","),
-    ",": _real(",", "."),
-}
-_ANY_NUMBERS = _NUMBERS | {".": _real(".", ",", r"\d+"), ",": _real(",", ".", r"\d+")}
-_DATES = {
-    "ISO": _date(r"\d{4}-\d\d-\d\d", ""),
-    "ISO with zone": _date(r"\d{4}-\d\d-\d\d", "", "UTC"),
-    "year first": _date(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", r"\1-\2-\3"),
-    "day first": _date(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})", r"\3-\2-\1"),
-    "month first": _date(r"(\d\d?)[-/](\d\d?)[-/](\d{4})", r"\3-\1-\2"),
-    "month by name": Spelling(
-        r"\d\d? [A-Z][a-z][a-z] \d{4}", partial(pc.strptime, format="%d %b %Y", unit="us")
-    ),
-}
-
-
 _AMOUNT = r"[-−(]?[$€£¥]? ?\d+(?:,\d{3})*(?:[.,]\d+)? ?[-$€£¥%)]?"
-"""A number as a spreadsheet shows it. It is not read as one: its signs may differ in meaning."""
+"""An amount as a spreadsheet shows it. It stays text, since its symbols may differ in meaning."""
 
 
-def spellings(files: Files, kind: str, is_certain: bool) -> dict[str, Spelling]:
-    """Those that "text", "ids", "numbers", "dates" or "anything" may have, the likeliest first.
+class ColumnKind(Enum):
+    """The types that a column may be converted to."""
 
-    Where the kind is certain, "007" is a number.
-    """
-    numbers = {
-        name: spelling
-        for name, spelling in (_ANY_NUMBERS if is_certain else _NUMBERS).items()
-        if name == "integer" or (kind != "ids" and files.decimal in (None, name))
-    }
-    dates = _DATES
-    if files.date_format:
-        parse = partial(pc.strptime, format=files.date_format, unit="us")
-        dates = {"given": Spelling("[^\0]*", parse), **_DATES}
-    return {"text": {}, "dates": dates, "anything": numbers | dates}.get(kind, numbers)
+    TEXT = auto()
+    IDS = auto()
+    """Integers, but no floats."""
+    NUMBERS = auto()
+    DATES = auto()
+    ANY = auto()
+    """Numbers or dates."""
 
 
-class Cell(NamedTuple):
-    text: str
-    located: Callable[[str], DataFileError]
+class ColumnSpec(NamedTuple):
+    """What is known of a column before its cells are read."""
 
-    def error(self, problem: str) -> DataFileError:
-        return self.located(f"{shown(self.text)} {problem}")
-
-
-@dataclass
-class ColumnType:
-    name: str
-    open: dict[str, Spelling]
-    n_cells: int = 0
-    misfit: Cell | None = None
-    """The cell that ruled out the last spelling."""
-    is_misfit_odd: bool = False
-    """Whether nearly all cells until then did fit, and it is no long or zero-padded id."""
-    example: Cell | None = None
-    """A cell that is no plain integer, to show if spellings tie."""
-
-    def narrow(self, batch: Batch) -> None:
-        cells = batch.data[self.name]
-        if not self.open or cells.null_count == len(cells):
-            return
-        before, joined = self.open, _joined(cells)
-        self.open = {}
-        for name, spelling in before.items():
-            if _is_implied(name, self.open, cells) or _fits(cells, joined, spelling):
-                self.open[name] = spelling
-        if len(self.open) > 1 and "integer" not in self.open and not self.example:
-            row = pc.index(pc.match_substring_regex(cells, r"\d[-.,/]\d"), True).as_py()
-            self.example = self._cell(batch, row) if row >= 0 else None
-        if not self.open:
-            self._find_misfit(batch, before)
-        self.n_cells += len(cells) - cells.null_count
-
-    def _cell(self, batch: Batch, row: int) -> Cell:
-        text = batch.data[self.name][row].as_py()
-        return Cell(text, partial(Batch.error, replace(batch, data=None), row, column=self.name))
-
-    def _find_misfit(self, batch: Batch, spellings: dict[str, Spelling]) -> None:
-        cells = batch.data[self.name].combine_chunks()
-        sample = cells.drop_null()[:200]
-        fitting = {one: _n_matches(sample, one.pattern) for one in spellings.values()}
-        likeliest = [one for one, count in fitting.items() if count == max(fitting.values())]
-        if max(fitting.values()) == 0:
-            likeliest = likeliest[:1]
-        self.misfit = self._cell(batch, max(_first_misfit(cells, one) for one in likeliest))
-        were_usual = self.n_cells > len(sample) or fitting[likeliest[0]] >= 0.9 * len(sample)
-        were_usual |= _n_matches(sample, _AMOUNT) >= 0.9 * len(sample)
-        self.is_misfit_odd = were_usual and not self.misfit.text.strip().isdigit()
-
-    def settled(self, marks: set[str], separator: str) -> Spelling | None:
-        """The spelling to read by, or None for text. `marks` are other columns' decimal marks."""
-        names = list(self.open)
-        if names[:2] == [".", ","] and self.example:
-            is_plain = separator == "," or (separator != ";" and "," not in self.example.text)
-            if len(marks) != 1 and not is_plain:
-                raise self.example.error(
-                    f"is ambiguous: set {format_option('decimal')} to '.' or ','"
-                )
-            return self.open[next(iter(marks)) if len(marks) == 1 else "."]
-        if names[:2] == ["day first", "month first"] and self.example:
-            raise self.example.error(
-                f"is ambiguous: set {format_option('date_format')}, such as %d/%m/%Y"
-            )
-        return self.open[names[0]] if names else None
-
-
-def decimal_marks(types: list[ColumnType]) -> set[str]:
-    return {mark for one in types for mark in ".," if list(one.open) == [mark]}
-
-
-def converted(cells: pa.ChunkedArray, spelling: Spelling) -> pa.ChunkedArray:
-    if holds_byte(cells, _SPACES.encode()):
-        cells = trimmed(cells)
-    if holds_byte(cells, b"Nn" + _SPACES.encode()) or pc.min(pc.binary_length(cells)).as_py() == 0:
-        cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING_WORDS)), None, cells)
-    return spelling.convert(cells)
-
-
-def trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    return pc.utf8_trim(cells, _SPACES)
-
-
-def holds_byte(cells: pa.Array | pa.ChunkedArray, candidates: bytes) -> bool:
-    """A test at memory speed that spares most columns a pass over each cell."""
-    texts = [bytes(chunk.buffers()[2] or b"") for chunk in pa.chunked_array(cells).chunks]
-    return any(byte in text for text in texts for byte in candidates)
-
-
-def _joined(cells: pa.ChunkedArray) -> pa.Array:
-    """All cells as one text: one match on it is several times as quick as one on each."""
-    present = cells.drop_null()
-    present = present.combine_chunks() if isinstance(present, pa.ChunkedArray) else present
-    return pc.binary_join(pa.ListArray.from_arrays([0, len(present)], present), "\0")
-
-
-def _cell_pattern(pattern: str) -> str:
-    return f"[{_SPACES}]*(?:{pattern}|{_MISSING})[{_SPACES}]*"
-
-
-def _is_implied(name: str, fitting: dict[str, Spelling], cells: pa.ChunkedArray) -> bool:
-    """Whether the spelling need not be tried, since it takes all that a `fitting` one does."""
-    if name in _NUMBERS and "integer" in fitting:
-        return pc.max(pc.binary_length(cells)).as_py() <= _EXACT_DIGITS
-    return name == "year first" and "ISO" in fitting
-
-
-def _fits(cells: pa.ChunkedArray, joined: pa.Array, spelling: Spelling) -> bool:
-    cell = _cell_pattern(spelling.pattern)
-    if not pc.match_substring_regex(joined, f"^{cell}(?:\\x00{cell})*$")[0].as_py():
-        return False
-    try:
-        if spelling.may_fail or holds_byte(cells, b"\0"):  # such a cell matched as two
-            converted(cells, spelling)
-    except pa.ArrowInvalid:
-        return False
-    return True
-
-
-def _n_matches(cells: pa.Array, pattern: str) -> int:
-    return pc.sum(pc.match_substring_regex(cells, f"^{_cell_pattern(pattern)}$")).as_py() or 0
-
-
-def _first_misfit(cells: pa.Array, spelling: Spelling) -> int:
-    good, bad = 0, len(cells)  # the longest start that fits ends at the culprit
-    while bad - good > 1:
-        middle = min((good + bad) // 2, 2 * good + 1)  # in a text column it comes at once
-        start = cells[:middle]
-        good, bad = (middle, bad) if _fits(start, _joined(start), spelling) else (good, middle)
-    return good
-
-
-class Expected(NamedTuple):
-    kind: str
-    """As `spellings` takes it."""
-    is_certain: bool = False
+    kind: ColumnKind
+    is_strict: bool = False
     """Whether a cell of another kind is an error, rather than a sign that the column is text."""
     trim: bool = False
     """Whether text loses the spaces around it."""
     padded_ids: pa.Array | None = None
-    """A model's ids, if some have spaces around them: text then takes their spelling."""
+    """A model's ids, if some have spaces around them: cells are then padded to match."""
 
 
-def declared(settings: EncodingSettings) -> dict[str, Expected]:
+def derive_declared_specs(settings: EncodingSettings) -> dict[str, ColumnSpec]:
+    """Return the specs of the columns whose role the user declared."""
+    numeric = [*settings.numeric, *settings.continuous]
     return (
-        dict.fromkeys(settings.categorical, Expected("ids"))
-        | dict.fromkeys(settings.lists, Expected("text"))
-        | dict.fromkeys([*settings.numeric, *settings.continuous], Expected("anything", True))
+        dict.fromkeys(settings.categorical, ColumnSpec(ColumnKind.IDS))
+        | dict.fromkeys(settings.lists, ColumnSpec(ColumnKind.TEXT))
+        | dict.fromkeys(numeric, ColumnSpec(ColumnKind.ANY, is_strict=True))
     )
 
 
-def needed_by(part: ColumnEncoder) -> Expected:
-    if isinstance(part, NumericEncoder):
-        return Expected("numbers" if part.reading == "number" else "dates", is_certain=True)
-    if not isinstance(part, CategoricalEncoder) or part.is_list:
-        return Expected("text")
-    if not isinstance(part, Vocabulary):
-        return Expected("ids")
-    if part.ids.type == pa.int64():
-        return Expected("numbers", trim=True)
-    is_padded = (
-        holds_byte(part.ids, b" ") and not pc.all(pc.equal(trimmed(part.ids), part.ids)).as_py()
-    )
-    return Expected("text", trim=not is_padded, padded_ids=part.ids if is_padded else None)
+def derive_fitted_specs(encoders: Sequence[ColumnEncoder]) -> dict[str, ColumnSpec]:
+    """Return the specs that read columns as they were read in training.
+
+    Of a column's several encoders, the first decides.
+    """
+    return {encoder.column: _derive_spec(encoder) for encoder in reversed(encoders)}
+
+
+def _derive_spec(encoder: ColumnEncoder) -> ColumnSpec:
+    if isinstance(encoder, NumericEncoder):
+        kind = ColumnKind.NUMBERS if encoder.reading == "number" else ColumnKind.DATES
+        return ColumnSpec(kind, is_strict=True)
+    if not isinstance(encoder, CategoricalEncoder) or encoder.is_list:
+        return ColumnSpec(ColumnKind.TEXT)
+    if not isinstance(encoder, Vocabulary):
+        return ColumnSpec(ColumnKind.IDS)
+    ids = encoder.ids
+    if ids.type == pa.int64():
+        return ColumnSpec(ColumnKind.NUMBERS, trim=True)
+    if has_any_byte(ids, b" ") and not pc.all(pc.equal(_trim(ids), ids)).as_py():
+        return ColumnSpec(ColumnKind.TEXT, padded_ids=ids)
+    return ColumnSpec(ColumnKind.TEXT, trim=True)
 
 
 class TypeInference:
-    """Columns that are not `expected` to be something are taken as `default`."""
+    """The types of all columns of some CSV files. A column without a spec gets `default`."""
 
-    def __init__(self, files: Files, expected: dict[str, Expected], default: Expected) -> None:
-        self.files, self.expected, self.default = files, expected, default
+    def __init__(self, files: Files, specs: dict[str, ColumnSpec], default: ColumnSpec) -> None:
+        self.files, self.specs, self.default = files, specs, default
         self.types: dict[str, ColumnType] = {}
 
     def narrow(self, batch: Batch, n_threads: int) -> None:
-        expected = {name: self.expected.get(name, self.default) for name in batch.data.column_names}
-        for name, (kind, is_certain, *_) in expected.items():
+        """Eliminate the formats that `batch` does not fit. A strict column must keep one."""
+        specs = {name: self.specs.get(name, self.default) for name in batch.data.column_names}
+        for name, spec in specs.items():
             if name not in self.types:
-                self.types[name] = ColumnType(name, spellings(self.files, kind, is_certain))
-        run_all(lambda name: self.types[name].narrow(batch), expected, n_threads)
-        for name, (kind, is_certain, *_) in expected.items():
-            if is_certain and (misfit := self.types[name].misfit):
-                dates = f"a date; for other spellings than 2024-03-31, set {format_option('date_format')}"
-                raise misfit.error(f"is not {dates if kind == 'dates' else 'a number'}")
+                self.types[name] = ColumnType(name, list_formats(spec, self.files))
+        run_all(lambda name: self.types[name].narrow(batch), specs, n_threads)
+        for name, spec in specs.items():
+            if spec.is_strict and (mismatch := self.types[name].mismatch):
+                if spec.kind is not ColumnKind.DATES:
+                    raise mismatch.make_error("is not a number")
+                raise mismatch.make_error(
+                    "is not a date; for other spellings than 2024-03-31, set "
+                    f"{format_option('date_format')}"
+                )
 
-    def warn_of_odd_cells(self) -> None:
+    def warn_of_suspicious_cells(self) -> None:
+        """Warn of undeclared columns that a stray cell turned from numbers or dates into text."""
         for name, column in self.types.items():
-            if column.misfit and column.is_misfit_odd and name not in self.expected:
-                notice = column.misfit.error(
+            if column.mismatch and column.is_mismatch_suspicious and name not in self.specs:
+                notice = column.mismatch.make_error(
                     "is no plain number or date, so the whole column is read as ids. If that is "
                     f"right, name it in {format_option('categorical')}"
                 )
                 warnings.warn(str(notice), stacklevel=2)
 
-    def column(self, batch: Batch, name: str) -> pa.ChunkedArray:
-        """The cells by the spelling that has fitted all batches so far."""
+    def convert_column(self, batch: Batch, name: str) -> pa.ChunkedArray:
+        """Convert a CSV column by the format that has fitted all batches so far."""
         cells = batch.data[name]
-        if batch.separator is None:
+        if batch.separator is None:  # Parquet has types of its own
             return cells
-        marks = (
-            decimal_marks(list(self.types.values())) if len(self.types[name].open) > 1 else set()
-        )
-        if spelling := self.types[name].settled(marks, batch.separator):
-            return converted(cells, spelling)
-        *_, trim, ids = self.expected.get(name, self.default)
-        if ids is not None:
+        column = self.types[name]
+        marks = self._find_decimal_marks() if len(column.candidates) > 1 else set()
+        if cell_format := column.resolve(marks, batch.separator):
+            return convert_cells(cells, cell_format)
+        spec = self.specs.get(name, self.default)
+        if (ids := spec.padded_ids) is not None:
             cells = cells.cast(ids.type)
-            alike = pc.index_in(trimmed(cells), trimmed(ids))
-            return pc.coalesce(ids.take(pc.coalesce(pc.index_in(cells, ids), alike)), cells)
-        return trimmed(cells) if trim and holds_byte(cells, b" \t\xa0") else cells
+            loose_matches = pc.index_in(_trim(cells), _trim(ids))
+            return pc.coalesce(ids.take(pc.coalesce(pc.index_in(cells, ids), loose_matches)), cells)
+        return _trim(cells) if spec.trim and has_any_byte(cells, b" \t\xa0") else cells
+
+    def _find_decimal_marks(self) -> set[str]:
+        """Return the decimal marks of the columns that are not ambiguous."""
+        candidates = [list(column.candidates) for column in self.types.values()]
+        return {mark for mark in ".," if [mark] in candidates}
+
+
+class Cell(NamedTuple):
+    """A cell that is kept for a later message."""
+
+    text: str
+    locate_problem: Callable[[str], DataFileError]
+
+    def make_error(self, problem: str) -> DataFileError:
+        return self.locate_problem(f"{quote_text(self.text)} {problem}")
+
+
+@dataclass
+class ColumnType:
+    """The state of inference for one column."""
+
+    name: str
+    candidates: dict[str, CellFormat]
+    """The formats that have fitted every cell so far, the likeliest first."""
+    n_cells: int = 0
+    mismatch: Cell | None = None
+    """The cell that eliminated the last candidate."""
+    is_mismatch_suspicious: bool = False
+    """Whether nearly all cells before it did fit, and it is not a long or zero-padded id."""
+    ambiguous_cell: Cell | None = None
+    """A cell that the candidates read differently, to show if several remain."""
+
+    def narrow(self, batch: Batch) -> None:
+        cells = batch.data[self.name]
+        if not self.candidates or cells.null_count == len(cells):
+            return
+        previous, joined = self.candidates, _join_cells(cells)
+        self.candidates = {}
+        for name, cell_format in previous.items():
+            if _is_implied(name, self.candidates, cells) or _fits(cells, joined, cell_format):
+                self.candidates[name] = cell_format
+        is_tied = len(self.candidates) > 1 and "integer" not in self.candidates
+        if is_tied and not self.ambiguous_cell:
+            row = pc.index(pc.match_substring_regex(cells, r"\d[-.,/]\d"), True).as_py()
+            self.ambiguous_cell = self._keep_cell(batch, row) if row >= 0 else None
+        if not self.candidates:
+            self._record_mismatch(batch, list(previous.values()))
+        self.n_cells += len(cells) - cells.null_count
+
+    def resolve(self, marks: set[str], separator: str) -> CellFormat | None:
+        """Return the format to convert by, or None for text.
+
+        `marks`, the decimal marks of the other columns, break a tie between "." and ",".
+        """
+        names, cell = list(self.candidates), self.ambiguous_cell
+        if names[:2] == [".", ","] and cell:
+            if len(marks) == 1:
+                return self.candidates[next(iter(marks))]
+            if separator == ";" or (separator != "," and "," in cell.text):
+                raise cell.make_error(f"is ambiguous: set {format_option('decimal')} to '.' or ','")
+        if names[:2] == ["day first", "month first"] and cell:
+            raise cell.make_error(
+                f"is ambiguous: set {format_option('date_format')}, such as %d/%m/%Y"
+            )
+        return self.candidates[names[0]] if names else None
+
+    def _keep_cell(self, batch: Batch, row: int) -> Cell:
+        """Return a cell that can locate itself, without holding on to the batch's data."""
+        locate_problem = partial(replace(batch, data=None).make_error, row, column=self.name)
+        return Cell(batch.data[self.name][row].as_py(), locate_problem)
+
+    def _record_mismatch(self, batch: Batch, formats: list[CellFormat]) -> None:
+        """Find the cell at which the formats that fitted most cells of a sample failed."""
+        cells = batch.data[self.name].combine_chunks()
+        sample = cells.drop_null()[:200]
+        counts = [_count_matches(sample, cell_format.pattern) for cell_format in formats]
+        n_fitting = max(counts)
+        likeliest = [formats[at] for at, count in enumerate(counts) if count == n_fitting]
+        if n_fitting == 0:
+            likeliest = likeliest[:1]
+        row = max(_find_first_mismatch(cells, cell_format) for cell_format in likeliest)
+        self.mismatch = self._keep_cell(batch, row)
+        did_most_fit = self.n_cells > len(sample) or max(
+            n_fitting, _count_matches(sample, _AMOUNT)
+        ) >= 0.9 * len(sample)
+        self.is_mismatch_suspicious = did_most_fit and not self.mismatch.text.strip().isdigit()
+
+
+class CellFormat(NamedTuple):
+    """One way to write numbers or dates."""
+
+    pattern: str
+    convert: Callable[[pa.Array], pa.Array]
+    """Converts trimmed cells that match `pattern`."""
+    may_fail: bool = True
+    """Whether `convert` may raise `ArrowInvalid`, as for the 30th of February."""
+
+
+def _make_float_format(mark: str, thousands: str, digits: str) -> CellFormat:
+    """Floats with the decimal `mark`. `digits` is the pattern of an ungrouped integer part."""
+    grouping = f"[{thousands}' \xa0\u202f]"
+    integer = rf"(?:{digits}|[1-9]\d{{0,2}}(?:{grouping}\d{{3}}){{1,4}})"
+    exponent = r"(?:[eE][-+]?\d{1,3})?"
+    pattern = rf"[-+]?(?:(?:{integer}(?:[{mark}]\d*)?|[{mark}]\d+){exponent}|(?i:inf|infinity))"
+
+    def convert(cells: pa.Array) -> pa.Array:
+        if has_any_byte(cells, f"{thousands}'{_SPACES}".encode()):
+            cells = pc.replace_substring_regex(cells, grouping, "")
+        return (cells if mark == "." else pc.replace_substring(cells, mark, ".")).cast(pa.float64())
+
+    return CellFormat(pattern, convert, may_fail=False)
+
+
+def _make_number_formats(digits: str) -> dict[str, CellFormat]:
+    return {
+        "integer": CellFormat(r"-?(?:0|[1-9]\d{0,18})", lambda cells: cells.cast(pa.int64())),
+        ".": _make_float_format(".", ",", digits),
+        ",": _make_float_format(",", ".", digits),
+    }
+
+
+def _make_date_format(pattern: str, to_iso: str = "", zone: str | None = None) -> CellFormat:
+    """Dates with an optional time. `to_iso` reorders the groups of `pattern` as ISO 8601 does."""
+
+    def convert(cells: pa.Array) -> pa.Array:
+        if to_iso:
+            cells = pc.replace_substring_regex(cells, f"^{pattern}", to_iso, max_replacements=1)
+            for _ in range(2):  # pad single digits; twice, since adjacent matches overlap
+                cells = pc.replace_substring_regex(cells, r"([- ])(\d(?:\D|$))", r"\10\2")
+        return cells.cast(pa.timestamp("us", zone))
+
+    return CellFormat(pattern + _TIME + (r"(?:Z|[-+]\d\d(?::?\d\d)?)" if zone else ""), convert)
+
+
+_LOSSLESS_NUMBERS = _make_number_formats(rf"0|[1-9]\d{{0,{_EXACT_DIGITS - 1}}}")
+_ALL_NUMBERS = _make_number_formats(r"\d+")
+_DATES = {
+    "ISO": _make_date_format(r"\d{4}-\d\d-\d\d"),
+    "ISO with zone": _make_date_format(r"\d{4}-\d\d-\d\d", zone="UTC"),
+    "year first": _make_date_format(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)", r"\1-\2-\3"),
+    "day first": _make_date_format(r"(\d\d?)[-/.](\d\d?)[-/.](\d{4})", r"\3-\2-\1"),
+    "month first": _make_date_format(r"(\d\d?)[-/](\d\d?)[-/](\d{4})", r"\3-\1-\2"),
+    "month by name": CellFormat(
+        r"\d\d? [A-Z][a-z][a-z] \d{4}", partial(pc.strptime, format="%d %b %Y", unit="us")
+    ),
+}
+
+
+def list_formats(spec: ColumnSpec, files: Files) -> dict[str, CellFormat]:
+    """List a column's candidates, likeliest first. In a strict column, "007" is a number."""
+    numbers = {
+        name: cell_format
+        for name, cell_format in (_ALL_NUMBERS if spec.is_strict else _LOSSLESS_NUMBERS).items()
+        if name == "integer" or files.decimal in (None, name)
+    }
+    dates = _DATES
+    if files.date_format:
+        parse = partial(pc.strptime, format=files.date_format, unit="us")
+        dates = {"date_format": CellFormat("[^\0]*", parse), **_DATES}
+    return {
+        ColumnKind.TEXT: {},
+        ColumnKind.IDS: {"integer": numbers["integer"]},
+        ColumnKind.NUMBERS: numbers,
+        ColumnKind.DATES: dates,
+        ColumnKind.ANY: numbers | dates,
+    }[spec.kind]
+
+
+def convert_cells(cells: pa.ChunkedArray, cell_format: CellFormat) -> pa.ChunkedArray:
+    """Trim the cells, turn the words for a missing value into null, and convert the rest."""
+    spaces = _SPACES.encode()
+    if has_any_byte(cells, spaces):
+        cells = _trim(cells)
+    if has_any_byte(cells, b"Nn" + spaces) or pc.min(pc.binary_length(cells)).as_py() == 0:
+        cells = pc.if_else(pc.is_in(cells, pa.array(_MISSING_WORDS)), None, cells)
+    return cell_format.convert(cells)
+
+
+def has_any_byte(cells: pa.Array | pa.ChunkedArray, candidates: bytes) -> bool:
+    """Search the raw buffers: a fast filter that spares most columns a pass over each cell."""
+    texts = [bytes(chunk.buffers()[2] or b"") for chunk in pa.chunked_array(cells).chunks]
+    return any(byte in text for text in texts for byte in candidates)
+
+
+def _trim(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.utf8_trim(cells, _SPACES)
+
+
+def _join_cells(cells: pa.ChunkedArray) -> pa.Array:
+    """Join the cells with NUL: one match on all is several times as fast as one on each."""
+    present = cells.drop_null()
+    present = present.combine_chunks() if isinstance(present, pa.ChunkedArray) else present
+    return pc.binary_join(pa.ListArray.from_arrays([0, len(present)], present), "\0")
+
+
+def _make_cell_pattern(pattern: str) -> str:
+    return f"[{_SPACES}]*(?:{pattern}|{_MISSING})[{_SPACES}]*"
+
+
+def _is_implied(name: str, fitting: dict[str, CellFormat], cells: pa.ChunkedArray) -> bool:
+    """Whether a format needs no test, since it accepts all that one of the `fitting` ones does."""
+    if name in _ALL_NUMBERS and "integer" in fitting:
+        return pc.max(pc.binary_length(cells)).as_py() <= _EXACT_DIGITS
+    return name == "year first" and "ISO" in fitting
+
+
+def _fits(cells: pa.ChunkedArray, joined: pa.Array, cell_format: CellFormat) -> bool:
+    cell = _make_cell_pattern(cell_format.pattern)
+    if not pc.match_substring_regex(joined, f"^{cell}(?:\\x00{cell})*$")[0].as_py():
+        return False
+    try:
+        if cell_format.may_fail or has_any_byte(cells, b"\0"):  # a cell with NUL matched as two
+            convert_cells(cells, cell_format)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def _count_matches(cells: pa.Array, pattern: str) -> int:
+    return pc.sum(pc.match_substring_regex(cells, f"^{_make_cell_pattern(pattern)}$")).as_py() or 0
+
+
+def _find_first_mismatch(cells: pa.Array, cell_format: CellFormat) -> int:
+    """Find the longest prefix that fits. The search gallops, since text fails early."""
+    good, bad = 0, len(cells)
+    while bad - good > 1:
+        middle = min((good + bad) // 2, 2 * good + 1)
+        if _fits(cells[:middle], _join_cells(cells[:middle]), cell_format):
+            good = middle
+        else:
+            bad = middle
+    return good

@@ -1,4 +1,4 @@
-"""Write tables and libsvm or libffm text, whole or not at all."""
+"""Write CSV, Parquet, libsvm and libffm files. A file is replaced atomically."""
 
 import lzma
 import sys
@@ -14,18 +14,18 @@ import pyarrow.csv
 
 from fieldwise.atomic import atomic_write
 from fieldwise.encoding.tables import as_contiguous, is_list, is_text
-from fieldwise.files.formats import COMPRESSIONS, plain_suffix
+from fieldwise.files.formats import COMPRESSIONS, get_format_suffix
 from fieldwise.files.source import STANDARD_STREAM
 from fieldwise.kernels.rows import Rows
 
-# What a spreadsheet would run as a formula: such a start, unless the cell is a plain number.
+# A spreadsheet runs a cell that starts like this as a formula, unless it is a plain number.
 _FORMULA_START = r"^[=+\-@\t\r]"
 _PLAIN_NUMBER = r"^[-+][\d.,]+([eE][-+]?\d+)?$"
 
 
 @contextmanager
 def open_output(path: Path) -> Iterator[Any]:
-    """Standard output for "-"; a file is compressed as its suffix says."""
+    """Open a binary stream: standard output for "-", or a file compressed as its suffix says."""
     if path == STANDARD_STREAM:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
@@ -41,11 +41,11 @@ def open_output(path: Path) -> Iterator[Any]:
 
 
 def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
-    """Parquet or TSV if the suffix says so, and else CSV. There must be a first table."""
+    """Write one or more tables to one file: Parquet or TSV if the suffix says so, else CSV."""
     tables = iter(tables)
     first = next(tables)
     with open_output(path) as stream:
-        if plain_suffix(path) == ".parquet":
+        if get_format_suffix(path) == ".parquet":
             import pyarrow.parquet as pq
 
             with pq.ParquetWriter(stream, first.schema) as writer:
@@ -53,15 +53,15 @@ def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
                 for table in tables:
                     writer.write_table(table.cast(first.schema))
             return
-        separator = "\t" if plain_suffix(path) == ".tsv" else ","
-        stream.write(_csv_text(first, separator, with_header=True))
+        separator = "\t" if get_format_suffix(path) == ".tsv" else ","
+        stream.write(_format_csv(first, separator, with_header=True))
         for table in tables:
-            stream.write(_csv_text(table, separator, with_header=False))
+            stream.write(_format_csv(table, separator, with_header=False))
 
 
-def _csv_text(table: pa.Table, separator: str, with_header: bool) -> pa.Buffer:
-    names = _inert(pa.array(table.column_names)).to_pylist()
-    table = pa.table([_inert(as_contiguous(column)) for column in table.columns], names)
+def _format_csv(table: pa.Table, separator: str, with_header: bool) -> pa.Buffer:
+    names = _escape_cells(pa.array(table.column_names)).to_pylist()
+    table = pa.table([_escape_cells(as_contiguous(column)) for column in table.columns], names)
     are_plain = all(name.replace("_", "").isalnum() for name in names)
     options = pyarrow.csv.WriteOptions(
         include_header=with_header,
@@ -73,8 +73,8 @@ def _csv_text(table: pa.Table, separator: str, with_header: bool) -> pa.Buffer:
     return text.getvalue()
 
 
-def _inert(cells: pa.Array) -> pa.Array:
-    """Cells that a spreadsheet shows as they are."""
+def _escape_cells(cells: pa.Array) -> pa.Array:
+    """Join lists into text, and prefix "'" to text that would run as a formula (CSV injection)."""
     if is_list(cells.type):
         cells = pc.binary_join(cells.cast(pa.large_list(pa.string())), "|")
     if not is_text(cells.type):
@@ -87,17 +87,21 @@ def _inert(cells: pa.Array) -> pa.Array:
 
 
 def format_sparse_text(labels: np.ndarray, rows: Rows, fields: np.ndarray | None) -> pa.Buffer:
-    """libffm lines given each feature's field, and else libsvm lines, which count from 1."""
+    """Format libffm lines, given each feature's field, or else 1-based libsvm lines."""
 
-    def text(numbers: np.ndarray) -> pa.Array:
+    def as_text(numbers: np.ndarray) -> pa.Array:
         return pa.array(numbers).cast(pa.large_string())
 
-    def mark(characters: str) -> pa.Scalar:
+    def as_scalar(characters: str) -> pa.Scalar:
         return pa.scalar(characters, pa.large_string())
 
-    names = [rows.features + 1] if fields is None else [fields[rows.features], rows.features]
-    values = mark("1") if rows.values is None else text(rows.values)
-    entries = pc.binary_join_element_wise(*map(text, names), values, mark(":"))
-    joined = pc.binary_join(pa.LargeListArray.from_arrays(rows.starts, entries), mark(" "))
-    lines = pc.binary_join_element_wise(text(labels), mark(" "), joined, mark("\n"), mark(""))
+    indices = [rows.features + 1] if fields is None else [fields[rows.features], rows.features]
+    values = as_scalar("1") if rows.values is None else as_text(rows.values)
+    entries = pc.binary_join_element_wise(*map(as_text, indices), values, as_scalar(":"))
+    row_entries = pc.binary_join(
+        pa.LargeListArray.from_arrays(rows.starts, entries), as_scalar(" ")
+    )
+    lines = pc.binary_join_element_wise(
+        as_text(labels), as_scalar(" "), row_entries, as_scalar("\n"), as_scalar("")
+    )
     return lines.buffers()[2][: pc.sum(pc.binary_length(lines)).as_py()]
