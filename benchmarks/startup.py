@@ -17,7 +17,8 @@ fieldwise.FMClassifier({}, random_state=0).fit(table, "click").predict_proba(tab
 
 
 def seconds(program: str, cache: str) -> float:
-    return run_script(program, NUMBA_CACHE_DIR=cache).seconds
+    only_there = {"NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator"}
+    return run_script(program, NUMBA_CACHE_DIR=cache, **only_there).seconds
 
 
 if __name__ == "__main__":

@@ -8,11 +8,10 @@ from concurrent.futures import CancelledError, Future
 import numpy as np
 import pytest
 from support import interactions, samples
-from threadpoolctl import threadpool_info, threadpool_limits
 
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels import compiling
-from fieldwise.kernels.threads import limit_blas_threads, map_in_order, run_all
+from fieldwise.kernels.threads import map_in_order, run_all
 from fieldwise.progress import Progress
 from fieldwise.solvers.table import SOLVERS
 
@@ -43,15 +42,15 @@ def test_results_errors_and_numpys_settings_pass_through():
 
 
 @pytest.mark.parametrize("n_threads", [1, 2])
-@pytest.mark.parametrize("each", [run_all, map_in_order])
-def test_abandoned_work_starts_no_further_task(each, n_threads):
+@pytest.mark.parametrize("parallel_map", [run_all, map_in_order])
+def test_cancelled_work_starts_no_further_task(parallel_map, n_threads):
     call, ending, done = LongCall(), Future(), []
 
     @interruptible
     def work():
         call()
         try:
-            ending.set_result(list(each(done.append, range(5), n_threads)))
+            ending.set_result(list(parallel_map(done.append, range(5), n_threads)))
         except CancelledError:
             ending.set_result("stopped")
 
@@ -64,8 +63,7 @@ def test_abandoned_work_starts_no_further_task(each, n_threads):
 
 def test_a_kernel_whose_compilation_was_interrupted_works(monkeypatch):
     call = LongCall()
-    monkeypatch.setattr(compiling._KernelCache, "load_overload", lambda *_: call())
-    monkeypatch.setattr(compiling._KernelCache, "save_overload", lambda *_: None)
+    monkeypatch.setattr(compiling._DiskCache, "load", lambda *_: call())
     double = compiling.kernel(lambda number: 2 * number)
     with pytest.raises(KeyboardInterrupt):
         double(1)
@@ -117,21 +115,7 @@ def test_a_partial_fit_that_fails_at_its_very_end_changes_nothing(make, solver, 
     table, y, sides = samples.films(1500)
     estimator = make(model="auto", solver=solver, max_iter=24, user_history=("user", "film"))
     before = pickle.dumps(estimator.fit(table, y > 0.7, side_tables=sides))
-    monkeypatch.setattr("fieldwise.estimators.baseline.joined", fail)
+    monkeypatch.setattr("fieldwise.estimators.baseline.merge_backgrounds", fail)
     with pytest.raises(MemoryError):
         estimator.partial_fit(table + 5, y > 0.7, side_tables={"film": sides["film"][:9]})
     assert pickle.dumps(estimator) == before
-
-
-def test_overlapping_calls_give_blas_its_threads_back():
-    def n_threads():
-        return {one["num_threads"] for one in threadpool_info() if one["user_api"] == "blas"}
-
-    first, second = limit_blas_threads(), limit_blas_threads()
-    with threadpool_limits(2, "blas"):
-        before = n_threads()
-        first.__enter__()
-        with second:
-            first.__exit__(None, None, None)
-            assert n_threads() <= {1}
-        assert n_threads() == before

@@ -21,17 +21,47 @@ FIT = """
 """
 
 
+def cache_only_in(folder):
+    return {
+        "NUMBA_CACHE_DIR": str(folder),
+        "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
+    }
+
+
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="names an x86 CPU")
-def test_an_older_cpu_compiles_its_own_kernels_beside_cached_ones(tmp_path, monkeypatch):
-    script, cache = FIT + "    print(*fit())", {"NUMBA_CACHE_DIR": str(tmp_path)}
+def test_an_older_cpu_with_no_compiler_or_linker_fits_the_same_model(tmp_path, monkeypatch):
+    script = FIT + "    print(*fit())"
     monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)
-    here = run_python(script, **cache, PATH="")  # so also without a compiler or a linker
-    cached = {file: file.read_bytes() for file in tmp_path.rglob("*.nbc")}
-    older = run_python(script, **cache, NUMBA_CPU_NAME="generic")
-    assert len(list(tmp_path.rglob("*.nbc"))) == 2 * len(cached) > 0
-    assert all(file.read_bytes() == content for file, content in cached.items())
+    here = run_python(script)
+    older = run_python(script, **cache_only_in(tmp_path), NUMBA_CPU_NAME="generic", PATH="")
+    assert list(tmp_path.rglob("*.nbc"))
     assert_allclose(*(np.array(run.stdout.split(), float) for run in (here, older)), atol=1e-3)
     assert here.stderr == older.stderr == ""
+
+
+def test_fits_finish_in_a_thread_that_outlives_the_main_thread(tmp_path):
+    table, y = samples.clicks(3000)
+    table.assign(click=y).to_csv(tmp_path / "clicks.csv", index=False)
+    script = """
+        import atexit, threading, fieldwise
+
+        def fit_all():
+            threading.main_thread().join()  # so every lazy import comes after it too
+            make = fieldwise.FMClassifier
+            import pyarrow.csv
+            table = pyarrow.csv.read_csv("clicks.csv")
+            sgd = dict(model="fm", solver="adagrad", n_factors=3)
+            for data, settings in [(table, {}), (table, sgd), ("clicks.csv", sgd)]:
+                model = make(n_jobs=2, max_iter=24, **settings).fit(data, "click")
+                print(len(model.predict(table)))
+            log = {"user": [1, 1, 2, 2, 3, 3] * 5, "item": [1, 2, 2, 3, 3, 4] * 5}
+            print(len(fieldwise.FMRecommender(n_factors=8, n_jobs=2).fit(log).recommend([1], 1)))
+            atexit.register(lambda: print(len(make(**sgd).fit(table, "click").predict(table))))
+
+        threading.Thread(target=fit_all).start()
+    """
+    process = run_python(script, folder=tmp_path)
+    assert (process.stderr, process.stdout.split()) == ("", ["3000", "3000", "3000", "1", "3000"])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
@@ -46,7 +76,7 @@ def test_a_forked_child_trains_on_threads_after_its_parent_did():
 
 
 def test_importing_compiles_nothing(tmp_path):
-    run_python("from fieldwise import *", NUMBA_CACHE_DIR=str(tmp_path))
+    run_python("from fieldwise import *", **cache_only_in(tmp_path))
     assert not list(tmp_path.rglob("*.nbc"))
 
 
@@ -68,7 +98,7 @@ def test_fitting_and_dropping_models_is_silent_and_keeps_memory_flat(solver, cap
         for _ in range(n_fits):
             samples.classifier(**settings).fit(table, y).predict(table)
         gc.collect()
-        sys._clear_type_cache()  # it holds some thousands of the names that Numba looks up
+        sys._clear_internal_caches()  # they hold thousands of the names that Numba looks up
         return tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes()
 
     memory_after(1)

@@ -50,6 +50,9 @@ def __getattr__(name: str) -> Any:
         return import_module("importlib.metadata").version(__name__)
     if name not in _MODULES:
         raise AttributeError(f"module 'fieldwise' has no attribute {name!r}")
+    from fieldwise.interrupts import import_executors
+
+    import_executors()
     return getattr(import_module(f"fieldwise.{_MODULES[name]}"), name)
 
 

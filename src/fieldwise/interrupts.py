@@ -1,67 +1,97 @@
-"""Let Ctrl-C through at once, whatever native code is running.
+"""Long work and the main thread: Ctrl-C stops the work at once, and that thread's end does not.
 
 Python handles a signal only between the main thread's bytecodes, and one sort or compilation can
-take many seconds. So such work runs on a thread of its own while the main thread waits. After a
-Ctrl-C nobody waits for it, and it ends at its next `raise_if_cancelled`.
+take many seconds. So such work runs on a thread of its own while the main thread waits. Ctrl-C
+cancels it cooperatively: nobody waits for it, and it ends at its next `raise_if_cancelled`.
 """
 
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from concurrent import futures
 from contextvars import ContextVar, copy_context
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from importlib import import_module
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-
-_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
-_WAIT_SECONDS = 0.1
-"""A signal does not end a wait on Windows, nor one that another thread receives."""
+_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+_import_lock = threading.Lock()
+_POLL_SECONDS = 0.1
+"""A signal does not end a wait on Windows, nor if another thread receives it."""
 
 
-def interruptible(work: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`work` may outlive the call, so it must change nothing that its caller goes on using."""
+def interruptible[**P, R](work: Callable[P, R]) -> Callable[P, R]:
+    """Make Ctrl-C end a call of `work` at once.
+
+    `work` may then outlive the call, so it must change nothing that its caller goes on using.
+    """
 
     @wraps(work)
-    def waiting(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+    def run_and_wait(*args: P.args, **kwargs: P.kwargs) -> R:
         raise_if_cancelled()
-        # A profiler would see nothing but the wait.
-        if threading.current_thread() is not threading.main_thread() or sys.getprofile():
-            return work(*arguments, **options)
-        abandoned, context = threading.Event(), copy_context()
-        context.run(_abandoned.set, abandoned)
-        worker = ThreadPoolExecutor(1, thread_name_prefix="fieldwise")
+        if not _needs_own_thread():
+            return work(*args, **kwargs)
+        cancelled, context = threading.Event(), copy_context()
+        context.run(_cancelled.set, cancelled)
+        executor = futures.ThreadPoolExecutor(1, thread_name_prefix="fieldwise")
         try:
-            outcome = worker.submit(lambda: context.run(work, *arguments, **options))
-            while not wait([outcome], _WAIT_SECONDS).done:
+            future = executor.submit(lambda: context.run(work, *args, **kwargs))
+            while not futures.wait([future], _POLL_SECONDS).done:
                 pass
         except BaseException:
-            abandoned.set()
+            cancelled.set()
             raise
         finally:
-            worker.shutdown(wait=not abandoned.is_set())
+            executor.shutdown(wait=not cancelled.is_set())
         try:
-            return outcome.result()
+            return future.result()
         finally:
-            del outcome  # or an error would hold the work's memory in a cycle
+            del future  # or an error would hold the work's memory in a reference cycle
 
-    return waiting
+    return run_and_wait
+
+
+def _needs_own_thread() -> bool:
+    """Only the main thread handles signals, and a profiler would see nothing but its wait.
+
+    In an exit handler the main thread counts as ended, and executors refuse work.
+    """
+    main = threading.main_thread()
+    return threading.current_thread() is main and main.is_alive() and not sys.getprofile()
 
 
 def raise_if_cancelled() -> None:
-    if (abandoned := _abandoned.get()) and abandoned.is_set():
-        raise CancelledError
+    """Raise `CancelledError` if Ctrl-C has ended the `interruptible` call that this is part of."""
+    if (cancelled := _cancelled.get()) and cancelled.is_set():
+        raise futures.CancelledError
 
 
-def bind_context(task: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`task` for other threads, where it is abandoned together with this thread's work."""
+def bind_context[**P, R](task: Callable[P, R]) -> Callable[P, R]:
+    """Bind `task` to this thread's context, so that other threads see its cancellation too."""
     context = copy_context()
 
-    def run(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
-        own = context.copy()
-        own.run(raise_if_cancelled)
-        return own.run(task, *arguments, **options)
+    def run(*args: P.args, **kwargs: P.kwargs) -> R:
+        copy = context.copy()  # a context can be entered by one thread at a time
+        copy.run(raise_if_cancelled)
+        return copy.run(task, *args, **kwargs)
 
     return run
+
+
+def import_executors() -> None:
+    """Import Python's executors, as joblib, Arrow and we do, even if the main thread has ended.
+
+    Call it before a lazy import of those. Each executor's module registers a hook for the main
+    thread's end, which Python refuses afterwards. Running the hook at once instead leaves the
+    module as an earlier import would have.
+    """
+    for name in ("concurrent.futures.thread", "concurrent.futures.process"):
+        try:
+            import_module(name)
+        except RuntimeError:
+            with _import_lock:
+                register = vars(threading)["_register_atexit"]
+                vars(threading)["_register_atexit"] = lambda hook: hook()
+                try:
+                    import_module(name)
+                finally:
+                    vars(threading)["_register_atexit"] = register

@@ -1,4 +1,4 @@
-"""Objects kept in a temporary file."""
+"""A list of pickled objects in a temporary file, for data that does not fit in memory."""
 
 import os
 import pickle
@@ -10,20 +10,28 @@ from typing import Any
 
 
 class Spool:
-    """The file has no name, so the system removes it however the process ends."""
+    """A thread-safe list on disk.
+
+    Its file has no name, so the system removes it however the process ends.
+    """
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="fieldwise-")  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-        self._starts = array("q")
+        self._offsets = array("q")
         self._lock = Lock()
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._offsets)
+
+    def __getitem__(self, index: int) -> Any:
+        with self._lock:
+            self._file.seek(self._offsets[index])
+            return pickle.load(self._file)
 
     def append(self, item: Any) -> None:
         with self._lock:
-            self._starts.append(self._file.seek(0, os.SEEK_END))
+            self._offsets.append(self._file.seek(0, os.SEEK_END))
             try:
                 pickle.dump(item, self._file, protocol=5)
                 self._file.flush()
@@ -33,14 +41,9 @@ class Spool:
                     "a folder with more room"
                 ) from None
 
-    def __getitem__(self, index: int) -> Any:
-        with self._lock:
-            self._file.seek(self._starts[index])
-            return pickle.load(self._file)
-
     def pop(self) -> Any:
-        """Take the last item out, and give its room back."""
+        """Remove and return the last item, and free its disk space."""
         item = self[-1]
         with self._lock:
-            self._file.truncate(self._starts.pop())
+            self._file.truncate(self._offsets.pop())
         return item

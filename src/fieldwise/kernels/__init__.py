@@ -1,1 +1,1 @@
-"""Primitives that every kernel builds on: compiling, vectors, rows, key lookup and threads."""
+"""Primitives for kernels: compiling, SIMD vectors, rows, a hash table, memory and threads."""

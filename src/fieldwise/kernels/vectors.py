@@ -1,38 +1,54 @@
-"""Explicit float32 vectors for kernels.
+"""Explicit SIMD for kernels: float32 vectors, and square tiles of them.
 
 `Vector(n)` is LLVM's generic `<n x float>`, which it splits over the registers of the CPU at
 hand: AVX-512, AVX2, SSE or NEON. Widths are compile-time constants. `+`, `-` and `*` work lane by
-lane, and spread a scalar over the lanes. Positions count elements of a C-contiguous array,
-whatever its shape, and are checked when Numba's bounds checks are on.
+lane, and broadcast a scalar. Positions count elements of a C-contiguous array, whatever its shape,
+and are checked when Numba's bounds checks are on.
 
-
-Square tiles of short vectors, for transposing a matrix of vectors in registers.
-
-A tile has `side` rows of `side` vectors of `width` numbers, and is held as one long `Vector`. Its
-rows need not lie in one array: they are found through an int64 array of addresses.
+A *tile* has `side` rows of `side` vectors of `width` lanes, and is held as one long `Vector`, so
+that a matrix of vectors is transposed in registers. Its rows need not lie in one array: they are
+found through an int64 array of addresses.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.core.typing.templates import AbstractTemplate, infer_global, signature
+from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
 from fieldwise.kernels.memory import LINE_FLOATS
+from fieldwise.kernels.numba_internals import (
+    allocate_variable,
+    call_llvm,
+    cast,
+    point_at,
+    register_typing,
+)
 
-FLOAT, INT32, INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-FAST = ("contract", "nsz", "reassoc")
+FLUSH_SUBNORMALS = 0x9FC0
+"""x86's default floating-point control word (MXCSR), with flush-to-zero and denormals-are-zero."""
+
+_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_BYTE_POINTER = ir.IntType(8).as_pointer()
+_FAST_MATH = ("contract", "nsz", "reassoc")
 
 
-def padded_width(n_numbers: int) -> int:
-    """The vector width that holds `n_numbers` and never straddles a cache line needlessly."""
-    if n_numbers > 8:
-        return -(-n_numbers // LINE_FLOATS) * LINE_FLOATS
-    return -(-n_numbers // 4) * 4
+def padded_width(n_floats: int) -> int:
+    """The vector width that holds `n_floats` and never straddles a cache line needlessly."""
+    if n_floats > 8:
+        return -(-n_floats // LINE_FLOATS) * LINE_FLOATS
+    return -(-n_floats // 4) * 4
+
+
+def tile_side(width: int) -> int:
+    """How many vectors of `width` fill a cache line."""
+    return max(1, LINE_FLOATS // width)
+
+
+# The vector type and its operators
 
 
 class Vector(types.Type):
@@ -44,71 +60,33 @@ class Vector(types.Type):
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(FLOAT, vector.width))
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.width))
 
 
-def shuffle(builder: Any, first: Any, second: Any, lanes: Any) -> Any:
-    lanes = list(lanes)
-    return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(lanes))
+def _define_operators(instruction: Callable[..., Any], *functions: Callable[..., Any]) -> None:
+    def infer(*operand_types: Any) -> Any:
+        vectors = {operand for operand in operand_types if isinstance(operand, Vector)}
+        return vectors.pop()(*operand_types) if len(vectors) == 1 else None
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        operands = [
+            _splat(context, builder, value, value_type, sig.return_type.width)
+            for value, value_type in zip(args, sig.args, strict=True)
+        ]
+        return instruction(builder, *operands, flags=_FAST_MATH)
+
+    for function in functions:
+        register_typing(function, infer)
+        for operand_types in [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)]:
+            lower_builtin(function, *operand_types)(emit)
 
 
-def _spread(context: Any, builder: Any, value: Any, kind: Any, width: int) -> Any:
-    if isinstance(kind, Vector):
-        return value
-    scalar = context.cast(builder, value, kind, types.float32)
-    one = builder.insert_element(ir.VectorType(FLOAT, 1)(None), scalar, INT32(0))
-    return shuffle(builder, one, one, [0] * width)
+_define_operators(ir.IRBuilder.fadd, operator.add, operator.iadd)
+_define_operators(ir.IRBuilder.fsub, operator.sub, operator.isub)
+_define_operators(ir.IRBuilder.fmul, operator.mul, operator.imul)
 
 
-def _define_operator(function: Callable[..., Any], emit: Callable[..., Any]) -> None:
-    @infer_global(function)
-    class Typing(AbstractTemplate):
-        key = function
-
-        def generic(self, kinds: tuple[Any, ...], _: Any) -> Any:
-            vectors = {kind for kind in kinds if isinstance(kind, Vector)}
-            return signature(vectors.pop(), *kinds) if len(vectors) == 1 else None
-
-    def lower(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        width = sig.return_type.width
-        pairs = zip(args, sig.args, strict=True)
-        operands = [_spread(context, builder, value, kind, width) for value, kind in pairs]
-        return emit(builder, *operands, flags=FAST)
-
-    for kinds in [(Vector, Vector), (Vector, types.Number), (types.Number, Vector)]:
-        lower_builtin(function, *kinds)(lower)
-
-
-for _functions, _emit in [
-    ((operator.add, operator.iadd), ir.IRBuilder.fadd),
-    ((operator.sub, operator.isub), ir.IRBuilder.fsub),
-    ((operator.mul, operator.imul), ir.IRBuilder.fmul),
-]:
-    for _function in _functions:
-        _define_operator(_function, _emit)
-
-
-def point_at(context: Any, builder: Any, sig: Any, args: Any, checked_width: Any) -> Any:
-    """Point at position `args[1]` of the array `args[0]`. The width is an int or an LLVM value."""
-    array = context.make_array(sig.args[0])(context, builder, args[0])
-    position = context.cast(builder, args[1], sig.args[1], types.intp)
-    if checked_width and context.enable_boundscheck:
-        width = INT64(checked_width) if isinstance(checked_width, int) else checked_width
-        outside = builder.or_(
-            builder.icmp_signed("<", position, INT64(0)),
-            builder.icmp_signed(">", builder.add(position, width), array.nitems),
-        )
-        with cgutils.if_unlikely(builder, outside):
-            context.call_conv.return_user_exc(builder, IndexError, ("vector out of bounds",))
-    return builder.gep(array.data, [position])
-
-
-def as_vector(builder: Any, pointer: Any, width: int) -> Any:
-    return builder.bitcast(pointer, ir.VectorType(FLOAT, width).as_pointer())
-
-
-def is_floats(array: Any) -> bool:
-    return array.dtype == types.float32 and array.layout == "C"
+# Vectors
 
 
 @intrinsic(prefer_literal=True)
@@ -116,21 +94,21 @@ def broadcast(_: Any, value: Any, width: Any) -> Any:
     """`value` in each of `width` lanes."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return _spread(context, builder, args[0], value, width.literal_value)
+        return _splat(context, builder, args[0], value, width.literal_value)
 
     return Vector(width.literal_value)(value, width), emit
 
 
 @intrinsic(prefer_literal=True)
 def load(_: Any, array: Any, position: Any, width: Any) -> Any:
-    """The `width` numbers from `position` on; a vector as `width` lends its own."""
-    lanes = width.width if isinstance(width, Vector) else width.literal_value
+    """The `width` numbers from `position` on. A vector passed as `width` stands for its width."""
+    n_lanes = width.width if isinstance(width, Vector) else width.literal_value
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        pointer = point_at(context, builder, sig, args, lanes)
-        return builder.load(as_vector(builder, pointer, lanes), align=4)
+        pointer = point_at(context, builder, sig, args, n_lanes)
+        return builder.load(_as_vector_pointer(builder, pointer, n_lanes), align=4)
 
-    return (Vector(lanes)(array, position, width), emit) if is_floats(array) else None
+    return (Vector(n_lanes)(array, position, width), emit) if _is_float_array(array) else None
 
 
 @intrinsic
@@ -139,20 +117,18 @@ def store(_: Any, array: Any, position: Any, vector: Any) -> Any:
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
         pointer = point_at(context, builder, sig, args, vector.width)
-        builder.store(args[2], as_vector(builder, pointer, vector.width), align=4)
+        builder.store(args[2], _as_vector_pointer(builder, pointer, vector.width), align=4)
 
-    return (types.none(array, position, vector), emit) if is_floats(array) else None
+    return (types.none(array, position, vector), emit) if _is_float_array(array) else None
 
 
 @intrinsic
 def sum_lanes(_: Any, vector: Any) -> Any:
-    """The sum of the lanes."""
+    """The horizontal sum."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        kind = ir.FunctionType(FLOAT, [FLOAT, args[0].type])
         name = f"llvm.vector.reduce.fadd.v{vector.width}f32"
-        reduce = cgutils.get_or_insert_function(builder.module, kind, name)
-        return builder.call(reduce, [FLOAT(-0.0), args[0]], fastmath=FAST)
+        return call_llvm(builder, name, _FLOAT, [_FLOAT(-0.0), args[0]], fastmath=_FAST_MATH)
 
     return types.float32(vector), emit
 
@@ -162,7 +138,7 @@ def soft_threshold(_: Any, vector: Any, amount: Any) -> Any:
     """Move each lane towards zero by `amount`, stopping there."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        high = _spread(context, builder, args[1], amount, vector.width)
+        high = _splat(context, builder, args[1], amount, vector.width)
         low = builder.fneg(high)
         clipped = builder.select(builder.fcmp_ordered(">", args[0], high), high, args[0])
         clipped = builder.select(builder.fcmp_ordered("<", clipped, low), low, clipped)
@@ -172,14 +148,120 @@ def soft_threshold(_: Any, vector: Any, amount: Any) -> Any:
 
 
 @intrinsic
+def mask_above(_: Any, vector: Any, threshold: Any) -> Any:
+    """An integer whose bit i says whether lane i is above `threshold`; at most 63 lanes."""
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        thresholds = _splat(context, builder, args[1], types.float32, vector.width)
+        is_above = builder.fcmp_ordered(">", args[0], thresholds)
+        return builder.zext(builder.bitcast(is_above, ir.IntType(vector.width)), _INT64)
+
+    return types.int64(vector, types.float32), emit
+
+
+@intrinsic(prefer_literal=True)
+def outer(_: Any, array: Any, position: Any, height: Any, vector: Any) -> Any:
+    """The outer product of the `height` numbers from `position` on and `vector`, as one vector."""
+    n_rows = height.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        pointer = point_at(context, builder, sig, args, n_rows)
+        scalars = _splat_each(builder, pointer, n_rows, vector.width)
+        return builder.fmul(scalars, _concatenate(builder, [args[3]] * n_rows), flags=_FAST_MATH)
+
+    return Vector(n_rows * vector.width)(array, position, height, vector), emit
+
+
+# Tiles
+
+
+@intrinsic
+def row_address(_: Any, array: Any, position: Any, length: Any) -> Any:
+    """The address of the row at `position`, so that one tile can join rows of different arrays.
+
+    Bounds checks cover the row's whole `length` here, since a tile does not know its arrays.
+    """
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return builder.ptrtoint(point_at(context, builder, sig, args, args[2]), _INT64)
+
+    return (types.int64(array, position, types.int64), emit) if _is_float_array(array) else None
+
+
+@intrinsic(prefer_literal=True)
+def load_tile(_: Any, addresses: Any, first_row: Any, column: Any, width: Any) -> Any:
+    """A square of `tile_side(width)`² vectors of `width`, row after row, as one vector."""
+    side = tile_side(width.literal_value)
+    n_lanes = side * width.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        rows = _point_at_tile_rows(context, builder, sig, args, side, n_lanes)
+        return _concatenate(builder, [builder.load(row, align=4) for row in rows])
+
+    return Vector(side * n_lanes)(addresses, first_row, column, width), emit
+
+
+@intrinsic(prefer_literal=True)
+def store_tile(_: Any, addresses: Any, first_row: Any, column: Any, width: Any, tile: Any) -> Any:
+    """The inverse of `load_tile`."""
+    side = tile_side(width.literal_value)
+    n_lanes = side * width.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
+        for i, row in enumerate(_point_at_tile_rows(context, builder, sig, args, side, n_lanes)):
+            lanes = range(i * n_lanes, (i + 1) * n_lanes)
+            builder.store(_shuffle(builder, args[4], args[4], lanes), row, align=4)
+
+    return types.none(addresses, first_row, column, width, tile), emit
+
+
+@intrinsic(prefer_literal=True)
+def transpose_tile(_: Any, tile: Any, width: Any) -> Any:
+    """Swap the rows and columns of a tile, keeping each vector of `width` whole."""
+    lanes = _transpose_lanes(width.literal_value).tolist()
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[0], lanes)
+
+    return tile(tile, width), emit
+
+
+@intrinsic(prefer_literal=True)
+def transpose_off_diagonal(_: Any, tile: Any, width: Any) -> Any:
+    """Like `transpose_tile`, with zeros for the vectors on the diagonal."""
+    lanes = _transpose_lanes(width.literal_value)
+    # Lane `tile.width` is the first of the shuffle's second operand, which is all zeros.
+    lanes = np.where(lanes == np.arange(tile.width), tile.width, lanes)
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return _shuffle(builder, args[0], args[0].type(None), lanes.tolist())
+
+    return tile(tile, width), emit
+
+
+@intrinsic(prefer_literal=True)
+def broadcast_rows(_: Any, array: Any, position: Any, width: Any) -> Any:
+    """A tile whose row r is filled with the number at `position + r`."""
+    side = tile_side(width.literal_value)
+    n_lanes = side * width.literal_value
+
+    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
+        return _splat_each(builder, point_at(context, builder, sig, args, side), side, n_lanes)
+
+    return Vector(side * n_lanes)(array, position, width), emit
+
+
+# The CPU's cache and floating-point mode
+
+
+@intrinsic
 def prefetch(_: Any, array: Any, position: Any) -> Any:
     """Start fetching the cache line of `position`, which may lie outside the array."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
-        pointer = builder.bitcast(point_at(context, builder, sig, args, 0), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT32, INT32, INT32])
-        fetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(fetch, [pointer, INT32(0), INT32(3), INT32(1)])  # read, keep, data
+        pointer = builder.bitcast(point_at(context, builder, sig, args, 0), _BYTE_POINTER)
+        hints = _INT32(0), _INT32(3), _INT32(1)  # for reading, into every cache level, as data
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), [pointer, *hints])
 
     return types.none(array, position), emit
 
@@ -195,149 +277,70 @@ def swap_float_mode(_: Any, mode: Any) -> Any:
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
         if not builder.module.triple.startswith("x86_64"):
             return args[0]
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
-        old, new = cgutils.alloca_once(builder, INT32), cgutils.alloca_once_value(builder, args[0])
+        old, new = allocate_variable(builder, _INT32(0)), allocate_variable(builder, args[0])
         for name, word in [("stmxcsr", old), ("ldmxcsr", new)]:
-            access = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}")
-            builder.call(access, [builder.bitcast(word, cgutils.voidptr_t)])
+            pointer = builder.bitcast(word, _BYTE_POINTER)
+            call_llvm(builder, f"llvm.x86.sse.{name}", ir.VoidType(), [pointer])
         return builder.load(old)
 
     return types.int32(types.int32), emit
 
 
-FLUSH_SUBNORMALS = 0x9FC0
+# Building LLVM's instructions
 
 
-@intrinsic
-def row_address(_: Any, array: Any, position: Any, length: Any) -> Any:
-    """The address of the row at `position`, so that one tile can join rows of different arrays.
-
-    Bounds checks cover the row's whole `length` here, since tiles cannot tell its array.
-    """
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return builder.ptrtoint(point_at(context, builder, sig, args, args[2]), INT64)
-
-    return (types.int64(array, position, types.int64), emit) if is_floats(array) else None
+def _is_float_array(array: Any) -> bool:
+    return array.dtype == types.float32 and array.layout == "C"
 
 
-def _tile_rows(context: Any, builder: Any, sig: Any, args: Any, side: int, lanes: int) -> list[Any]:
+def _as_vector_pointer(builder: Any, pointer: Any, width: int) -> Any:
+    return builder.bitcast(pointer, ir.VectorType(_FLOAT, width).as_pointer())
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
+    """Pick `lanes` from the concatenation of two vectors."""
+    mask = list(lanes)
+    return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(mask))(mask))
+
+
+def _concatenate(builder: Any, vectors: list[Any]) -> Any:
+    """Join vectors of one width, whose number is a power of two."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [_shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return vectors[0]
+
+
+def _splat(context: Any, builder: Any, value: Any, value_type: Any, width: int) -> Any:
+    """A scalar in each of `width` lanes; a vector stays as it is."""
+    if isinstance(value_type, Vector):
+        return value
+    scalar = cast(context, builder, value, value_type, types.float32)
+    lane = builder.insert_element(ir.VectorType(_FLOAT, 1)(None), scalar, _INT32(0))
+    return _shuffle(builder, lane, lane, [0] * width)
+
+
+def _splat_each(builder: Any, pointer: Any, n_scalars: int, width: int) -> Any:
+    """Each of the `n_scalars` from `pointer` on in `width` lanes, as one vector."""
+    pointers = [
+        _as_vector_pointer(builder, builder.gep(pointer, [_INT64(i)]), 1) for i in range(n_scalars)
+    ]
+    lanes = [builder.load(scalar, align=4) for scalar in pointers]
+    return _concatenate(builder, [_shuffle(builder, lane, lane, [0] * width) for lane in lanes])
+
+
+def _point_at_tile_rows(
+    context: Any, builder: Any, sig: Any, args: Any, side: int, n_lanes: int
+) -> list[Any]:
     """Point at column `args[2]` of the `side` rows whose addresses start at `args[0][args[1]]`."""
     addresses = point_at(context, builder, sig, args, side)
-    column = context.cast(builder, args[2], sig.args[2], types.intp)
-    rows = [builder.load(builder.gep(addresses, [INT64(row)])) for row in range(side)]
-    starts = [builder.gep(builder.inttoptr(row, FLOAT.as_pointer()), [column]) for row in rows]
-    return [as_vector(builder, start, lanes) for start in starts]
+    column = cast(context, builder, args[2], sig.args[2], types.intp)
+    rows = [builder.load(builder.gep(addresses, [_INT64(row)])) for row in range(side)]
+    starts = [builder.gep(builder.inttoptr(row, _FLOAT.as_pointer()), [column]) for row in rows]
+    return [_as_vector_pointer(builder, start, n_lanes) for start in starts]
 
 
-def tile_side(width: int) -> int:
-    """How many vectors of `width` fill a cache line."""
-    return max(1, LINE_FLOATS // width)
-
-
-@intrinsic(prefer_literal=True)
-def load_tile(_: Any, addresses: Any, first_row: Any, column: Any, width: Any) -> Any:
-    """A square of `tile_side(width)`² vectors of `width`, row after row, as one vector."""
-    side = tile_side(width.literal_value)
-    lanes = side * width.literal_value
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        rows = _tile_rows(context, builder, sig, args, side, lanes)
-        return _joined(builder, [builder.load(row, align=4) for row in rows])
-
-    return Vector(side * lanes)(addresses, first_row, column, width), emit
-
-
-@intrinsic(prefer_literal=True)
-def store_tile(_: Any, addresses: Any, first_row: Any, column: Any, width: Any, tile: Any) -> Any:
-    """The reverse of `load_tile`."""
-    side = tile_side(width.literal_value)
-    lanes = side * width.literal_value
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> None:
-        for index, row in enumerate(_tile_rows(context, builder, sig, args, side, lanes)):
-            part = shuffle(builder, args[4], args[4], range(index * lanes, (index + 1) * lanes))
-            builder.store(part, row, align=4)
-
-    return types.none(addresses, first_row, column, width, tile), emit
-
-
-@intrinsic(prefer_literal=True)
-def transpose_tile(_: Any, tile: Any, width: Any) -> Any:
-    """Swap the rows and columns of a tile, keeping each vector of `width` whole."""
-    lanes = _transposed_lanes(width.literal_value).tolist()
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return shuffle(builder, args[0], args[0], lanes)
-
-    return tile(tile, width), emit
-
-
-@intrinsic(prefer_literal=True)
-def transpose_off_diagonal(_: Any, tile: Any, width: Any) -> Any:
-    """Like `transpose_tile`, with zeros for the vectors on the diagonal."""
-    lanes = _transposed_lanes(width.literal_value)
-    zeroed = np.where(lanes == np.arange(tile.width), tile.width, lanes).tolist()
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        return shuffle(builder, args[0], args[0].type(None), zeroed)
-
-    return tile(tile, width), emit
-
-
-@intrinsic(prefer_literal=True)
-def broadcast_rows(_: Any, array: Any, position: Any, width: Any) -> Any:
-    """A tile whose row r is filled with the number at `position + r`."""
-    side = tile_side(width.literal_value)
-    lanes = side * width.literal_value
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        first = point_at(context, builder, sig, args, side)
-        return _spread_numbers(builder, first, side, lanes)
-
-    return Vector(side * lanes)(array, position, width), emit
-
-
-def _joined(builder: Any, parts: list[Any]) -> Any:
-    while len(parts) > 1:
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
-    return parts[0]
-
-
-def _transposed_lanes(width: int) -> np.ndarray:
+def _transpose_lanes(width: int) -> np.ndarray:
+    """For each lane of a transposed tile, the lane that it comes from."""
     side = tile_side(width)
     return np.arange(side * side * width).reshape(side, side, width).swapaxes(0, 1).ravel()
-
-
-@intrinsic(prefer_literal=True)
-def outer(_: Any, array: Any, position: Any, height: Any, vector: Any) -> Any:
-    """`vector` times each of the `height` numbers from `position` on, as one long vector."""
-    n_rows = height.literal_value
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        spread = _spread_numbers(
-            builder, point_at(context, builder, sig, args, n_rows), n_rows, vector.width
-        )
-        return builder.fmul(spread, _joined(builder, [args[3]] * n_rows), flags=FAST)
-
-    return Vector(n_rows * vector.width)(array, position, height, vector), emit
-
-
-def _spread_numbers(builder: Any, first: Any, n_numbers: int, lanes: int) -> Any:
-    rows = [as_vector(builder, builder.gep(first, [INT64(row)]), 1) for row in range(n_numbers)]
-    numbers = [builder.load(row, align=4) for row in rows]
-    return _joined(builder, [shuffle(builder, one, one, [0] * lanes) for one in numbers])
-
-
-@intrinsic
-def mask_above(_: Any, vector: Any, threshold: Any) -> Any:
-    """An integer whose bit i says whether lane i is above `threshold`; at most 63 lanes."""
-
-    def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        above = builder.fcmp_ordered(
-            ">", args[0], _spread(context, builder, args[1], types.float32, vector.width)
-        )
-        return builder.zext(builder.bitcast(above, ir.IntType(vector.width)), INT64)
-
-    return types.int64(vector, types.float32), emit

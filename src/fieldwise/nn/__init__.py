@@ -69,6 +69,9 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `fieldwise.load` opens a network without PyTorch."""
     if name not in _MODULES:
         raise AttributeError(f"module 'fieldwise.nn' has no attribute {name!r}")
+    from fieldwise.interrupts import import_executors
+
+    import_executors()
     require_torch()
     return getattr(import_module(f"fieldwise.nn.{_MODULES[name]}"), name)
 

@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba.core import types
 from numba.extending import intrinsic
 
-from fieldwise.kernels.vectors import FLOAT, INT32, INT64, shuffle
+from fieldwise.kernels.vectors import _FLOAT, _INT32, _INT64, _shuffle
 
 
 @intrinsic
@@ -14,9 +14,9 @@ def lanes_above(_: Any, vector: Any, threshold: Any) -> Any:
     """An integer whose bit i says whether lane i is above `threshold`; at most 63 lanes."""
 
     def emit(context: Any, builder: Any, sig: Any, args: Any) -> Any:
-        one = builder.insert_element(ir.VectorType(FLOAT, 1)(None), args[1], INT32(0))
-        above = builder.fcmp_ordered(">", args[0], shuffle(builder, one, one, [0] * vector.width))
-        return builder.zext(builder.bitcast(above, ir.IntType(vector.width)), INT64)
+        one = builder.insert_element(ir.VectorType(_FLOAT, 1)(None), args[1], _INT32(0))
+        above = builder.fcmp_ordered(">", args[0], _shuffle(builder, one, one, [0] * vector.width))
+        return builder.zext(builder.bitcast(above, ir.IntType(vector.width)), _INT64)
 
     return types.int64(vector, types.float32), emit
 
