@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from numba.core.event import install_recorder
+from numba.core.event import install_recorder  # noqa: TID251
 
 from benchmarks.cache import cached
 from benchmarks.measure import Usage, repeated, run_fieldwise, run_script, usage_of
