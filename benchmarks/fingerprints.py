@@ -394,7 +394,7 @@ def cases():
     streamed("auto ffm binary ffm stream checkpoint")
     streamed("auto fm squared csv stream partial")
 
-    tools, xlearn = ROOT / "tests/files/other_tools", (EXAMPLES / "xlearn.model", "xlearn")
+    tools, xlearn = ROOT / "tests/persistence/other_tools", (EXAMPLES / "xlearn.model", "xlearn")
     add("imported/xlearn", imported, *xlearn, EXAMPLES / "rows.svm", normalized=True)
     add(
         "imported/libffm",

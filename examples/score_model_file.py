@@ -1,4 +1,4 @@
-"""Score a model file as docs/model-file.md describes, with nothing but Python's own library.
+"""Score a model file as docs/model-file.md describes, with nothing but Python's standard library.
 
     python examples/score_model_file.py clicks.fm < rows.jsonl
 
@@ -70,12 +70,12 @@ def n_features(part):
 
 
 def part_entries(part, cell):
-    """{code: value}"""
+    """Encode a cell with one column encoder (an item of `parts`), as {code: value}."""
     if part["type"] in ("Vocabulary", "Hashed"):
-        ids = [one for one in (cell if isinstance(cell, list) else [cell]) if one not in (None, "")]
+        ids = [id_ for id_ in (cell if isinstance(cell, list) else [cell]) if id_ not in (None, "")]
         if part["type"] == "Hashed":
-            return {1 + mix(key_of(one)) % part["n_buckets"]: 1 for one in ids} or {0: 1}
-        return {2 + position(part["ids"], one): 1 for one in ids} or {0: 1}
+            return {1 + mix(key_of(id_)) % part["n_buckets"]: 1 for id_ in ids} or {0: 1}
+        return {2 + position(part["ids"], id_): 1 for id_ in ids} or {0: 1}
     if cell is None:
         return {0: 1}
     if part["reading"] in ("month", "weekday", "hour"):
@@ -87,7 +87,7 @@ def part_entries(part, cell):
 
 
 def table_entries(encoder, row):
-    """[(feature, field, value)]"""
+    """Encode a row of a table, as [(feature, field, value)]."""
     sides = encoder.get("sides", [])
     parts = encoder["parts"] + [part for side in sides for part in side["parts"]]
     columns = list(dict.fromkeys(part["column"] for part in parts))
@@ -128,7 +128,7 @@ def imported_entries(encoder, features, row):
 
 
 def strength(weights, n_fields, c, i, f, j, g):
-    """Of feature i in field f with feature j in field g, for output c."""
+    """The interaction weight of feature i in field f with feature j in field g, for output c."""
     kind, k = weights["kind"], weights["n_factors"]
     if kind in ("linear", "poly2"):
         keys, key = weights["pair_keys"], min(i, j) << 32 | max(i, j)
@@ -148,20 +148,20 @@ def raw_scores(model, row):
         n_fields = 1 + max(field for _, field, _ in entries)
     else:
         entries, n_fields = matrix_entries(encoder, row), len(encoder["field_names"])
-    crosses, held = model["crosses"] or {"members": []}, {-1, *(i for i, _, _ in entries)}
-    combined = [at for at, members in enumerate(crosses["members"]) if held.issuperset(members)]
+    crosses, active = model["crosses"] or {"members": []}, {-1, *(i for i, _, _ in entries)}
+    matches = [at for at, members in enumerate(crosses["members"]) if active.issuperset(members)]
     for c, score in enumerate(weights["intercept"]):
         score += sum(weights["linear"][i][c] * x for i, _, x in entries)
         for (i, f, x), (j, g, y) in combinations(entries, 2):
             score += strength(weights, n_fields, c, i, f, j, g) * x * y
-        score += sum(crosses["weights"][at][c] for at in combined)
+        score += sum(crosses["weights"][at][c] for at in matches)
         yield link["offset"] + link["scale"] * score
 
 
 def prediction(link, raw):
     if link["loss"] == "softmax":
-        masses = [math.exp(score - max(raw)) for score in raw]
-        return [mass / sum(masses) for mass in masses]
+        exps = [math.exp(score - max(raw)) for score in raw]
+        return [value / sum(exps) for value in exps]
     [score] = raw
     if link["loss"] == "logistic":
         balance = math.erf(score / math.sqrt(2)) if link["is_probit"] else math.tanh(score / 2)

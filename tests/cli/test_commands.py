@@ -15,7 +15,7 @@ from support.samples import classifier, clicks, counts, grades, ratings
 import fieldwise
 from fieldwise import load
 
-OTHER_TOOLS = Path(__file__).parents[1] / "files" / "other_tools"
+OTHER_TOOLS = Path(__file__).parents[1] / "persistence" / "other_tools"
 
 
 def write(sample, path="rows.csv", **columns):

@@ -131,7 +131,7 @@ def test_files_and_loaded_models_and_threads_give_the_same(tmp_path):
 
 
 def test_an_imported_ffm_takes_each_entrys_field_from_the_file():
-    folder = Path(__file__).parents[1] / "files" / "other_tools"
+    folder = Path(__file__).parents[1] / "persistence" / "other_tools"
     model = import_model(folder / "libffm-nonorm.model", tool="libffm")
     n_fields, rows = len(model.field_names_), folder / "test.binary.ffm"
     sums = model.transform(rows).reshape(20, n_fields, -1)[0, :, 1:]

@@ -1,16 +1,32 @@
-"""Models of every released format keep loading; `write_models.py` wrote them."""
+"""Models of every released format keep loading, and saving writes the keys that they have.
+
+`write_models.py` wrote them.
+"""
 
 import json
+import re
+import runpy
 from pathlib import Path
 
 import pytest
 from numpy.testing import assert_allclose
 
-from fieldwise import load
+from fieldwise import FMClassifier, import_model, load
 from fieldwise.archive import FORMAT_VERSION
 
 FOLDER = Path(__file__).parent
 MODELS = sorted(path.relative_to(FOLDER).as_posix() for path in FOLDER.glob("format_*/*.fm"))
+CURRENT = sorted(name for name in MODELS if name.startswith(f"format_{FORMAT_VERSION}/"))
+OTHER_TOOLS = FOLDER.parent / "persistence" / "other_tools"
+ADDED_KEYS = {
+    "als": ["fit/state/weight"],
+    "mcmc": ["fit/state/weight", "fit/state/rate_rows"],
+    "mcmc_history": ["fit/state/weight"],
+    "fnn": ["fit/history/*/validation_loss"],
+    "deepfm": ["fit/history/*/validation_loss"],
+}
+"""Optional keys of format 1 that a new fit writes, and that the saved models lack."""
+DATA_DEPENDENT_KEYS = {"fit/chosen/share of target rates"}
 
 
 def test_every_format_has_models():
@@ -45,7 +61,44 @@ def read_header(path):
     return content, {name: (entry["dtype"], entry["shape"]) for name, entry in header.items()}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", CURRENT)
 def test_saving_an_old_model_writes_the_same_keys_values_and_tensors(name, tmp_path):
     load(FOLDER / name).save(tmp_path / "again.fm")
     assert read_header(tmp_path / "again.fm") == read_header(FOLDER / name)
+
+
+def list_keys(item, path=""):
+    """The path of every value in a file's content. The items of a list share the step `*`."""
+    if isinstance(item, list):
+        return {key for child in item for key in list_keys(child, f"{path}/*")}
+    children = item.items() if isinstance(item, dict) and "$tensor" not in item else []
+    return {path[1:]}.union(*(list_keys(child, f"{path}/{key}") for key, child in children))
+
+
+def read_layout(path):
+    """A file's keys, and the names and types of its tensors, whatever the lengths of its lists."""
+    content, tensors = read_header(path)
+    types = {re.sub(r"/\d+", "/*", name): dtype for name, (dtype, _) in tensors.items()}
+    return list_keys(content) - DATA_DEPENDENT_KEYS, types
+
+
+@pytest.mark.parametrize("name", CURRENT)
+def test_a_new_fit_writes_the_same_keys_and_tensor_names(name, tmp_path):
+    writer, case = runpy.run_path(FOLDER / "write_models.py"), Path(name).stem
+    if case in ("fnn", "deepfm"):
+        pytest.importorskip("torch")
+    estimator = writer["fit_recommender"]() if case == "recommender" else writer["fit"](case)
+    estimator.save(tmp_path / "new.fm")
+    (keys, tensors), added = read_layout(tmp_path / "new.fm"), ADDED_KEYS.get(case, [])
+    old_keys, old_tensors = read_layout(FOLDER / name)
+    assert keys == old_keys.union(added)
+    assert {key: dtype for key, dtype in tensors.items() if key not in added} == old_tensors
+
+
+def test_the_encoders_of_sparse_files_and_of_imported_models_keep_their_keys(tmp_path):
+    keys = ["fields", "field_names", "centres", "scales", "keys", "has_fields", "hash_size"]
+    estimator = FMClassifier("fm", solver="adagrad", n_factors=3, max_iter=1)
+    estimator.fit(OTHER_TOOLS / "test.binary.ffm").save(tmp_path / "sparse.fm")
+    import_model(OTHER_TOOLS / "libffm-norm.model", "libffm").save(tmp_path / "imported.fm")
+    assert list(read_header(tmp_path / "sparse.fm")[0]["encoder"]) == keys
+    assert list(read_header(tmp_path / "imported.fm")[0]["encoder"]) == [*keys, "normalization"]

@@ -37,7 +37,7 @@ CASES = {
     "poly2": (FMRegressor("poly2", loss="poisson", **SMALL | {"solver": "ftrl"}), MATRIX, COUNTS),
 }
 
-# Enough rows, with a weight for each pair of user and item, for crosses and target rates.
+# Enough rows, with a weight for each pair of user and item, for crosses and target encoding.
 MANY = {name: rng.choice(TABLE[name], 3000).tolist() for name in ("user", "item", "price")}
 MANY |= {"day": rng.choice(DAYS, 3000).tolist()}
 PAIRS = np.unique([*map(str, zip(MANY["user"], MANY["item"], strict=True))], return_inverse=True)[1]
@@ -61,9 +61,21 @@ def write(name, estimator, expected):
     (folder / f"{name}.json").write_text(json.dumps(expected) + "\n")
 
 
+def fit(name):
+    estimator, data, y = CASES[name]
+    return estimator.fit(data, y, side_tables=SIDES if data is MANY else None)
+
+
+def fit_recommender():
+    items = [5, -900, *range(10, 30)]
+    interactions = {"user": rng.integers(30, size=200), "item": rng.choice(items, 200)}
+    recommender = FMRecommender(user="user", item="item", n_factors=3, random_state=0)
+    return recommender.fit(interactions, side_tables=SIDES)
+
+
 if __name__ == "__main__":
-    for name, (estimator, data, y) in CASES.items():
-        estimator.fit(data, y, side_tables=SIDES if data is MANY else None)
+    for name, (_, data, y) in CASES.items():
+        estimator = fit(name)
         rows = NEW_ROWS if isinstance(data, dict) else data[:6].tolist()
         expected = {"rows": rows, "targets": y[:6].tolist()}
         expected["raw_scores"] = estimator.raw_score(rows).tolist()
@@ -73,7 +85,6 @@ if __name__ == "__main__":
             expected["interval"] = np.asarray(estimator.predict_interval(rows)).tolist()
         write(name, estimator, expected)
 
-    taken = {"user": rng.integers(30, size=200), "item": rng.choice([5, -900, *range(10, 30)], 200)}
-    recommender = FMRecommender(user="user", item="item", n_factors=3, random_state=0)
-    lists = recommender.fit(taken, side_tables=SIDES).recommend([0, 1, 999], n=3)
+    recommender = fit_recommender()
+    lists = recommender.recommend([0, 1, 999], n=3)
     write("recommender", recommender, {"users": [0, 1, 999], "lists": lists.to_dict("list")})

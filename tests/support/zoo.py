@@ -19,7 +19,7 @@ from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.explaining.background import compute_background
 from fieldwise.model.crosses import Crosses, features_by_column
 
-OTHER_TOOLS = Path(__file__).parents[1] / "files" / "other_tools"
+OTHER_TOOLS = Path(__file__).parents[1] / "persistence" / "other_tools"
 ITEMS = pd.DataFrame(
     {
         "item": [0, 1, 2, 3, 4, 5, 6, 77],

@@ -1,49 +1,47 @@
 """FM embeddings: for each field of a row, the sum of its features' (wᵢxᵢ, vᵢxᵢ).
 
-A *table* has a row of numbers for each feature: for each output in turn, w and then v.
+An *embedding table* has a row for each feature: for each output in turn, w and then v.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 
-from fieldwise.encoding.column_encoders import ColumnEncoder, Vocabulary
-from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.tables import format_names
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows, feature_at, field_at, unsigned, value_at
-from fieldwise.kernels.threads import run_all, split_range
-from fieldwise.model.model import Model, ScoreError
+from fieldwise.kernels.threads import run_all
+from fieldwise.model.model import Model, check_finite
 
 
 def build_embedding_table(
     linear: np.ndarray, factors: np.ndarray, with_linear: bool = True
 ) -> np.ndarray:
-    """(features, width), from weights that lead with (features, outputs)."""
+    """Join weights whose first axes are (features, outputs) into a (features, width) table."""
     size = math.prod(factors.shape[2:])
-    parts = [linear[..., None]] * with_linear + [factors.reshape(*linear.shape, size)]
+    blocks = [linear[..., None]] * with_linear + [factors.reshape(*linear.shape, size)]
     width = linear.shape[1] * (with_linear + size)
-    return np.concatenate(parts, axis=2).reshape(len(linear), width)
+    return np.concatenate(blocks, axis=2).reshape(len(linear), width)
 
 
-def public_table(model: Model, with_linear: bool, chosen: Any = slice(None)) -> np.ndarray:
-    """The table of the public weights, for the `chosen` features."""
+def _build_public_table(model: Model, with_linear: bool, features: Any = slice(None)) -> np.ndarray:
+    """The embedding table of these features, in the user's units."""
     if not with_linear and not model.weights.n_factors:
         raise ValueError(
             f"a {model.weights.kind} model has no factors, so without the linear term its "
             "embeddings are empty: fit with model='fm'"
         )
     linear, factors = model.public.linear.T, np.moveaxis(model.public.factors, 0, 1)
-    return build_embedding_table(linear[chosen], factors[chosen], with_linear)
+    return build_embedding_table(linear[features], factors[features], with_linear)
 
 
 def coordinate_names(
     model: Model, with_linear: bool, classes: np.ndarray | None, fields: list[str] | None = None
 ) -> list[str]:
-    """Of one field's numbers: `w`, `v0`; FFM's `item__v0`; past two classes, `low__w`."""
+    """Name the coordinates of a field: `w`, `v0`; FFM's `item__v0`; in multiclass, `low__w`."""
     weights = model.weights
     names = [f"v{number}" for number in range(weights.n_factors)]
     if weights.kind == "ffm":
@@ -58,7 +56,7 @@ def coordinate_names(
 def column_names(
     model: Model, with_linear: bool, classes: np.ndarray | None, fields: list[str] | None = None
 ) -> list[str]:
-    """Of a row's numbers, such as `city__w` and `city__v0`. `fields` rename the model's."""
+    """Name the columns of a row's embedding: `city__w`, `city__v0`. `fields` renames the fields."""
     names = coordinate_names(model, with_linear, classes, fields)
     return [f"{field}__{name}" for field in fields or model.encoder.field_names for name in names]
 
@@ -66,31 +64,19 @@ def column_names(
 def field_embeddings(
     model: Model, field: str, with_linear: bool
 ) -> tuple[list[int | str], np.ndarray]:
-    """The ids of one field's features, or the names of those that are no id, and their vectors."""
+    """Return the label (its id, or else its name) and the embedding of each feature of a field."""
     encoder = model.encoder
     if field not in encoder.field_names:
         raise ValueError(
             f"the model has no field {field!r}; its fields are {format_names(encoder.field_names)}"
         )
     features = np.flatnonzero(encoder.fields == encoder.field_names.index(field))
-    if isinstance(encoder, MatrixEncoder):
-        labels = model.encoded_names[features].tolist()
-    else:
-        labels = [
-            one for part in encoder.column_encoders if part.column == field for one in _labels(part)
-        ]
-    return labels, public_table(model, with_linear, features).astype(np.float32)
-
-
-def _labels(part: ColumnEncoder) -> list[Any]:
-    ids = []
-    if isinstance(part, Vocabulary):
-        part, ids = replace(part, ids=part.ids[:0]), part.ids.to_numpy(False).tolist()
-    return [name.removeprefix(f"{part.column}=") for name in part.names()] + ids
+    table = _build_public_table(model, with_linear, features)
+    return encoder.feature_labels(field), table.astype(np.float32)
 
 
 def attach_fields(model: Model, rows: Rows) -> Rows:
-    """The rows that `model` scores, with `fields` empty only if they have one entry per field."""
+    """Fill in `rows.fields`, unless the model's term uses fields: then the encoder has done so."""
     if model.weights.term.uses_fields:
         return rows
     return rows._replace(fields=model.encoder.fields[rows.features])
@@ -114,37 +100,36 @@ def _add_by_field(table: Any, width: int, rows: Any, n_fields: int, sums: Any) -
 
 @dataclass(frozen=True, eq=False)
 class Embedder:
-    """Gives the embeddings of the public weights, from rows that are in the kernels' units."""
+    """Computes embeddings in the user's units from encoded rows, which are in kernel units."""
 
     model: Model
     table: np.ndarray
     at_centres: np.ndarray
-    """(fields, width): what a matrix's centred columns give where the kernels see zero."""
+    """(fields, width): the embedding of a row at the columns' centres, which encodes as zeros."""
 
     @classmethod
-    def from_model(cls, model: Model, with_linear: bool) -> "Embedder":
-        encoder, table = model.encoder, public_table(model, with_linear)
+    def from_model(cls, model: Model, with_linear: bool) -> Self:
+        encoder, table = model.encoder, _build_public_table(model, with_linear)
         at_centres = np.zeros((len(encoder.field_names), table.shape[1]))
-        if isinstance(encoder, MatrixEncoder):
-            used = encoder.centred
-            np.add.at(at_centres, encoder.fields[used], table[used] * encoder.centres[used, None])
+        used = encoder.centred
+        np.add.at(at_centres, encoder.fields[used], table[used] * encoder.centres[used, None])
+        if (encoder.multipliers != 1).any():
             table = table / encoder.multipliers[:, None]
         return cls(model, np.ascontiguousarray(table, np.float32), at_centres.astype(np.float32))
 
     @property
     def size(self) -> int:
-        """Numbers for one row."""
+        """The length of one row's embedding."""
         return self.at_centres.size
 
     def __call__(self, prepared: Any, n_threads: int) -> np.ndarray:
-        """Float32 (rows, size), of what `encoder.prepare` gave."""
+        """The embeddings, float32 (rows, size), of data that `encoder.prepare` returned."""
         n_rows = prepared.shape[0]
         purpose = f"Embedding {n_rows:,} rows in {self.size:,} numbers each"
         require_memory(4 * n_rows * self.size, purpose, "Transform fewer rows at a time.")
         out = np.empty((n_rows, self.size), np.float32)
         if n_rows:
-            chunk = min(self.model.encoder.chunk_rows(prepared), max(2048, -(-n_rows // n_threads)))
-            chunks = split_range(n_rows, chunk)
+            chunks = self.model.split_into_chunks(prepared, n_threads)
             run_all(lambda span: self.write(prepared, span, out[slice(*span)]), chunks, n_threads)
         return out
 
@@ -154,5 +139,5 @@ class Embedder:
         sums[:] = self.at_centres
         rows = model.encoder.encode_span(prepared, span, model.weights.term.uses_fields)
         add_by_field(self.table, attach_fields(model, rows), sums)
-        if rows.values is not None and not np.isfinite(out).all():
-            raise ScoreError(span[0] + int(np.argmin(np.isfinite(out).all(axis=1))))
+        if rows.values is not None:  # one-hot rows cannot overflow
+            check_finite(out, first_row=span[0])

@@ -10,7 +10,7 @@ With score s and target y, kernels minimise
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import scipy  # it imports `special` on first use, which spares a scorer's start
@@ -39,16 +39,16 @@ def loss_and_gradient(code: int, scores: Any, target: Any) -> Any:
     if code == POISSON:
         scores[0] = exp(score if score < 40 else float32(40)) - target
         return scores[0] + target * (log(target) - score) if target > 0 else scores[0]
-    for output in range(len(scores)):
+    for output in range(len(scores)):  # softmax: subtract the largest score, against overflow
         score = scores[output] if scores[output] > score else score
-    margin, mass = score - scores[int(target)], score - score
+    margin, total = score - scores[int(target)], score - score
     for output in range(len(scores)):
         scores[output] = exp(scores[output] - score)
-        mass += scores[output]
+        total += scores[output]
     for output in range(len(scores)):
-        scores[output] /= mass
+        scores[output] /= total
     scores[int(target)] -= one
-    return margin + log(mass)
+    return margin + log(total)
 
 
 @kernel
@@ -59,9 +59,9 @@ def _row_losses(code: int, scores: Any, targets: Any, losses: Any) -> None:
 
 @dataclass(frozen=True)
 class Link:
-    """A loss, and the map `offset + scale * s` from the kernels' scores to the users' raw scores.
+    """A loss, its link function, and the map `offset + scale * s` from kernel to raw scores.
 
-    Training on targets of unit size is what lets one default step and penalty suit all data.
+    Kernels train on standardised targets, so that one default learning rate and penalty suit all.
     """
 
     loss: str
@@ -71,21 +71,21 @@ class Link:
     is_probit: bool = False
     low: float | None = None
     high: float | None = None
-    """The last three are for models from libFM, which clips values or uses the normal CDF."""
+    """The last three are for models from libFM, which has a probit link and clips predictions."""
 
-    def as_trainable(self) -> "Link":
-        """The nearest link whose predictions the kernels' loss measures."""
+    def as_trainable(self) -> Self:
+        """This link without libFM's probit and clipping, for which kernels have no loss."""
         return replace(self, is_probit=False, low=None, high=None)
 
     @classmethod
-    def for_targets(cls, loss: str, y: np.ndarray, weights: np.ndarray | None) -> "Link":
-        """The link under which the real targets `y` have unit size."""
+    def for_targets(cls, loss: str, y: np.ndarray, sample_weight: np.ndarray | None) -> Self:
+        """Fit the link that standardises the regression targets `y`."""
         size = float(np.abs(y).max()) or 1.0  # so that no sum or square overflows
-        mean = float(np.average(y / size, weights=weights))
+        mean = float(np.average(y / size, weights=sample_weight))
         if loss == "poisson":
             return cls(loss, offset=math.log(mean * size))
-        spread = math.sqrt(np.average((y / size - mean) ** 2, weights=weights))
-        return cls(loss, offset=mean * size, scale=size * (spread if spread > 1e-14 else 1))
+        std = math.sqrt(np.average((y / size - mean) ** 2, weights=sample_weight))
+        return cls(loss, offset=mean * size, scale=size * (std if std > 1e-14 else 1))
 
     @property
     def code(self) -> int:
@@ -101,28 +101,31 @@ class Link:
         return names.get(self.loss, "log loss")
 
     def scale_targets(self, y: np.ndarray) -> np.ndarray:
-        """Targets as the kernels see them."""
+        """Convert targets to kernel units."""
         if self.loss == "poisson":
             return y / math.exp(self.offset)
         return (y - self.offset) / self.scale if self.loss == "squared" else y.astype(np.float64)
 
-    def best_constant(self, targets: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-        """The kernel scores that best fit unit `targets` when nothing else is known."""
+    def best_constant(self, targets: np.ndarray, sample_weight: np.ndarray | None) -> np.ndarray:
+        """The scores of the intercept-only model, for `targets` in kernel units."""
         if not self.is_classifier:
             return np.zeros(1)
-        counts = np.bincount(targets.astype(np.intp), weights, minlength=max(2, self.n_outputs))
+        n_classes = max(2, self.n_outputs)
+        counts = np.bincount(targets.astype(np.intp), sample_weight, minlength=n_classes)
         logs = np.log(np.where(counts > 0, counts, 0.5))
         return logs[1:] - logs[0] if self.loss == "logistic" else logs - logs.mean()
 
-    def mean_squared_gradient(self, targets: np.ndarray, weights: np.ndarray) -> float:
-        """The mean of |d loss / d score|² at the best constant."""
+    def mean_squared_gradient(self, targets: np.ndarray, sample_weight: np.ndarray) -> float:
+        """The mean of |d loss / d score|² for the intercept-only model."""
         if not self.is_classifier:
-            return float(np.average((targets - (self.loss == "poisson")) ** 2, weights=weights))
-        shares = np.bincount(targets.astype(np.intp), weights, minlength=2) + 0.5
-        impurity = 1 - float(np.sum((shares / shares.sum()) ** 2))
-        return impurity / 2 if self.loss == "logistic" else impurity
+            mean = 1 if self.loss == "poisson" else 0
+            return float(np.average((targets - mean) ** 2, weights=sample_weight))
+        counts = np.bincount(targets.astype(np.intp), sample_weight, minlength=2) + 0.5
+        gini = 1 - float(np.sum((counts / counts.sum()) ** 2))
+        return gini / 2 if self.loss == "logistic" else gini
 
     def raw_scores(self, scores: np.ndarray) -> np.ndarray:
+        """Convert scores from kernel units to the user's."""
         raw = np.multiply(scores, self.scale, dtype=np.float64)
         raw += self.offset
         return raw
@@ -146,13 +149,13 @@ class Link:
         return np.exp(np.minimum(raw[:, 0], 700)) if self.loss == "poisson" else raw[:, 0]
 
     def row_losses(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The kernels' loss of each row."""
+        """The loss of each row, in kernel units."""
         losses = np.empty(len(targets))
         _row_losses(self.code, np.array(scores, "f8", order="C"), targets.astype("f8"), losses)
         return losses
 
     def to_user_loss(self, mean_loss: float) -> float:
-        """A mean kernel loss as users know it: log loss, squared error or Poisson deviance."""
+        """Convert a mean loss from kernel units to the loss that `loss_name` names."""
         if self.loss == "poisson":
             return 2 * math.exp(self.offset) * mean_loss
         return 2 * self.scale * self.scale * mean_loss if self.loss == "squared" else mean_loss

@@ -1,8 +1,8 @@
-"""A perceptron on FM embeddings, scored on the kernels: only training it takes PyTorch."""
+"""Inference for FNN and DeepFM: a multilayer perceptron on FM embeddings, without PyTorch."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from fieldwise.model.model import Model
 
 NETWORK_SOLVER = "adam"
 _LANES, _ROWS = 32, 4
-"""The kernel keeps this many outputs of this many rows in registers."""
+"""The register tile of the dense layer's kernel: this many outputs of this many rows."""
 _BLOCK_ROWS = 128
-"""Rows that go through all layers together, so that their numbers stay in the cache."""
+"""Rows that go through all layers together, so that their activations stay in the cache."""
 
 
 class Layer(NamedTuple):
+    """A fully connected layer."""
+
     weights: np.ndarray
     """float32 (inputs, outputs)"""
     biases: np.ndarray
@@ -31,9 +33,9 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Network:
-    """In the kernels' units, score = perceptron(embeddings of `fm`) + `fm_share` * score of `fm`.
+    """score = MLP(embeddings of `fm`) + `fm_share` * score of `fm`, in kernel units.
 
-    It is no `Model`, so that nothing can take the score of `fm` for the whole.
+    It is not a subclass of `Model`, so that no code can mistake the score of `fm` for the whole.
     """
 
     fm: Model
@@ -56,13 +58,13 @@ class Network:
     def encoded_names(self) -> np.ndarray:
         return self.fm.encoded_names
 
-    def with_side_tables(self, side_tables: Any) -> "Network":
+    def with_side_tables(self, side_tables: Any) -> Self:
         if side_tables is None:
             return self
         return replace(self, fm=self.fm.with_side_tables(side_tables))
 
     def scores(self, prepared: Any, n_threads: int) -> np.ndarray:
-        """Kernel scores (rows, outputs) of what `encoder.prepare` gave."""
+        """The scores (rows, outputs) of data that `encoder.prepare` returned."""
         return self.fm.map_chunks(self.score_rows, prepared, n_threads)
 
     def score_rows(self, rows: Rows) -> np.ndarray:
@@ -74,16 +76,16 @@ class Network:
             n_padded = -(-(stop - start) // _ROWS) * _ROWS
             sums = np.zeros((n_padded, n_fields, self._table.shape[1]), np.float32)
             add_by_field(self._table, rows._replace(starts=rows.starts[start : stop + 1]), sums)
-            scores[start:stop] += self._perceptron(sums)[: stop - start, : scores.shape[1]]
+            scores[start:stop] += self._forward(sums)[: stop - start, : scores.shape[1]]
         return scores
 
-    def _perceptron(self, inputs: np.ndarray) -> np.ndarray:
+    def _forward(self, inputs: np.ndarray) -> np.ndarray:
         inputs = inputs.reshape(len(inputs), -1)
-        for number, layer in enumerate(self._panels):
-            if number:
+        for depth, layer in enumerate(self._panels):
+            if depth:
                 np.maximum(inputs, 0, out=inputs)
             outputs = np.empty((len(inputs), len(layer.biases)), np.float32)
-            _apply(inputs, layer.weights, layer.biases, outputs)
+            _dense_layer(inputs, layer.weights, layer.biases, outputs)
             inputs = outputs
         return inputs
 
@@ -93,20 +95,20 @@ class Network:
 
     @cached_property
     def _panels(self) -> list[Layer]:
-        """The layers, with weights cut into (panels, inputs, lanes) and padded with zeros."""
+        """The layers, with weights packed as (panels, inputs, lanes) and padded with zeros."""
         panels = []
         for weights, biases in self.layers:
             padding = (0, -len(biases) % _LANES)
-            cut = np.pad(weights, ((0, 0), padding)).reshape(len(weights), -1, _LANES)
-            aligned = aligned_zeros((cut.shape[1], len(weights), _LANES))
-            aligned[:] = cut.swapaxes(0, 1)
+            padded = np.pad(weights, ((0, 0), padding)).reshape(len(weights), -1, _LANES)
+            aligned = aligned_zeros((padded.shape[1], len(weights), _LANES))
+            aligned[:] = padded.swapaxes(0, 1)
             panels.append(Layer(aligned, np.pad(biases, padding)))
         return panels
 
 
 @kernel
-def _apply(inputs: Any, panels: Any, biases: Any, outputs: Any) -> None:
-    """outputs = inputs @ weights + biases. Unlike BLAS, it gives a row the same in any batch."""
+def _dense_layer(inputs: Any, panels: Any, biases: Any, outputs: Any) -> None:
+    """outputs = inputs @ weights + biases. Unlike with BLAS, no row depends on its batch."""
     n_inputs, width = panels.shape[1], outputs.shape[1]
     for panel in range(len(panels)):
         for row in range(0, len(inputs), _ROWS):
@@ -117,11 +119,11 @@ def _apply(inputs: Any, panels: Any, biases: Any, outputs: Any) -> None:
                 second += weights * inputs[unsigned(row + 1), unsigned(at)]
                 third += weights * inputs[unsigned(row + 2), unsigned(at)]
                 fourth += weights * inputs[unsigned(row + 3), unsigned(at)]
-            place = row * width + panel * _LANES
-            store(outputs, place, first)
-            store(outputs, place + width, second)
-            store(outputs, place + 2 * width, third)
-            store(outputs, place + 3 * width, fourth)
+            position = row * width + panel * _LANES
+            store(outputs, position, first)
+            store(outputs, position + width, second)
+            store(outputs, position + 2 * width, third)
+            store(outputs, position + 3 * width, fourth)
 
 
 def embedding_model(model: Model | Network) -> Model:

@@ -1,6 +1,7 @@
-"""Weights in the users' units, so that the textbook formula reproduces the raw score.
+"""Weights in the user's units, with which the textbook formula reproduces the raw score.
 
-Kernels see standardised targets and, for a matrix, standardised columns. Both are folded in here.
+Kernels see standardised targets and, for a matrix, standardised columns. This module folds both
+scalings into the weights.
 """
 
 from dataclasses import dataclass
@@ -8,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.matrix_encoder import MatrixEncoder
-from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.kernels.threads import split_range
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
@@ -20,25 +20,24 @@ from fieldwise.model.weights import Weights
 
 @dataclass(frozen=True)
 class PublicWeights:
-    """Each has a leading axis of outputs."""
+    """Read-only weights. All but `triples` have a leading axis of outputs."""
 
     intercept: np.ndarray
     linear: np.ndarray
     factors: np.ndarray
     pairs: list[sparse.csr_array]
+    """(features, features), upper triangular: the weights of Poly2, or of two-column crosses."""
     field_weights: np.ndarray | None
+    """FwFM's (fields, fields)."""
     triples: np.ndarray
-    """(triples, 3) features, for all outputs."""
+    """(triples, 3): the features of the combinations in three-column crosses."""
     triple_weights: np.ndarray
 
 
 def public_weights(
-    encoder: TableEncoder | MatrixEncoder, weights: Weights, link: Link, crosses: Crosses | None
+    encoder: Encoder, weights: Weights, link: Link, crosses: Crosses | None
 ) -> PublicWeights:
-    n_features = weights.n_features
-    multipliers, centres = np.ones(n_features), np.zeros(n_features)
-    if isinstance(encoder, MatrixEncoder):
-        multipliers, centres = encoder.multipliers, encoder.centres
+    n_features, multipliers, centres = weights.n_features, encoder.multipliers, encoder.centres
     factors = np.moveaxis(weights.factors, 1, 0)
     if link.scale != 1 or (multipliers != 1).any():
         by_feature = multipliers.reshape(-1, *[1] * (factors.ndim - 2))
@@ -52,18 +51,18 @@ def public_weights(
     triples, triple_weights = np.zeros((0, 3), np.int32), np.zeros((weights.n_outputs, 0))
     if crosses:
         is_pair, by_output = crosses.members[:, 2] < 0, link.scale * crosses.weights.T.astype("f8")
-        places = tuple(crosses.members[is_pair, :2].T)
-        pairs = [sparse.csr_array((own[is_pair], places), pairs[0].shape) for own in by_output]
+        indices = tuple(crosses.members[is_pair, :2].T)
+        pairs = [sparse.csr_array((row[is_pair], indices), pairs[0].shape) for row in by_output]
         triples, triple_weights = crosses.members[~is_pair], by_output[:, ~is_pair]
     intercept = link.raw_scores(weights.intercept)
     linear = link.scale * multipliers * weights.linear.T
-    if centres.any():
+    if centres.any():  # expanding products of (x - centre) gives linear and constant terms
         for output in range(weights.n_outputs):
-            own = Factors(factors[output], encoder.fields)
-            slopes = _slopes_at(centres, weights, own, weights.shared[output])
-            slopes += pairs[output] @ centres + centres @ pairs[output]
-            intercept[output] += (slopes / 2 - linear[output]) @ centres
-            linear[output] -= slopes
+            features = Factors(factors[output], encoder.fields)
+            gradient = _interaction_gradient(centres, weights, features, weights.shared[output])
+            gradient += pairs[output] @ centres + centres @ pairs[output]
+            intercept[output] += (gradient / 2 - linear[output]) @ centres
+            linear[output] -= gradient
     for matrix in pairs:
         matrix.eliminate_zeros()
     field_weights = weights.term.field_weights_in(weights.shared)
@@ -73,14 +72,16 @@ def public_weights(
     return PublicWeights(intercept, linear, factors, pairs, field_weights, triples, triple_weights)
 
 
-def _slopes_at(point: np.ndarray, weights: Weights, own: Factors, shared: np.ndarray) -> np.ndarray:
-    """The gradient at `point` of the interactions that the factors give."""
+def _interaction_gradient(
+    point: np.ndarray, weights: Weights, features: Factors, shared: np.ndarray
+) -> np.ndarray:
+    """The gradient of the factorized interactions with respect to x, at x = `point`."""
     used = np.flatnonzero(point)
-    right = Factors(own.factors[used], own.fields[used])
-    slopes = np.zeros(len(point))
+    right = Factors(features.factors[used], features.fields[used])
+    gradient = np.zeros(len(point))
     for start, stop in split_range(len(point), (1 << 20) // len(used)):
-        left = Factors(own.factors[start:stop], own.fields[start:stop])
+        left = Factors(features.factors[start:stop], features.fields[start:stop])
         strengths = weights.term.pair_strengths(left, right, shared)
         strengths[np.arange(start, stop)[:, None] == used] = 0  # no feature pairs with itself
-        slopes[start:stop] = strengths @ point[used]
-    return slopes
+        gradient[start:stop] = strengths @ point[used]
+    return gradient

@@ -1,4 +1,4 @@
-"""The score of encoded rows: intercept, linear terms and one interaction term."""
+"""The scoring kernel: intercept, linear terms and one interaction term, for encoded rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,15 +10,15 @@ from fieldwise.kernels.rows import Rows, unsigned, value_at
 from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.kernels.vectors import prefetch
 from fieldwise.model.terms import TERMS
-from fieldwise.model.terms.base import Span, UpdateRule, cell_size, coming_unit, unit_at
+from fieldwise.model.terms.base import Span, UpdateRule, cell_size, unit_ahead, unit_at
 from fieldwise.model.weights import Weights
 
 _CHUNK_COST = 2_000_000
-"""A few milliseconds of work: enough to hide a call, and short enough for Ctrl-C."""
+"""A few milliseconds of work: long enough to amortise a call, and short enough for Ctrl-C."""
 
 
 def build_row_scorer(kind: str, width: int, rule: UpdateRule | None) -> Compiled:
-    """Build the piece that scores one row for one output, in training and after it."""
+    """Build the piece that scores one row for one output. `rule` is None outside training."""
     interactions, cell = TERMS[kind].forward(width, rule), cell_size(rule)
 
     @piece
@@ -26,7 +26,7 @@ def build_row_scorer(kind: str, width: int, rule: UpdateRule | None) -> Compiled
         cells = tables.features.cells
         score = tables.shared.cells[unsigned(output * cell)]
         for entry in range(span.start, span.stop):
-            prefetch(cells, coming_unit(rows, entry, span, tables, output) * cell)
+            prefetch(cells, unit_ahead(rows, entry, span, tables, output) * cell)
             weight = cells[unsigned(unit_at(rows, entry, tables, output) * cell)]
             score += weight * value_at(rows.values, entry)
         return score + interactions(rows, span, tables, output, scratch)
@@ -35,7 +35,7 @@ def build_row_scorer(kind: str, width: int, rule: UpdateRule | None) -> Compiled
 
 
 @specialised
-def score_rows(kind: str, width: int) -> Callable[..., None]:
+def build_scoring_kernel(kind: str, width: int) -> Callable[..., None]:
     score_row = build_row_scorer(kind, width, None)
 
     def run(rows: Any, first: int, stop: int, tables: Any, scratch: Any, scores: Any) -> None:
@@ -53,9 +53,9 @@ def rows_per_chunk(weights: Weights, rows: Rows) -> int:
 
 
 def score(weights: Weights, rows: Rows, n_threads: int = 1) -> np.ndarray:
-    """Float32 scores (rows, outputs)."""
+    """Score encoded rows, in kernel units: float32 (rows, outputs)."""
     term, tables = weights.term, weights.tables()
-    run = score_rows(weights.kind, term.width)
+    run = build_scoring_kernel(weights.kind, term.width)
     scores = np.empty((rows.n_rows, weights.n_outputs), np.float32)
 
     def score_span(span: tuple[int, int]) -> None:

@@ -1,6 +1,7 @@
-"""The parameters of a model, whatever solver fitted them."""
+"""The parameters of a model, in the one layout that all solvers produce and kernels score."""
 
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -32,13 +33,14 @@ class Weights:
     vectors: np.ndarray
     """(d, c, stride), starting on a cache line."""
     pairs: KeyIndex
+    """Maps Poly2's pairs of features to rows of `pair_weights`."""
     pair_weights: np.ndarray
     """(p, c)"""
 
     @classmethod
     def zeros(
         cls, kind: str, n_factors: int, n_fields: int, n_features: int, n_outputs: int
-    ) -> "Weights":
+    ) -> Self:
         term = TERMS[kind](n_factors, n_fields)
         require_weights_memory(term, n_features, n_outputs)
         return cls(
@@ -75,6 +77,7 @@ class Weights:
         return {name: getattr(self, name) for name in names}
 
     def tables(self) -> Tables:
+        """Flat views of the arrays, as kernels take them."""
         return Tables(
             Block(self.linear.ravel(), self.vectors.ravel()),
             Block(self.pair_weights.ravel()),
@@ -86,39 +89,39 @@ class Weights:
         )
 
     def row_cost(self, rows: Rows) -> float:
-        """Rough vector operations that one of `rows` takes."""
+        """Estimate the SIMD operations that scoring one of `rows` takes."""
         return self.n_outputs * (10 + self.term.cost(len(rows.features) / max(1, rows.n_rows)))
 
     def are_finite(self) -> bool:
-        """Whether the weights are so far from overflowing that sums of their products are too."""
+        """Whether the weights are finite, and so small that sums of their products are too."""
         with np.errstate(all="ignore"):
             return all(np.vdot(array, array) < 1e16 for array in self.arrays().values())
 
-    def copy(self, spare: "Weights | None" = None, n_threads: int = 1) -> "Weights":
-        """A copy of the numbers, in the arrays of `spare` if given; the pair index is shared."""
-        if spare is None:
-            blanks = {name: aligned_zeros(array.shape) for name, array in self.arrays().items()}
-            spare = replace(self, **blanks)  # type: ignore[arg-type]
-        pairs = [
-            (getattr(spare, name)[start:stop], array[start:stop])
+    def copy(self, out: Weights | None = None, n_threads: int = 1) -> Weights:
+        """Copy the arrays, into those of `out` if given. The pair index is shared."""
+        if out is None:
+            zeros = {name: aligned_zeros(array.shape) for name, array in self.arrays().items()}
+            out = replace(self, **zeros)  # type: ignore[arg-type]
+        chunks = [
+            (getattr(out, name)[start:stop], array[start:stop])
             for name, array in self.arrays().items()
             for start, stop in split_range(len(array), 1 << 16)
         ]
-        run_all(lambda pair: np.copyto(*pair), pairs, n_threads)  # fresh pages are slow to touch
-        return spare
+        run_all(lambda chunk: np.copyto(*chunk), chunks, n_threads)  # page faults are slow
+        return out
 
-    def rescale(self, factor: float) -> "Weights":
-        """Weights whose scores are `factor` times these."""
+    def rescale(self, factor: float) -> Weights:
+        """Return weights whose scores are `factor` times as large."""
         scaled = self.copy()
         for array in (scaled.intercept, scaled.linear, scaled.pair_weights):
             array *= factor
         scaled.vectors *= factor**0.5
         return scaled
 
-    def renumbered(self, new_to_old: np.ndarray) -> "Weights":
-        """A copy whose feature i has the weights of feature `new_to_old[i]`, or zeros for -1.
+    def reindex(self, new_to_old: np.ndarray) -> Weights:
+        """Return a copy whose feature i has the weights of feature `new_to_old[i]`, or 0 for -1.
 
-        Of the features with one origin, the first inherits its pairs.
+        If several new features come from one old feature, the first gets its pair weights.
         """
         require_weights_memory(self.term, len(new_to_old), self.n_outputs, copies=3)
         vectors = aligned_zeros((len(new_to_old), *self.vectors.shape[1:]))
@@ -141,10 +144,10 @@ class Weights:
 
 
 def invert_index_map(new_to_old: np.ndarray) -> np.ndarray:
-    """The first new feature that comes from each old one."""
-    firsts = np.full(new_to_old.max(initial=-1) + 2, len(new_to_old))  # the last is for -1
-    np.minimum.at(firsts, new_to_old, np.arange(len(new_to_old)))
-    return firsts[:-1]
+    """Return `old_to_new`: the first new feature that comes from each old one."""
+    old_to_new = np.full(new_to_old.max(initial=-1) + 2, len(new_to_old))  # the last is for -1
+    np.minimum.at(old_to_new, new_to_old, np.arange(len(new_to_old)))
+    return old_to_new[:-1]
 
 
 def aligned_copy(array: np.ndarray) -> np.ndarray:
@@ -154,7 +157,7 @@ def aligned_copy(array: np.ndarray) -> np.ndarray:
 
 
 def require_weights_memory(term: Term, n_features: int, n_outputs: int, copies: int = 1) -> None:
-    """Raise `MemoryError` unless `copies` of such weights fit, with a solver's own numbers."""
+    """Raise `MemoryError` unless `copies` of such weights, and a solver's state, fit in memory."""
     floats = n_features * (copies * (term.stride + 1) + 4) + copies * term.scratch_sizes()[0]
     purpose = (
         f"A model of {n_features:,} features, {term.n_fields:,} fields and {term.n_factors} factors"

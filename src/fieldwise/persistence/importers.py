@@ -294,7 +294,7 @@ def _parse_numbers(lines: Iterable[str], has_labels: bool) -> np.ndarray:
         return int(re.findall(r"\d+|$", label)[0])
 
     with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty section
-        converters = {0: parse_index} if has_labels else None
+        converters: Any = {0: parse_index} if has_labels else None
         return np.loadtxt(lines, comments=None, converters=converters, ndmin=2)
 
 

@@ -27,7 +27,7 @@ from fieldwise.encoding.column_encoders import (
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
-from fieldwise.encoding.sparse_encoder import ImportedEncoder, SparseEncoder
+from fieldwise.encoding.sparse_encoder import NORMALIZATIONS, ImportedEncoder, SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import NUMBER_READERS
 from fieldwise.kernels.key_index import KeyIndex
@@ -184,7 +184,7 @@ def _dump_crosses(crosses: Crosses) -> Content:
 
 def _restore_crosses(content: Content, model: Model) -> Crosses:
     columns, members, weights = unpack(content, "parts", "members", "weights")
-    n_columns = len(model.encoder.column_encoders)  # type: ignore[union-attr]
+    n_columns = len(model.encoder.column_encoders)
     require(is_array(columns, np.int32, (len(columns), MAX_ARITY)), "crosses")
     require(columns.min() >= -1 and columns[:, :2].min() >= 0, "crosses")
     require(columns.max() < n_columns and _are_combinations(members, model), "crosses")
@@ -254,6 +254,7 @@ def _dump_encoder(encoder: Encoder) -> Content:
         if isinstance(encoder, JoinedEncoder):
             content["sides"] = [dump_side_table(side) for side in encoder.sides]
         return content
+    assert isinstance(encoder, MatrixEncoder)
     content = {
         "fields": encoder.fields,
         "field_names": encoder.field_names,
@@ -276,11 +277,9 @@ def _restore_encoder(content: Content) -> Encoder:
     if "sides" in content:
         sides = [restore_side_table(side, encoder) for side in content["sides"]]
         encoder = JoinedEncoder.from_sides(encoder, sides)
-    require(
-        encoder.column_encoders and (np.diff(encoder.column_encoder_fields) >= 0).all(),
-        "the list of columns",
-    )
-    require(len(encoder.field_names) <= MAX_FIELDS, "the list of columns")
+    subject = "the list of columns"
+    require(encoder.column_encoders and len(encoder.field_names) <= MAX_FIELDS, subject)
+    require((np.diff(encoder.column_encoder_fields) >= 0).all(), subject)
     return encoder
 
 
@@ -295,7 +294,10 @@ def _restore_matrix_encoder(content: Content) -> MatrixEncoder:
         encoder = SparseEncoder(*unpack(content, *sparse_keys, hash_size=None))
     else:
         encoder = MatrixEncoder(*unpack(content, *matrix_keys))
-    require(not isinstance(encoder, SparseEncoder) or encoder.is_sound(), "the list of indices")
+    require(
+        not isinstance(encoder, SparseEncoder) or _has_valid_keys(encoder), "the list of indices"
+    )
+    require(not encoder.is_imported or content["normalization"] in NORMALIZATIONS, "normalization")
     fields, names, shape = encoder.fields, encoder.field_names, (encoder.n_features,)
     require(fields.shape == encoder.centres.shape == encoder.scales.shape == shape, "scaling")
     require(np.isfinite([encoder.centres, encoder.scales]).all(), "scaling")
@@ -303,6 +305,16 @@ def _restore_matrix_encoder(content: Content) -> MatrixEncoder:
     require(fields.dtype == np.int16 and fields.min() >= 0, "fields")
     require(fields.max() < len(names) <= MAX_FIELDS and len(set(names)) == len(names), "fields")
     return encoder
+
+
+def _has_valid_keys(encoder: SparseEncoder) -> bool:
+    keys, hash_size = encoder.keys, encoder.hash_size
+    return (
+        is_array(keys, np.int64, encoder.fields.shape)
+        and bool((np.diff(keys, prepend=-1) > 0).all())
+        and (hash_size is None or (type(hash_size) is int and hash_size > 0))
+        and (not encoder.has_fields or all(name.isdecimal() for name in encoder.field_names))
+    )
 
 
 def dump_column_encoders(encoder: TableEncoder) -> list[Content]:

@@ -57,7 +57,7 @@ def score_one(kind: str, width: int) -> Callable[..., None]:
             own = parts[cross]
             keys[cross] = combination_key(by_part[own[0]], by_part[own[1]], by_part[own[2]])
             homes[cross] = home_bucket(index, keys[cross])
-            prefetch(index.numbers, homes[cross])
+            prefetch(index.positions, homes[cross])
         rows, span = Rows(offsets, features, values, fields), Span(0, len(features), 0)
         for output in range(len(scores)):
             scores[output] = score_row(rows, span, tables, output, scratch)

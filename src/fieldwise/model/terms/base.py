@@ -1,13 +1,16 @@
-"""What every interaction term supplies, and the arguments of its compiled pieces.
+"""The interface of an interaction term, and the memory layout that its compiled pieces share.
 
-Parameters come in three *blocks*: one item per feature, one per pair of features, and one that
-all rows share. Each item has, for each output (class), a *cell* that starts with its scalar
-weight, and a run of `stride` numbers in `vectors`: a feature's factors, or the shared field
-weights. Item i of output c is *unit* `i * n_outputs + c`.
+Parameters come in three *blocks*: one with an item per feature, one with an item per pair of
+features, and one with a single item that all rows share. A *unit* is one item for one output
+(class): item i of output c is unit `i * n_outputs + c`. Each unit has a *cell*, which starts with
+its scalar weight, and a vector of `stride` floats: a feature's factors, or FwFM's field weights.
 
-A term is two pieces. `forward(rows, span, tables, output, scratch)` returns its part of the score
-and leaves in `scratch` what `backward(rows, span, tables, output, scratch, slope, steps)` needs
-to hand each parameter's gradient, for d loss / d score = `slope`, to the update rule.
+A term supplies two pieces:
+
+    forward(rows, span, tables, output, scratch)
+        returns the row's interactions, and leaves in `scratch` what the backward pass needs
+    backward(rows, span, tables, output, scratch, dloss, steps)
+        passes each parameter's gradient to the update rule; `dloss` is d loss / d score
 """
 
 from dataclasses import dataclass
@@ -22,16 +25,18 @@ from fieldwise.kernels.rows import feature_at
 from fieldwise.kernels.vectors import padded_width
 
 NO_FLOATS = np.empty(0, np.float32)
+CELL = 4
+"""Floats in a cell during training: the weight, then the update rule's state. Otherwise 1."""
 
 
 class Block(NamedTuple):
-    """Flat float32 arrays."""
+    """The parameters of one block, as flat float32 arrays."""
 
     cells: np.ndarray
     vectors: np.ndarray = NO_FLOATS
     weight_duals: np.ndarray = NO_FLOATS
     vector_duals: np.ndarray = NO_FLOATS
-    """The duals are for an update rule that keeps a number beside each parameter."""
+    """The duals are for an update rule with state for each parameter, such as FTRL's z."""
 
 
 class Tables(NamedTuple):
@@ -52,7 +57,7 @@ class Span(NamedTuple):
     start: int
     stop: int
     ahead: int
-    """Added to an entry, gives the matching entry of a coming row, to prefetch."""
+    """The distance from an entry to the matching entry of a later row, which is prefetched."""
 
 
 class Scratch(NamedTuple):
@@ -72,20 +77,16 @@ class Factors(NamedTuple):
 
 
 class UpdateRule(NamedTuple):
-    """How a gradient solver changes parameters."""
+    """An optimiser (SGD, AdaGrad or FTRL), as compiled pieces."""
 
     step_weight: Compiled
     """(block, unit, gradient, steps): update the scalar weight."""
-    pace: Compiled
-    """(block, unit, squared norm of the vector's gradient, steps) -> pace"""
+    step_size: Compiled
+    """(block, unit, |the vector's gradient|², steps): adapt and return the vector's step size."""
     step_vector: Compiled
-    """(block, position, current vector, gradient, pace): update a stretch of the vector."""
+    """(block, position, current values, gradient, step size): update a slice of the vector."""
     is_descent: bool
-    """Whether a pace is (rate, kept), and the step `kept * vector - rate * gradient`."""
-
-
-CELL = 4
-"""Floats in a cell during training: the weight, then the rule's own numbers."""
+    """Whether a step size is (rate, decay), and the update `decay * v - rate * gradient`."""
 
 
 def cell_size(rule: UpdateRule | None) -> int:
@@ -98,14 +99,15 @@ def unit_at(rows: Any, entry: int, tables: Any, output: int) -> int:
 
 
 @piece
-def coming_unit(rows: Any, entry: int, span: Any, tables: Any, output: int) -> int:
+def unit_ahead(rows: Any, entry: int, span: Any, tables: Any, output: int) -> int:
+    """The unit to prefetch: that of the matching entry of a later row."""
     ahead = entry + span.ahead
     return unit_at(rows, ahead if ahead < len(rows.features) else entry, tables, output)
 
 
 @dataclass(frozen=True)
 class Term:
-    """No interactions: the linear model."""
+    """The base of all terms. By itself it has no interactions: the linear model."""
 
     n_factors: int
     n_fields: int
@@ -120,7 +122,7 @@ class Term:
 
     @property
     def width(self) -> int:
-        """Lanes of one factor vector; those past `n_factors` stay zero."""
+        """SIMD lanes of one factor vector; those past `n_factors` stay zero."""
         return padded_width(self.n_factors) if self.has_factors else 0
 
     @property
@@ -137,6 +139,7 @@ class Term:
         return np.zeros(0, np.float32)
 
     def field_weights_in(self, shared: np.ndarray) -> np.ndarray | None:
+        """FwFM's (fields, fields) weights, as a view of the shared vector."""
         return None
 
     def pair_strengths(self, left: Factors, right: Factors, shared: np.ndarray) -> np.ndarray:
@@ -144,7 +147,7 @@ class Term:
         return np.zeros((len(left.fields), len(right.fields)))
 
     def scratch_sizes(self) -> tuple[int, int]:
-        """Floats, a multiple of `width`, and addresses that one output needs."""
+        """The floats (a multiple of `width`) and the addresses of scratch that one output needs."""
         return 0, 0
 
     def new_scratch(self, n_outputs: int) -> Scratch:
@@ -153,7 +156,7 @@ class Term:
         return Scratch(floats, np.zeros(n_outputs * n_addresses, np.int64), size, n_addresses)
 
     def cost(self, row_length: float) -> float:
-        """Rough vector operations per row and output, to size chunks of work."""
+        """Estimate the SIMD operations per row and output, to size chunks of work."""
         return row_length * (1 + self.stride / 16)
 
     @staticmethod
@@ -170,7 +173,7 @@ class Term:
     def backward(width: int, rule: UpdateRule) -> Compiled:
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
             pass
 

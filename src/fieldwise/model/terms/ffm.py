@@ -8,10 +8,10 @@ Let A[f, g] = Σ xᵢv[i, g] over the row's features in field f. Then
 so a feature's whole gradient is one row of A transposed. A is read in square tiles that fill whole
 cache lines and transpose in registers; fields are padded to whole tiles with zeros.
 
-A's rows are reached by address. Where a field has one feature, of value 1, its row is that
-feature's factors themselves, and the pass `row = kept * row − rate * transposed row` trains it in
-place. Any other field is *summed* in scratch: there the same pass, with kept = 0 and rate = −1,
-leaves the transposed row, with which its features are then trained one by one.
+Each row of A is accessed through an address. If a field has one feature, of value 1, its row is
+that feature's factors, and the pass `row = decay * row − rate * transposed row` updates them in
+place. The row of any other field is *summed* in scratch. There the same pass, with decay = 0 and
+rate = −1, leaves the transposed row, from which its features are then updated one by one.
 """
 
 from typing import Any
@@ -36,10 +36,10 @@ from fieldwise.kernels.vectors import (
     transpose_off_diagonal,
     transpose_tile,
 )
-from fieldwise.model.terms.base import Factors, Term, UpdateRule, coming_unit, unit_at
+from fieldwise.model.terms.base import Factors, Term, UpdateRule, unit_ahead, unit_at
 
 # Rows of scratch, each `stride` long. Those from _SUMS on are the summed fields' rows of A.
-_ZEROS, _DIAGONAL, _KEPT, _RATES, _NORM, _SUMS = range(6)
+_ZEROS, _DIAGONAL, _DECAYS, _RATES, _NORM, _SUMS = range(6)
 
 
 @piece
@@ -48,15 +48,15 @@ def _scratch_row(tables: Any, output: int, scratch: Any, row: int) -> int:
 
 
 @piece
-def _fetch_coming(rows: Any, span: Any, tables: Any, output: int, entry: int, credit: int) -> Any:
-    """Prefetch about `credit` floats of a coming row from `entry` on; return what is left of both.
+def _prefetch_ahead(rows: Any, span: Any, tables: Any, output: int, entry: int, credit: int) -> Any:
+    """Prefetch up to `credit` floats of a later row. Return the next entry and the credit left.
 
-    Spread between the tiles, fetching overlaps the arithmetic; in one burst it would stall it.
+    Interleaved with the tiles, prefetching overlaps the arithmetic; one burst would stall it.
     """
     while credit >= tables.stride and entry < span.stop:
-        coming = coming_unit(rows, entry, span, tables, output) * tables.stride
+        ahead = unit_ahead(rows, entry, span, tables, output) * tables.stride
         for line in range(0, tables.stride, LINE_FLOATS):
-            prefetch(tables.features.vectors, coming + line)
+            prefetch(tables.features.vectors, ahead + line)
         entry, credit = entry + 1, credit - tables.stride
     return entry, credit
 
@@ -101,23 +101,19 @@ class FFM(Term):
         in_place = rule is None or rule.is_descent
 
         @piece
-        def point_at_fields(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
+        def gather_fields(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
             """Set the addresses of A's rows, and return the score of the pairs within fields."""
             vectors, stride = tables.features.vectors, tables.stride
-            floats, addresses, first = (
-                scratch.floats,
-                scratch.addresses,
-                output * scratch.n_addresses,
-            )
+            floats = scratch.floats
+            addresses = scratch.addresses
+            first = output * scratch.n_addresses
             zeros = row_address(floats, _scratch_row(tables, output, scratch, _ZEROS), stride)
             for field in range(scratch.n_addresses):
                 addresses[unsigned(first + field)] = zeros
             within = broadcast(0, width)
             for entry in range(span.start, span.stop):
-                field, value = (
-                    field_at(rows.fields, entry, span.start),
-                    value_at(rows.values, entry),
-                )
+                field = field_at(rows.fields, entry, span.start)
+                value = value_at(rows.values, entry)
                 at = unit_at(rows, entry, tables, output) * stride
                 if in_place and value == 1 and addresses[unsigned(first + field)] == zeros:
                     addresses[unsigned(first + field)] = row_address(vectors, at, stride)
@@ -125,44 +121,39 @@ class FFM(Term):
                 summed = _scratch_row(tables, output, scratch, _SUMS + field)
                 for column in range(0, stride, lanes):
                     so_far = load_tile(addresses, first + field, column, lanes)
-                    store(
-                        floats, summed + column, so_far + load(vectors, at + column, lanes) * value
-                    )
-                own = load(vectors, at + field * width, width) * value
+                    updated = so_far + load(vectors, at + column, lanes) * value
+                    store(floats, summed + column, updated)
+                scaled = load(vectors, at + field * width, width) * value
                 diagonal = load(floats, summed + field * width, width)
-                within += own * (diagonal - own)
-                store(
-                    floats,
-                    _scratch_row(tables, output, scratch, _DIAGONAL) + field * width,
-                    diagonal,
-                )
+                within += scaled * (diagonal - scaled)
+                diagonals = _scratch_row(tables, output, scratch, _DIAGONAL)
+                store(floats, diagonals + field * width, diagonal)
                 addresses[unsigned(first + field)] = row_address(floats, summed, stride)
             return sum_lanes(within)
 
         @piece
         def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
-            within = point_at_fields(rows, span, tables, output, scratch)
+            within = gather_fields(rows, span, tables, output, scratch)
             addresses, first = scratch.addresses, output * scratch.n_addresses
             entry, credit = span.start, 4 * tables.stride
             if not training:
-                entry, credit = _fetch_coming(rows, span, tables, output, entry, credit)
+                entry, credit = _prefetch_ahead(rows, span, tables, output, entry, credit)
             across, squares = broadcast(0, tile), broadcast(0, tile)
             for f in range(0, scratch.n_addresses, side):
                 for g in range(0, f, side):
                     if not training:
-                        entry, credit = _fetch_coming(rows, span, tables, output, entry, credit)
+                        entry, credit = _prefetch_ahead(rows, span, tables, output, entry, credit)
                         credit += 2 * tile
                     lower = load_tile(addresses, first + f, g * width, width)
-                    facing = transpose_tile(
-                        load_tile(addresses, first + g, f * width, width), width
-                    )
-                    across += lower * facing
+                    upper = load_tile(addresses, first + g, f * width, width)
+                    mirrored = transpose_tile(upper, width)
+                    across += lower * mirrored
                     if training:
-                        squares += lower * lower + facing * facing
+                        squares += lower * lower + mirrored * mirrored
                 diagonal = load_tile(addresses, first + f, f * width, width)
-                facing = transpose_off_diagonal(diagonal, width)
-                across += diagonal * facing * 0.5
-                squares += facing * facing
+                mirrored = transpose_off_diagonal(diagonal, width)
+                across += diagonal * mirrored * 0.5
+                squares += mirrored * mirrored
             if training:
                 norm = sum_lanes(squares) / float32(span.stop - span.start)
                 scratch.floats[unsigned(_scratch_row(tables, output, scratch, _NORM))] = norm
@@ -174,85 +165,79 @@ class FFM(Term):
     def backward(width: int, rule: UpdateRule) -> Compiled:
         side = tile_side(width)
         lanes = side * width
-        pace_for, step_vector = rule.pace, rule.step_vector
+        compute_step_size, step_vector = rule.step_size, rule.step_vector
 
         @piece
         def step_tiles(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> None:
-            """For every row of A: row = kept * row - rate * transposed row, off the diagonal."""
-            floats, addresses, first = (
-                scratch.floats,
-                scratch.addresses,
-                output * scratch.n_addresses,
-            )
-            kept = _scratch_row(tables, output, scratch, _KEPT)
+            """For every row of A: row = decay * row - rate * transposed row, off the diagonal."""
+            floats = scratch.floats
+            addresses = scratch.addresses
+            first = output * scratch.n_addresses
+            decays = _scratch_row(tables, output, scratch, _DECAYS)
             rates = _scratch_row(tables, output, scratch, _RATES)
-            entry, credit = _fetch_coming(rows, span, tables, output, span.start, 4 * tables.stride)
+            entry, credit = _prefetch_ahead(
+                rows, span, tables, output, span.start, 4 * tables.stride
+            )
             for f in range(0, scratch.n_addresses, side):
-                kept_f = broadcast_rows(floats, kept + f, width)
+                decays_f = broadcast_rows(floats, decays + f, width)
                 rates_f = broadcast_rows(floats, rates + f, width)
                 for g in range(0, f, side):
-                    entry, credit = _fetch_coming(rows, span, tables, output, entry, credit)
+                    entry, credit = _prefetch_ahead(rows, span, tables, output, entry, credit)
                     credit += 2 * side * lanes
                     lower = load_tile(addresses, first + f, g * width, width)
                     upper = load_tile(addresses, first + g, f * width, width)
-                    stepped = lower * kept_f - transpose_tile(upper, width) * rates_f
+                    stepped = lower * decays_f - transpose_tile(upper, width) * rates_f
                     store_tile(addresses, first + f, g * width, width, stepped)
-                    stepped = upper * broadcast_rows(floats, kept + g, width)
-                    stepped -= transpose_tile(lower, width) * broadcast_rows(
-                        floats, rates + g, width
-                    )
+                    stepped = upper * broadcast_rows(floats, decays + g, width)
+                    rates_g = broadcast_rows(floats, rates + g, width)
+                    stepped -= transpose_tile(lower, width) * rates_g
                     store_tile(addresses, first + g, f * width, width, stepped)
                 diagonal = load_tile(addresses, first + f, f * width, width)
-                stepped = diagonal * kept_f - transpose_off_diagonal(diagonal, width) * rates_f
+                stepped = diagonal * decays_f - transpose_off_diagonal(diagonal, width) * rates_f
                 store_tile(addresses, first + f, f * width, width, stepped)
 
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
             block, stride, floats = tables.features, tables.stride, scratch.floats
-            kept = _scratch_row(tables, output, scratch, _KEPT)
+            decays = _scratch_row(tables, output, scratch, _DECAYS)
             rates = _scratch_row(tables, output, scratch, _RATES)
-            square = slope * slope * floats[unsigned(_scratch_row(tables, output, scratch, _NORM))]
+            square = dloss * dloss * floats[unsigned(_scratch_row(tables, output, scratch, _NORM))]
             first, n_summed = output * scratch.n_addresses, 0
             for field in range(0, scratch.n_addresses, LINE_FLOATS):  # absent fields stay zeros
-                store(floats, kept + field, broadcast(0, LINE_FLOATS))
+                store(floats, decays + field, broadcast(0, LINE_FLOATS))
                 store(floats, rates + field, broadcast(0, LINE_FLOATS))
             for entry in range(span.start, span.stop):
-                field, unit = (
-                    field_at(rows.fields, entry, span.start),
-                    unit_at(rows, entry, tables, output),
-                )
-                own_row = row_address(block.vectors, unit * stride, stride)
-                if scratch.addresses[unsigned(first + field)] == own_row:
-                    pace = pace_for(block, unit, square, steps.interactions)
-                    floats[unsigned(rates + field)] = pace[0] * slope
-                    floats[unsigned(kept + field)] = pace[1]
+                field = field_at(rows.fields, entry, span.start)
+                unit = unit_at(rows, entry, tables, output)
+                feature_row = row_address(block.vectors, unit * stride, stride)
+                if scratch.addresses[unsigned(first + field)] == feature_row:
+                    step_size = compute_step_size(block, unit, square, steps.interactions)
+                    floats[unsigned(rates + field)] = step_size[0] * dloss
+                    floats[unsigned(decays + field)] = step_size[1]
                 else:
                     floats[unsigned(rates + field)] = -1
                     n_summed += 1
             step_tiles(rows, span, tables, output, scratch)
             for entry in range(span.start, span.stop if n_summed else span.start):
-                field, value = (
-                    field_at(rows.fields, entry, span.start),
-                    value_at(rows.values, entry),
-                )
+                field = field_at(rows.fields, entry, span.start)
+                value = value_at(rows.values, entry)
                 unit = unit_at(rows, entry, tables, output)
-                at, facing = unit * stride, _scratch_row(tables, output, scratch, _SUMS + field)
-                if scratch.addresses[unsigned(first + field)] != row_address(
-                    floats, facing, stride
-                ):
-                    continue
+                at, summed = unit * stride, _scratch_row(tables, output, scratch, _SUMS + field)
+                summed_row = row_address(floats, summed, stride)
+                if scratch.addresses[unsigned(first + field)] != summed_row:
+                    continue  # updated in place
                 diagonal = _scratch_row(tables, output, scratch, _DIAGONAL) + field * width
-                own = load(block.vectors, at + field * width, width) * value
-                others = load(floats, diagonal, width) - own
-                store(floats, facing + field * width, others)
-                scale = slope * value
+                scaled = load(block.vectors, at + field * width, width) * value
+                others = load(floats, diagonal, width) - scaled
+                store(floats, summed + field * width, others)
+                scale = dloss * value
                 norm = square * value * value + sum_lanes(others * others) * scale * scale
-                pace = pace_for(block, unit, norm, steps.interactions)
+                step_size = compute_step_size(block, unit, norm, steps.interactions)
                 for column in range(0, stride, lanes):
                     current = load(block.vectors, at + column, lanes)
-                    gradient = load(floats, facing + column, lanes) * scale
-                    step_vector(block, at + column, current, gradient, pace)
+                    gradient = load(floats, summed + column, lanes) * scale
+                    step_vector(block, at + column, current, gradient, step_size)
 
         return backward

@@ -12,7 +12,7 @@ from fieldwise.kernels.compiling import Compiled, piece
 from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import value_at
 from fieldwise.kernels.vectors import broadcast, load, prefetch, store, sum_lanes
-from fieldwise.model.terms.base import Factors, Term, UpdateRule, coming_unit, unit_at
+from fieldwise.model.terms.base import Factors, Term, UpdateRule, unit_ahead, unit_at
 
 
 class FM(Term):
@@ -31,13 +31,13 @@ class FM(Term):
             vectors = tables.features.vectors
             summed, pairs = broadcast(0, width), broadcast(0, width)
             for entry in range(span.start, span.stop):
-                coming = coming_unit(rows, entry, span, tables, output) * width
+                ahead = unit_ahead(rows, entry, span, tables, output) * width
                 for line in range(0, width, LINE_FLOATS):
-                    prefetch(vectors, coming + line)
+                    prefetch(vectors, ahead + line)
                 at = unit_at(rows, entry, tables, output) * width
-                own = load(vectors, at, width) * value_at(rows.values, entry)
-                pairs += own * summed  # pairs with earlier entries: no large squares to cancel
-                summed += own
+                scaled = load(vectors, at, width) * value_at(rows.values, entry)
+                pairs += scaled * summed  # avoids cancellation in |S|² − Σ|vᵢxᵢ|²
+                summed += scaled
             store(scratch.floats, output * scratch.size, summed)
             store(scratch.floats, output * scratch.size + width, pairs)
             return sum_lanes(pairs)
@@ -46,23 +46,24 @@ class FM(Term):
 
     @staticmethod
     def backward(width: int, rule: UpdateRule) -> Compiled:
-        pace_for, step_vector = rule.pace, rule.step_vector
+        compute_step_size, step_vector = rule.step_size, rule.step_vector
 
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
             block = tables.features
             summed = load(scratch.floats, output * scratch.size, width)
             pairs = load(scratch.floats, output * scratch.size + width, width)
-            # The mean of |S - vᵢxᵢ|² over the row.
+            # Adaptive step sizes use the mean of |S - vᵢxᵢ|² over the row.
             length = float32(span.stop - span.start)
             norm = abs(sum_lanes(summed * summed * (length - float32(1)) - pairs * 2)) / length
             for entry in range(span.start, span.stop):
                 unit, value = unit_at(rows, entry, tables, output), value_at(rows.values, entry)
-                own = load(block.vectors, unit * width, width)
-                gradient = (summed - own * value) * (slope * value)
-                pace = pace_for(block, unit, norm * (slope * value) ** 2, steps.interactions)
-                step_vector(block, unit * width, own, gradient, pace)
+                vector = load(block.vectors, unit * width, width)
+                gradient = (summed - vector * value) * (dloss * value)
+                square = norm * (dloss * value) ** 2
+                step_size = compute_step_size(block, unit, square, steps.interactions)
+                step_vector(block, unit * width, vector, gradient, step_size)
 
         return backward

@@ -19,7 +19,7 @@ from fieldwise.kernels.compiling import Compiled, piece
 from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import field_at, unsigned, value_at
 from fieldwise.kernels.vectors import broadcast, load, prefetch, store, sum_lanes
-from fieldwise.model.terms.base import Factors, Term, UpdateRule, coming_unit, unit_at
+from fieldwise.model.terms.base import Factors, Term, UpdateRule, unit_ahead, unit_at
 
 
 @piece
@@ -58,11 +58,9 @@ class FwFM(Term):
     def forward(width: int, rule: UpdateRule | None) -> Compiled:
         @piece
         def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
-            vectors, weights, floats = (
-                tables.features.vectors,
-                tables.shared.vectors,
-                scratch.floats,
-            )
+            vectors = tables.features.vectors
+            weights = tables.shared.vectors
+            floats = scratch.floats
             n_fields, padded = tables.n_fields, _padded(tables.n_fields)
             sums = output * scratch.size
             mixes, squares = sums + padded * width, sums + 2 * padded * width
@@ -70,19 +68,19 @@ class FwFM(Term):
                 store(floats, sums + field * width, broadcast(0, width))
                 store(floats, squares + field * width, broadcast(0, width))
             for entry in range(span.start, span.stop):
-                coming = coming_unit(rows, entry, span, tables, output) * width
+                ahead = unit_ahead(rows, entry, span, tables, output) * width
                 for line in range(0, width, LINE_FLOATS):
-                    prefetch(vectors, coming + line)
-                own = load(vectors, unit_at(rows, entry, tables, output) * width, width)
-                own *= value_at(rows.values, entry)
+                    prefetch(vectors, ahead + line)
+                scaled = load(vectors, unit_at(rows, entry, tables, output) * width, width)
+                scaled *= value_at(rows.values, entry)
                 at = field_at(rows.fields, entry, span.start) * width
-                store(floats, sums + at, load(floats, sums + at, width) + own)
-                store(floats, squares + at, load(floats, squares + at, width) + own * own)
+                store(floats, sums + at, load(floats, sums + at, width) + scaled)
+                store(floats, squares + at, load(floats, squares + at, width) + scaled * scaled)
             score = broadcast(0, width)
             for field in range(n_fields):
                 row, at = (output * n_fields + field) * padded, field * width
                 even, odd = broadcast(0, width), broadcast(0, width)
-                # Two sums hide the latency of one; the padding makes an odd count safe.
+                # Two accumulators hide the latency of adding; padding makes an odd count safe.
                 for other in range(0, n_fields, 2):
                     pair = sums + other * width
                     even += load(floats, pair, width) * weights[unsigned(row + other)]
@@ -96,11 +94,11 @@ class FwFM(Term):
 
     @staticmethod
     def backward(width: int, rule: UpdateRule) -> Compiled:
-        pace_for, step_vector = rule.pace, rule.step_vector
+        compute_step_size, step_vector = rule.step_size, rule.step_vector
 
         @piece
         def step_field_weights(
-            tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+            tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
             floats, n_fields, padded = scratch.floats, tables.n_fields, _padded(tables.n_fields)
             sums = output * scratch.size
@@ -108,51 +106,49 @@ class FwFM(Term):
             gradients, size = sums + 4 * padded * width, n_fields * padded
             for field in range(n_fields):
                 for lane in range(width):
-                    number = floats[unsigned(sums + field * width + lane)]
-                    floats[unsigned(columns + lane * padded + field)] = number
+                    factor = floats[unsigned(sums + field * width + lane)]
+                    floats[unsigned(columns + lane * padded + field)] = factor
             for field in range(n_fields):
                 row = gradients + field * padded
                 for others in range(0, padded, LINE_FLOATS):
                     dots = broadcast(0, LINE_FLOATS)
                     for lane in range(width):
-                        number = floats[unsigned(sums + field * width + lane)]
-                        dots += load(floats, columns + lane * padded + others, LINE_FLOATS) * number
+                        factor = floats[unsigned(sums + field * width + lane)]
+                        dots += load(floats, columns + lane * padded + others, LINE_FLOATS) * factor
                     store(floats, row + others, dots)
-                alone = sum_lanes(load(floats, squares + field * width, width))
-                floats[unsigned(row + field)] = float32(0.5) * (
-                    floats[unsigned(row + field)] - alone
-                )
+                self_pairs = sum_lanes(load(floats, squares + field * width, width))
+                diagonal = unsigned(row + field)
+                floats[diagonal] = float32(0.5) * (floats[diagonal] - self_pairs)
             norm = broadcast(0, LINE_FLOATS)
             for at in range(0, size, LINE_FLOATS):
-                norm += load(floats, gradients + at, LINE_FLOATS) * load(
-                    floats, gradients + at, LINE_FLOATS
-                )
-            # One pace for the whole matrix keeps it symmetric.
-            pace = pace_for(tables.shared, output, sum_lanes(norm) * slope * slope, steps)
+                line = load(floats, gradients + at, LINE_FLOATS)
+                norm += line * line
+            # One step size for the whole matrix keeps it symmetric.
+            square = sum_lanes(norm) * dloss * dloss
+            step_size = compute_step_size(tables.shared, output, square, steps)
             for at in range(0, size, LINE_FLOATS):
                 current = load(tables.shared.vectors, output * size + at, LINE_FLOATS)
-                gradient = load(floats, gradients + at, LINE_FLOATS) * slope
-                step_vector(tables.shared, output * size + at, current, gradient, pace)
+                gradient = load(floats, gradients + at, LINE_FLOATS) * dloss
+                step_vector(tables.shared, output * size + at, current, gradient, step_size)
 
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
             block, n_fields, padded = tables.features, tables.n_fields, _padded(tables.n_fields)
             mixes = output * scratch.size + padded * width
             for entry in range(span.start, span.stop):
-                field, value = (
-                    field_at(rows.fields, entry, span.start),
-                    value_at(rows.values, entry),
-                )
+                field = field_at(rows.fields, entry, span.start)
+                value = value_at(rows.values, entry)
                 unit = unit_at(rows, entry, tables, output)
-                own = load(block.vectors, unit * width, width)
+                vector = load(block.vectors, unit * width, width)
                 diagonal = (output * n_fields + field) * padded + field
-                itself = own * (tables.shared.vectors[unsigned(diagonal)] * value)
+                self_pair = vector * (tables.shared.vectors[unsigned(diagonal)] * value)
                 mix = load(scratch.floats, mixes + field * width, width)
-                gradient = (mix - itself) * (slope * value)
-                pace = pace_for(block, unit, sum_lanes(gradient * gradient), steps.interactions)
-                step_vector(block, unit * width, own, gradient, pace)
-            step_field_weights(tables, output, scratch, slope, steps.shared)
+                gradient = (mix - self_pair) * (dloss * value)
+                square = sum_lanes(gradient * gradient)
+                step_size = compute_step_size(block, unit, square, steps.interactions)
+                step_vector(block, unit * width, vector, gradient, step_size)
+            step_field_weights(tables, output, scratch, dloss, steps.shared)
 
         return backward

@@ -1,4 +1,4 @@
-"""Poly2: Σ over i<j of wᵢⱼxᵢxⱼ, with a weight for each pair that training rows hold.
+"""Poly2: Σ over i<j of wᵢⱼxᵢxⱼ, with a weight for each pair of features that occurs in training.
 
 A `KeyIndex` numbers the pairs by their key, `i << 32 | j` with i < j.
 """
@@ -34,12 +34,14 @@ def _write_keys(starts: Any, features: Any, first_row: int, stop_row: int, keys:
 
 
 def pair_keys(rows: Rows) -> Iterator[np.ndarray]:
-    """The key of every pair in every row, in batches."""
+    """Yield the key of every pair of features in every row, in batches."""
     lengths = np.diff(rows.starts)
     n_pairs = lengths * (lengths - 1) // 2
-    most = int(n_pairs.max(initial=1))
-    require_memory(48 * most, f"Poly2 on a row of {lengths.max():,} features", "Use model='fm'.")
-    for first, stop in split_range(rows.n_rows, (1 << 20) // most):
+    max_pairs = int(n_pairs.max(initial=1))
+    require_memory(
+        48 * max_pairs, f"Poly2 on a row of {lengths.max():,} features", "Use model='fm'."
+    )
+    for first, stop in split_range(rows.n_rows, (1 << 20) // max_pairs):
         keys = np.empty(n_pairs[first:stop].sum(), np.int64)
         _write_keys(rows.starts, rows.features, first, stop, keys)
         yield keys
@@ -82,7 +84,7 @@ class Poly2(Term):
 
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, slope: Any, steps: Any
+            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
             for first in range(span.start, span.stop):
                 for second in range(span.start, first):
@@ -90,6 +92,6 @@ class Poly2(Term):
                     if pair >= 0:
                         value = value_at(rows.values, first) * value_at(rows.values, second)
                         unit = pair * tables.n_outputs + output
-                        step_weight(tables.pairs, unit, slope * value, steps.interactions)
+                        step_weight(tables.pairs, unit, dloss * value, steps.interactions)
 
         return backward

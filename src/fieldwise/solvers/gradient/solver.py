@@ -91,7 +91,7 @@ def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
         weights, state, history = blank_weights(job), {}, []
     else:
         check_state(previous)
-        weights, history = previous.model.weights.renumbered(new_to_old), previous.history
+        weights, history = previous.model.weights.reindex(new_to_old), previous.history
         state = renumbered_state(previous.state, new_to_old)
         if previous.solver != job.solver or previous.model.link != job.link:
             state = {name: array for name, array in state.items() if name.endswith("counts")}

@@ -141,7 +141,7 @@ def _with_new_pairs(weights: Weights, counts: np.ndarray, job: Job) -> tuple[Wei
 
 
 def renumbered_state(state: dict[str, np.ndarray], new_to_old: np.ndarray) -> dict[str, np.ndarray]:
-    """The state for `Weights.renumbered(new_to_old)`: features that are new have no history."""
+    """The state for `Weights.reindex(new_to_old)`: features that are new have no history."""
     if "counts" not in state:
         return {}
     old_to_new = invert_index_map(new_to_old)

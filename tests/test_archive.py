@@ -1,3 +1,5 @@
+"""The safetensors container: alignment, compatibility with the library, and memory maps."""
+
 import mmap
 
 import numpy as np

@@ -1,4 +1,7 @@
+"""Saving and loading estimators, and refusing files that are not whole."""
+
 import pickle
+import shutil
 from functools import reduce
 from operator import getitem
 
@@ -8,7 +11,7 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_array_equal
 from safetensors.numpy import save_file
-from support import samples
+from support import damage, samples
 from support.processes import run_python
 
 from fieldwise import ModelFileError, archive, load
@@ -83,7 +86,7 @@ def rewrite(path, place, change):
     archive.write_archive(path, content)
 
 
-def shortened(array):
+def truncate(array):
     return array[:-1]
 
 
@@ -98,22 +101,22 @@ def shortened(array):
         ("fm", TABLE, "link/scale", -1),
         ("fm", TABLE, "weights/kind", "ffm"),
         ("fm", TABLE, "weights/n_factors", 17),
-        ("fm", TABLE, "weights/linear", shortened),
+        ("fm", TABLE, "weights/linear", truncate),
         ("fm", TABLE, "weights/vectors", lambda array: array.astype("f8")),
         ("fm", TABLE, "weights/intercept", lambda array: array * np.nan),
         ("fwfm", TABLE, "weights/shared", lambda array: array[:, 1:]),
         ("poly2", TABLE, "weights/pair_keys", lambda keys: keys + 1000),
         ("poly2", TABLE, "weights/pair_keys", lambda keys: keys[[0] * len(keys)]),
-        ("poly2", TABLE, "weights/pair_weights", shortened),
-        ("fm", TABLE, "encoder/parts", shortened),
-        ("fm", TABLE, "encoder/parts/0/ids", shortened),
+        ("poly2", TABLE, "weights/pair_weights", truncate),
+        ("fm", TABLE, "encoder/parts", truncate),
+        ("fm", TABLE, "encoder/parts/0/ids", truncate),
         ("fm", TABLE, "encoder/parts/0/ids", lambda ids: ids.to_pylist()),
         ("fm", TABLE, "encoder/parts/1/ids", lambda ids: pa.array([1] * len(ids))),
         ("fm", TABLE, "encoder/parts/2/column", "user"),
         ("fm", TABLE, "encoder/parts/3/edges", lambda edges: edges[::-1]),
         ("fm", TABLE, "encoder/parts/3/reading", "decade"),
         ("ffm", MATRIX, "encoder/fields", lambda fields: fields + 1),
-        ("fm", MATRIX, "encoder/scales", shortened),
+        ("fm", MATRIX, "encoder/scales", truncate),
         ("fm", MATRIX, "encoder/centres", lambda array: array * np.nan),
         ("fm", TABLE, "fit/solver", "adam"),
         ("fm", TABLE, "fit/best_iteration", 1000),
@@ -135,15 +138,53 @@ def test_partial_fit_names_a_damaged_training_state(path, model):
     estimator.save(path)
     state = archive.read_archive(path)["fit"]["state"]
     for name, array in state.items():
-        damages = [{name: array[None]}, {name: array.astype("f2")}, {}]
+        changes = [{name: array[None]}, {name: array.astype("f2")}, {}]
         if array.size and array.dtype.kind == "f":
-            damages += [{name: shortened(array)}, {name: array * np.nan}]
-        for damage in damages:
-            rewrite(path, "fit/state", {key: state[key] for key in state if key != name} | damage)
+            changes += [{name: truncate(array)}, {name: array * np.nan}]
+        for change in changes:
+            rewrite(path, "fit/state", {key: state[key] for key in state if key != name} | change)
             loaded = load(path)
             with pytest.raises(ValueError, match=f"training state is damaged: '{name}'"):
                 loaded.partial_fit(TABLE, Y)
             assert_array_equal(loaded.raw_score(TABLE), estimator.raw_score(TABLE))
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "required"),
+    [
+        ("mcmc", "link", "loss"),
+        ("mcmc", "crosses", "members"),
+        ("mcmc", "spread", "noise"),
+        ("mcmc", "background", "strays"),
+        ("mcmc", "encoder/parts/0", "is_list"),
+        ("mcmc", "fit", "history"),
+        ("fwfm", "encoder", "scales"),
+        ("fnn", "network/layers/0", "biases"),
+    ],
+)
+def test_a_file_with_an_unknown_or_a_missing_key_is_refused(path, name, place, required):
+    for change in (
+        lambda item: item | {"unknown": 1},
+        lambda item: {key: value for key, value in item.items() if key != required},
+    ):
+        shutil.copy(damage.SAVED / f"{name}.fm", path)
+        rewrite(path, place, change)
+        with pytest.raises(ModelFileError, match=r"model\.fm is damaged"):
+            load(path)
+
+
+def test_a_model_is_never_pickled_without_validation():
+    script = """
+        import pickle
+        from fieldwise.model.model import Model
+        from fieldwise.model.network import Network
+        for model in (Model(None, None, None), Network(Model(None, None, None), [], 0.0)):
+            try:
+                pickle.dumps(model)
+            except TypeError as error:
+                print("fieldwise.persistence.model" in str(error))
+    """
+    assert run_python(script).stdout.split() == ["True"] * 2
 
 
 def test_a_model_that_would_not_load_is_not_saved(path):

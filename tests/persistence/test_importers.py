@@ -94,7 +94,7 @@ def test_an_option_that_contradicts_the_file_is_refused():
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if "regression" not in name])
-def test_training_goes_on_from_an_imported_model_and_learns_new_indices(name, tmp_path):
+def test_incremental_training_resumes_an_imported_model_and_learns_new_indices(name, tmp_path):
     estimator, rows = imported(name), rows_for(name)
     labels = [int(line[0]) for line in rows.read_text().splitlines()]
     before, n_known = predictions(estimator, rows), estimator.n_features_in_

@@ -40,7 +40,9 @@ def test_a_damaged_file_is_refused_or_can_be_used(name, path):
     estimator.save(path)
     uses, content = damage.uses(path, rows, targets), read_archive(path)
     assert {"predict", "summary"} <= uses.keys()
-    damages = [one for one in damage.damages(content) if one[0][0] != "parameters"]
+    damages = [
+        (place, value) for place, value in damage.damages(content) if place[0] != "parameters"
+    ]
     loaded = []
     for number in np.random.default_rng(0).permutation(len(damages))[:40]:
         write_archive(path, damage.damaged(content, *damages[number]))
@@ -107,7 +109,7 @@ def test_a_pickle_with_a_damaged_index_is_refused(name, route):
 def test_writing_to_attributes_or_changing_settings_changes_no_score(name):
     estimator, rows, _ = damage.MODELS[name]()
     before = estimator.raw_score(rows)
-    for attribute in [one for one in dir(estimator) if one.endswith("_") and one[0] != "_"]:
+    for attribute in [key for key in dir(estimator) if key.endswith("_") and key[0] != "_"]:
         value = getattr(estimator, attribute, None)
         if isinstance(value, np.ndarray) and value.dtype.kind in "if" and value.flags.writeable:
             value[...] = 30_000

@@ -1,7 +1,7 @@
 """Train the small models in this folder with the real tools, and keep their predictions.
 
     pip install -r benchmarks/requirements.txt
-    python tests/files/other_tools/write_models.py PATH_OF_THE_libFM_PROGRAM
+    python tests/persistence/other_tools/write_models.py PATH_OF_THE_libFM_PROGRAM
 
 The test rows hold indices and a field that the training rows lack.
 """

@@ -1,4 +1,4 @@
-"""Every writer, when the system ends its write half way by a limit on the size of files."""
+"""Every write is atomic: a limit on the size of files ends it half way, and the old file stays."""
 
 import json
 import sys
@@ -13,7 +13,6 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limi
 SCRIPT = """
     import json, multiprocessing, resource, signal, sys
     import fieldwise, fieldwise.cli, fieldwise.exporting.export
-    from fieldwise.archive import read_archive, write_archive
 
     def write(command, is_killed):
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL if is_killed else signal.SIG_IGN)
@@ -53,7 +52,7 @@ def test_the_old_file_stays_whole(fault, tmp_path):
     table.assign(click=y).to_parquet(tmp_path / "rows.parquet")
     samples.classifier().fit(table, y).save(tmp_path / "m.fm")
     interactions.recommender(search=False).fit(interactions.plays()).save(tmp_path / "r.fm")
-    (tmp_path / "n.fm").symlink_to(Path(__file__).parent / "saved_models/format_1/fnn.fm")
+    (tmp_path / "n.fm").symlink_to(Path(__file__).parents[1] / "saved_models/format_1/fnn.fm")
     (old := tmp_path / "old").mkdir()
     for name in WRITERS:
         (old / name).write_text("old")
