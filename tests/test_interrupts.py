@@ -13,7 +13,7 @@ from fieldwise.interrupts import interruptible
 from fieldwise.kernels import compiling
 from fieldwise.kernels.threads import map_in_order, run_all
 from fieldwise.progress import Progress
-from fieldwise.solvers.table import SOLVERS
+from fieldwise.solvers.dispatch import SOLVERS
 
 
 class LongCall:
@@ -115,7 +115,7 @@ def test_a_partial_fit_that_fails_at_its_very_end_changes_nothing(make, solver, 
     table, y, sides = samples.films(1500)
     estimator = make(model="auto", solver=solver, max_iter=24, user_history=("user", "film"))
     before = pickle.dumps(estimator.fit(table, y > 0.7, side_tables=sides))
-    monkeypatch.setattr("fieldwise.estimators.baseline.merge_backgrounds", fail)
+    monkeypatch.setattr("fieldwise.training.background.merge_backgrounds", fail)
     with pytest.raises(MemoryError):
         estimator.partial_fit(table + 5, y > 0.7, side_tables={"film": sides["film"][:9]})
     assert pickle.dumps(estimator) == before

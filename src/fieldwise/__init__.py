@@ -5,9 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from fieldwise.archive import ModelFileError
-    from fieldwise.estimators.classifier import FMClassifier
+    from fieldwise.estimators.fm import FMClassifier, FMRegressor
     from fieldwise.estimators.recommender import FMRecommender
-    from fieldwise.estimators.regressor import FMRegressor
     from fieldwise.files.source import DataFileError, Files
     from fieldwise.loading import import_model, load
     from fieldwise.persistence.inference import load_scorer
@@ -30,9 +29,9 @@ __all__ = [
 
 _MODULES = {
     "DataFileError": "files.source",
-    "FMClassifier": "estimators.classifier",
+    "FMClassifier": "estimators.fm",
     "FMRecommender": "estimators.recommender",
-    "FMRegressor": "estimators.regressor",
+    "FMRegressor": "estimators.fm",
     "Files": "files.source",
     "ModelFileError": "archive",
     "import_model": "loading",

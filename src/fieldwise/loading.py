@@ -5,9 +5,8 @@ from typing import Any
 
 from sklearn.base import is_classifier
 
-from fieldwise.estimators.classifier import FMClassifier
+from fieldwise.estimators.fm import FMClassifier, FMRegressor
 from fieldwise.estimators.recommender import recommender_from
-from fieldwise.estimators.regressor import FMRegressor
 from fieldwise.model.network import Network
 from fieldwise.nn.estimators import NETWORKS
 from fieldwise.persistence.estimator import EstimatorRecord, restore_estimator
@@ -33,9 +32,9 @@ def load(path: str | os.PathLike[str], *, memory_map: bool = False) -> Any:
         estimator, is_network = _build_estimator(record), isinstance(record.fit.model, Network)
         require(is_classifier(estimator) == record.task.link.is_classifier, "the estimator")
         require((record.name in NETWORKS) == is_network, "the estimator")
-        estimator._checked_parameters()
+        estimator._check_params()
         if not is_network:
-            estimator._scorer()  # loads its kernel, so that scoring a row opens no file
+            estimator._get_scorer()  # loads its kernel, so that scoring a row opens no file
     return estimator
 
 

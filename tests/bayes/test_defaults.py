@@ -120,7 +120,7 @@ def test_the_solver_suits_the_other_settings(settings, solver):
 
 def test_large_tables_and_streams_get_a_gradient_solver(monkeypatch):
     assert FMRegressor(n_factors=3).partial_fit(*samples.ratings(100)).solver_ == "adagrad"
-    monkeypatch.setattr("fieldwise.solvers.table._MOST_SAMPLED_ENTRIES", 1000)
+    monkeypatch.setattr("fieldwise.training.solver_choice._MAX_GIBBS_ENTRIES", 1000)
     assert FMRegressor(n_factors=3).fit(*samples.ratings()).solver_ == "adagrad"
 
 

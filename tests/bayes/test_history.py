@@ -8,7 +8,7 @@ from support.quality import loss_of
 from fieldwise import FMRegressor, load
 from fieldwise.cli import main
 from fieldwise.encoding import history
-from fieldwise.solvers.table import SOLVERS
+from fieldwise.solvers.dispatch import SOLVERS
 
 PAST_ONLY = {"user": "user", "item": "film", "time": "day", "past_only": True}
 

@@ -72,7 +72,7 @@ def test_an_eval_set_is_joined_too(estimator):
 
 @pytest.mark.parametrize("solver", ["mcmc", "als"])
 def test_rows_do_not_carry_the_side_features(solver, monkeypatch):
-    from fieldwise.solvers.table import SOLVERS
+    from fieldwise.solvers.dispatch import SOLVERS
 
     jobs, real = [], SOLVERS[solver]
     monkeypatch.setitem(SOLVERS, solver, real._replace(fit=lambda j: jobs.append(j) or real.fit(j)))

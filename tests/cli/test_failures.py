@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from fieldwise.estimators import from_files
+from fieldwise.training import inputs
 
 FILES = {
     "bad.svm": "1 1:1\n" * 6 + "1 3:14:1\n",
@@ -84,7 +84,7 @@ def test_a_failure_is_one_line_and_changes_no_file(run, trained, command, cause)
 )
 def test_a_bad_output_is_refused_before_anything_is_read(run, trained, monkeypatch, command, cause):
     Path("link.fm").hardlink_to("clicks.csv")
-    monkeypatch.setattr(from_files, "Scan", None)
+    monkeypatch.setattr(inputs, "Scan", None)
     before = snapshot()
     status, _, err = run(command)
     assert (status, snapshot()) == (1, before)

@@ -11,7 +11,7 @@ from support import samples
 from support.quality import loss_of
 
 from fieldwise import load
-from fieldwise.solvers.table import SOLVERS
+from fieldwise.solvers.dispatch import SOLVERS
 
 TABLE, Y = samples.clicks(300)
 LIBRARIES = [pd.DataFrame, pl.DataFrame, pa.table]

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import samples
 
 from fieldwise import load
-from fieldwise.estimators import targets
+from fieldwise.training import task
 
 TABLE, Y = samples.clicks(200)
 LABELS = [[-1, 1], ["no", "yes"], [False, True], [0.0, 2.5], [2**53, 2**53 + 1]]
@@ -47,7 +47,7 @@ def test_a_first_batch_of_one_class_trains_given_all_classes():
 
 def test_long_lists_of_labels_are_read_in_pieces_as_one():
     labels = ["no"] * 300_000 + ["maybe", "yes"]
-    vector = targets.as_vector(labels, len(labels), "y")
-    classes = targets.classes_of(vector)
+    vector = task.as_vector(labels, len(labels), "y")
+    classes = task.find_classes(vector)
     for form in (vector, vector.astype(object)):
-        assert classes[targets.class_numbers(form, classes, "y").astype(int)].tolist() == labels
+        assert classes[task.encode_labels(form, classes, "y").astype(int)].tolist() == labels

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import samples, zoo
 
 from fieldwise import Files, ModelFileError, archive, load
-from fieldwise.estimators import baseline
+from fieldwise.training import background
 
 TABLE, Y = samples.ratings(600)
 MORE, MORE_Y = samples.ratings(300, seed=1)
@@ -54,7 +54,7 @@ def test_an_imported_model_takes_its_first_rows_as_background():
 
 
 def test_a_large_fit_takes_an_even_sample_of_sorted_rows(monkeypatch):
-    monkeypatch.setattr(baseline, "_FREE_COST", 0)
+    monkeypatch.setattr(background, "_FREE_COST", 0)
     table, y = samples.ratings(8000)
     order = np.argsort(y)
     estimator = samples.regressor(max_iter=2).fit(table.iloc[order], y[order])

@@ -20,8 +20,7 @@ from fieldwise.encoding.value_counts import TableValueCounts
 from fieldwise.files.formats import Batch
 from fieldwise.files.scan import UniformSample
 from fieldwise.kernels.rows import NO_FIELDS, Rows
-from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.spill import Spill
+from fieldwise.training.examples import Examples, Spill
 
 N_ROWS = 30_000
 SHORT = {"max_iter": 3, "early_stopping": False}
@@ -130,9 +129,9 @@ def test_no_temporary_file_outlives_a_fit_or_an_error(tmp_path, monkeypatch):
     assert list(scratch.iterdir()) == []
 
 
-@pytest.mark.parametrize("most_piles", [64, 3], ids=["at once", "in rounds"])
-def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(most_piles, monkeypatch):
-    monkeypatch.setattr("fieldwise.solvers.spill._MOST_PILES", most_piles)
+@pytest.mark.parametrize("max_buckets", [64, 3], ids=["at once", "in rounds"])
+def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(max_buckets, monkeypatch):
+    monkeypatch.setattr("fieldwise.training.examples._MAX_BUCKETS", max_buckets)
 
     def batch(first):
         numbers = np.arange(first, first + 100)

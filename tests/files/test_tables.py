@@ -15,8 +15,8 @@ from support.mutations import mutations
 from support.samples import classifier, clicks, regressor
 
 from fieldwise import DataFileError, Files
-from fieldwise.estimators.from_files import whole
 from fieldwise.files.reader import ReadRequest
+from fieldwise.training.inputs import read_files
 
 SHORT = {"max_iter": 2, "early_stopping": False}
 
@@ -48,7 +48,7 @@ def csv(table, **options):
 
 
 def read_columns(path, **options):
-    return whole(Files(path, **options), ReadRequest(), 1).data.to_pydict()
+    return read_files(Files(path, **options), ReadRequest(), 1).data.to_pydict()
 
 
 def assert_as_in_memory(files, table, model):

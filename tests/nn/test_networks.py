@@ -74,7 +74,7 @@ def test_a_network_learns_what_a_linear_model_cannot(kind, loss):
 def test_pytorch_and_the_kernels_give_the_same_scores(kind, loss, device):
     model, table = trained(kind, loss), new_rows(loss)[0]
     scores = network_scores(model._fit.model, nn.encode(model, table, device))
-    assert_allclose(scores, model._scores(table), atol=1e-5)
+    assert_allclose(scores, model._score_rows(table), atol=1e-5)
 
 
 @given(st.lists(st.integers(1, 70), max_size=2), st.integers(1, 140), st.sampled_from([0, 0.7]))
@@ -200,7 +200,7 @@ def test_it_starts_from_a_fitted_model_of_any_kind(kind, name, loss):
     model = clone(network(kind, loss, fm=FrozenEstimator(fm), max_iter=3)).fit(X, y)
     assert model.fm_ is fm and model.transform(X).shape == fm.transform(X).shape
     on_device = network_scores(model._fit.model, nn.encode(model, X))
-    assert_allclose(on_device, model._scores(X), atol=1e-5)
+    assert_allclose(on_device, model._score_rows(X), atol=1e-5)
 
 
 def test_an_unfitted_fm_is_trained_with_its_settings_and_the_side_tables():

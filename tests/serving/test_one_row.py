@@ -112,7 +112,7 @@ def test_one_row_follows_further_training():
 
 def test_unseen_ids_take_no_memory():
     estimator = zoo.case("fm ids").estimator
-    users = estimator._scorer()._encode.__self__._finders[0]
+    users = estimator._get_scorer()._encode.__self__._finders[0]
     n_known = len(users)
     scores = {estimator.raw_score_one(ROW | {"user": f"new {number}"}) for number in range(100)}
     assert (len(scores), len(users)) == (1, n_known)

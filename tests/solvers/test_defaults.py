@@ -8,8 +8,8 @@ from support import samples
 from support.quality import loss_of
 
 from fieldwise.model.losses import Link
-from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.validation import Measure
+from fieldwise.training.examples import Examples
+from fieldwise.training.validation import Measure
 
 
 def id_table(ids):
@@ -50,7 +50,7 @@ def test_an_auc_wins_only_by_more_than_chance():
 
     def measure(noise):
         scores = (truth + rng.normal(0, noise, truth.shape)).round(1)
-        return Measure.of(scores, examples, Link("logistic"), "auc")
+        return Measure.from_scores(scores, examples, Link("logistic"), "auc")
 
     best = measure(0)
     assert best.row_losses.mean() == pytest.approx(1 - best.figures["validation_auc"])

@@ -21,9 +21,9 @@ from support.internals import (
 from fieldwise.model.losses import LOSSES
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import CELL
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.rules import PENALTY_SHARE, RULES, Step, Steps
 from fieldwise.solvers.gradient.workspace import Workspace
+from fieldwise.training.examples import Examples
 
 RATE, IMPORTANCE, BRAKING = 0.1, 1.5, 0.7
 FULL_ROW = np.array([[0.5, 1, 1, -2, 0.25, 1, 0, 0, -1.5]])

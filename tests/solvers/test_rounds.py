@@ -12,7 +12,6 @@ from support.rounds import LocalRound, fitted_in_rounds
 
 from fieldwise.model.scoring import score
 from fieldwise.progress import Progress
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.schedule import Tuning
 from fieldwise.solvers.gradient.start import Start, blank_weights
 from fieldwise.solvers.rounds.measuring import LossSums, measure_of
@@ -20,11 +19,14 @@ from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.slices import Dealer, Slice, contents_of
 from fieldwise.solvers.rounds.sums import Sparse, summed
 from fieldwise.solvers.rounds.turns import Turn
-from fieldwise.solvers.validation import Measure
+from fieldwise.training.build import build_job
+from fieldwise.training.examples import Examples
+from fieldwise.training.inputs import FitArguments
+from fieldwise.training.validation import Measure
 
 
 def job_for(estimator, table, y, weights=None):
-    return estimator._job(table, y, weights, None, None, Progress())[0]
+    return build_job(FitArguments(table, y, weights), estimator._get_settings(), Progress())
 
 
 @given(st.lists(st.sets(st.integers(0, 30)), min_size=1, max_size=5), st.integers(0, 31))
@@ -80,7 +82,7 @@ def test_one_worker_makes_the_steps_of_one_machine(loss, settings):
     tuning = Tuning(0.1, 0, 1.0, True)
     schedule = start.schedule(tuning)
     merged, plain = (start.workspace(schedule, 0.1, 1) for _ in range(2))
-    shape, n_outputs = (job.model, 3, 4), job.link.n_outputs
+    shape, n_outputs = (job.settings.model, 3, 4), job.link.n_outputs
     turn = Turn(shape, merged.blocks["shared"], schedule, job.link.code, n_outputs, 7, 0, 1)
     played = LocalRound([job.train]).play(turn, merged.blocks["features"])
     columns = Columns(job.encoder.offsets, (start.counts / 200).astype("f4"))
@@ -136,7 +138,7 @@ def test_sums_measure_as_the_rows_do(loss):
     scores = score(estimator._fit.model.weights, job.train.rows)
     by_label = np.array_split(np.argsort(job.train.targets), 5)
     parts = [LossSums.of(scores[own], job.train.take(own), job.link, "auc") for own in by_label]
-    expected = Measure.of(scores, job.train, job.link, "auc").figures
+    expected = Measure.from_scores(scores, job.train, job.link, "auc").figures
     assert measure_of(parts, job.link).figures == pytest.approx(expected, rel=1e-4)
 
 

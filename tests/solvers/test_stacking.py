@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
-from fieldwise.solvers.stacking import correction, logistic_ridge
+from fieldwise.training.stacking import correction, logistic_ridge
 
 
 def inputs_and_rng(n_rows=4000, n_inputs=30):

@@ -14,6 +14,8 @@ from fieldwise.solvers.rounds.measuring import LossSums
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.slices import Slice
 from fieldwise.solvers.rounds.sums import summed
+from fieldwise.training.build import build_job
+from fieldwise.training.inputs import FitArguments
 
 
 @dataclass
@@ -34,14 +36,14 @@ class LocalRound:
 
     def loss_sums(self, job, weights):
         return [
-            LossSums.of(score(weights, own.rows), own, job.link, job.eval_metric)
+            LossSums.of(score(weights, own.rows), own, job.link, job.settings.eval_metric)
             for own in self.examples
         ]
 
 
 def fitted_in_rounds(estimator, table, y, n_workers, n_rounds=16):
     """A further round in each eight holds the rows that may be held out."""
-    job, task, _ = estimator._job(table, y, None, None, None, Progress())
+    job = build_job(FitArguments(table, y), estimator._get_settings(), Progress())
     n_held = -(-n_rounds // 8)
     order = np.random.default_rng(job.seed).permutation(len(job.train))
     rounds = [
@@ -52,5 +54,5 @@ def fitted_in_rounds(estimator, table, y, n_workers, n_rounds=16):
     columns = Columns(job.encoder.offsets, (start.counts / len(order)).astype(np.float32))
     split = RoundsFeed(rounds[n_held:], columns), RoundsFeed(rounds[:n_held], columns)
     estimator._fit = fit_from(start, RoundsFeed(rounds, columns), lambda: split, None)
-    estimator._task = task
+    estimator._task = job.task
     return estimator

@@ -76,7 +76,7 @@ def fitted(task, data, model, side_tables=None, **settings):
 
 def encoded(estimator, data):
     model = estimator._fit.model
-    return model.encoder.encode(estimator._prepared(data, model.encoder), with_fields=True)
+    return model.encoder.encode(estimator._prepare_rows(data), with_fields=True)
 
 
 def with_model(estimator, model, data):

@@ -51,13 +51,18 @@ def convert(
         check_output(path, [*files.expand_paths(), *training.expand_paths()], may_be_stream=True)
     if names == output:
         raise ValueError("--names and --output must differ")
-    from fieldwise.estimators.converting import Conversion
     from fieldwise.files.writing import open_output, write_tables
+    from fieldwise.training.conversion import Converter
+    from fieldwise.training.settings import Settings
 
     with show_progress(options.shows_bar(quiet)) as progress, training.open() as found:
-        conversion = Conversion(found, training, target, given, to == "libffm", progress)
+        conversion = Converter(
+            found, training, target, Settings.from_params(given), to == "libffm", progress
+        )
         with open_output(output) as stream:
-            for text in conversion.of(files, labels) if like else conversion.of_training_rows():
+            for text in (
+                conversion.convert(files, labels) if like else conversion.convert_training_files()
+            ):
                 stream.write(text)
             if names:
-                write_tables(names, [conversion.names()])
+                write_tables(names, [conversion.list_features()])

@@ -69,16 +69,16 @@ def evaluate(
             known_only=known_only,
             by_context=by_context,
         )
-        from fieldwise.estimators.metrics import file_metrics
+        from fieldwise.estimators.evaluation import evaluate_files
 
         with show_progress(options.shows_bar(quiet)) as progress:
             n_threads = resolve_n_jobs(n_jobs)
-            figures = file_metrics(fitted, task, files, target, weight, progress, n_threads)
+            figures = evaluate_files(fitted, task, files, target, weight, progress, n_threads)
     _print(figures, as_json)
 
 
 def _print(figures: dict[str, float], as_json: bool) -> None:
-    from fieldwise.estimators.summary import aligned
+    from fieldwise.estimators.summary import align_lines
 
     if as_json:
         print_json(figures)
@@ -87,4 +87,4 @@ def _print(figures: dict[str, float], as_json: bool) -> None:
             name: f"{value:,}" if name in ("rows", "lists") else f"{value:.6g}"
             for name, value in figures.items()
         }
-        print(*(line.strip() for line in aligned(texts)), sep="\n")
+        print(*(line.strip() for line in align_lines(texts)), sep="\n")

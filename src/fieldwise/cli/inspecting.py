@@ -8,7 +8,7 @@ from fieldwise.cli.outputs import print_json
 def inspect(model: ModelPath, as_json: AsJson = False) -> None:
     """Show a model's settings, fields and size."""
     from fieldwise import load
-    from fieldwise.estimators.summary import aligned
+    from fieldwise.estimators.summary import align_lines
 
     estimator = load(model)
     facts = description(estimator, model)
@@ -17,6 +17,6 @@ def inspect(model: ModelPath, as_json: AsJson = False) -> None:
         return
     settings = {name: f"{value!r:.80}" for name, value in facts["settings"].items()}
     sizes = {"weights": f"{facts['n_weights']:,}", "file": f"{facts['file_bytes']:,} bytes"}
-    print(estimator.summary(), "Size", *aligned(sizes), sep="\n")
+    print(estimator.summary(), "Size", *align_lines(sizes), sep="\n")
     if settings:
-        print("Settings", *aligned(settings), sep="\n")
+        print("Settings", *align_lines(settings), sep="\n")

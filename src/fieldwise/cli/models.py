@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from fieldwise.files.source import Files
 
 if TYPE_CHECKING:
-    from fieldwise.estimators.tasks import Task
     from fieldwise.model.model import Model
     from fieldwise.recommend.requests import Request
+    from fieldwise.training.task import Task
 
 
 def stored_model(

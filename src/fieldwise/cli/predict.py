@@ -79,9 +79,9 @@ def _columns(task: Any, scores: Any, raw: bool) -> dict[str, Any]:
 
 
 def _bounds(task: Any, scored: Any, level: float) -> dict[str, Any]:
-    from fieldwise.estimators.uncertainty import interval
+    from fieldwise.estimators.uncertainty import predictive_interval
 
-    lower, upper = interval(task.link, scored.scores, scored.variances, level)
+    lower, upper = predictive_interval(task.link, scored.scores, scored.variances, level)
     if task.link.n_outputs == 1:
         return {"lower": lower, "upper": upper}
     return {

@@ -96,13 +96,14 @@ def train(
     check_output(output, [*options.paths_of(files, held_out, *sides.values()), continue_from, fm])
     classifier, regressor, given = networks.estimators_for(given)
     from fieldwise import load
-    from fieldwise.estimators.from_files import scanned
-    from fieldwise.estimators.settings import encoding_settings
     from fieldwise.files.tables import load_side_tables
-    from fieldwise.solvers.gradient.checkpoint import clear_checkpoints, prepare_checkpoints
+    from fieldwise.solvers.gradient.checkpoint import clear_checkpoints
+    from fieldwise.training.inputs import FitArguments, scan_files
+    from fieldwise.training.job import WarmStart
+    from fieldwise.training.settings import Settings, encoding_settings, prepare_checkpoint_folder
 
     if checkpoint:
-        prepare_checkpoints(checkpoint)
+        prepare_checkpoint_folder(checkpoint)
     task = task or ("regression" if loss else "classification" if class_weight else None)
     if start := given.get("fm"):
         own: Any = "classification" if hasattr(start, "classes_") else "regression"
@@ -125,16 +126,16 @@ def train(
         # Until the target is read, a classifier stands in: it takes labels of any kind.
         kind = regressor if task == "regression" else classifier
         estimator = _with_options(kind(), given | {"class_weight": None})
-        previous = start and start._fitted
-        reading = previous.model.encoder if previous else encoding_settings(estimator.get_params())
+        previous = start and WarmStart(start._fitted, start._task)
+        reading = (
+            previous.fit.model.encoder if previous else encoding_settings(estimator.get_params())
+        )
         side_tables = load_side_tables(sides, reading) or None
         with ExitStack() as stack:
             with show_progress(is_shown) as progress:
-                scan = stack.enter_context(
-                    scanned(
-                        start or estimator, files, target, weight, progress, previous, side_tables
-                    )
-                )
+                arguments = FitArguments(files, target, weight, None, side_tables)
+                settings = Settings.from_params((start or estimator).get_params(deep=False))
+                scan = stack.enter_context(scan_files(arguments, settings, previous, progress))
             if task is None and _guessed_task(scan, quiet) == "regression":
                 estimator = _with_options(regressor(), given)
             if class_weight:
@@ -177,7 +178,7 @@ def _with_options(estimator: Any, given: dict[str, Any]) -> Any:
     if isinstance(text := given.get("class_weight"), str) and hasattr(estimator, "classes_"):
         given = given | {"class_weight": _class_weights(text, estimator.classes_)}
     estimator.set_params(**{name: given[name] for name in given.keys() & names})
-    estimator._checked_parameters()  # before a long file is read
+    estimator._check_params()  # before a long file is read
     return estimator
 
 

@@ -3,19 +3,18 @@
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 from sklearn.base import clone
 from sklearn.frozen import FrozenEstimator
 
 from fieldwise.encoding.tables import format_names
-from fieldwise.estimators.base import FMEstimator
-from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.estimators.fm import FMEstimator
+from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.embedding import attach_fields
 from fieldwise.model.model import Model
 from fieldwise.model.network import embedding_model
 from fieldwise.model.weights import Weights
-from fieldwise.solvers.job import IMPORTED, Fit
+from fieldwise.training.job import IMPORTED, Fit
 
 
 def unfrozen(estimator: Any) -> Any:
@@ -68,14 +67,10 @@ def estimator_with(raw: Weights, like: Any) -> Any:
     return estimator
 
 
-def no_rows() -> Rows:
-    return Rows(np.zeros(1, np.int64), np.zeros(0, np.int32), None, NO_FIELDS)
-
-
 def encoded_rows(model: Model, prepared: Any, n_threads: int) -> Rows:
     """Rows whose `fields` are empty only if each row has one entry per field, in order."""
     if prepared.shape[0] == 0:
-        return no_rows()
+        return Rows.empty()
     rows = model.encoder.encode(prepared, model.weights.term.uses_fields, n_threads)
     return attach_fields(model, rows)
 
@@ -83,6 +78,6 @@ def encoded_rows(model: Model, prepared: Any, n_threads: int) -> Rows:
 def rows_for(estimator: Any, X: Any, side_tables: Any = None) -> Rows:
     """`encoded_rows` of users' data."""
     estimator = unfrozen(estimator)
-    model = embedding_model(estimator._model_with(side_tables))
-    prepared = estimator._prepared(X, model.encoder)
+    model = embedding_model(estimator._get_model(side_tables))
+    prepared = estimator._prepare_rows(X)
     return encoded_rows(model, prepared, resolve_n_jobs(estimator.n_jobs))

@@ -9,7 +9,7 @@ import pyarrow as pa
 from narwhals.dependencies import is_pandas_like_dataframe, is_polars_dataframe
 
 
-def frame_like(
+def to_frame_like(
     given: Any, columns: dict[str, Any], keep_index: bool = False, index: str | None = None
 ) -> Any:
     """pandas for anything but a data frame, and Arrow if pandas is not installed.

@@ -7,14 +7,21 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
 from fieldwise.archive import write_archive
 from fieldwise.encoding.tables import format_names, renumber_cell_errors
-from fieldwise.estimators.common import Columns, Estimator
-from fieldwise.estimators.frames import frame_like
+from fieldwise.estimators.base import (
+    Columns,
+    get_fit,
+    get_html_repr,
+    get_mime_bundle,
+    is_fitted,
+    store_params,
+)
+from fieldwise.estimators.frames import to_frame_like
 from fieldwise.estimators.recommender_settings import checked_settings
-from fieldwise.estimators.settings import column_names, encoding_settings, plain_settings
 from fieldwise.estimators.summary import Summary
 from fieldwise.files.tables import load_side_tables, load_table, restrict_to_main_table
 from fieldwise.interrupts import interruptible
@@ -28,6 +35,7 @@ from fieldwise.recommending.context import guessed_columns
 from fieldwise.recommending.interactions import Interactions
 from fieldwise.recommending.training import trained
 from fieldwise.solvers.implicit.fitting import Job
+from fieldwise.training.settings import column_names, encoding_settings, to_plain_params
 
 _JOB_PARAMETERS = [
     "n_factors",
@@ -40,7 +48,7 @@ _JOB_PARAMETERS = [
 ]
 
 
-class FMRecommender(Estimator[facts.Fit]):
+class FMRecommender(BaseEstimator):
     """Top-N lists from implicit feedback: who took what, with no ratings and no negatives.
 
     It fits ALS over all pairs of users and items. Settings left at None are chosen on pairs that
@@ -87,6 +95,13 @@ class FMRecommender(Estimator[facts.Fit]):
     user: str
     item: str
     weight: str | None
+    n_jobs: int | None
+    verbose: bool
+
+    __sklearn_is_fitted__ = is_fitted
+    _fitted = property(get_fit)
+    _repr_html_ = property(get_html_repr)
+    _repr_mimebundle_ = get_mime_bundle
 
     def __init__(
         self,
@@ -110,7 +125,7 @@ class FMRecommender(Estimator[facts.Fit]):
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
-        self._keep_parameters(locals())
+        store_params(self, locals())
 
     def fit(self, interactions: Any, y: None = None, *, side_tables: Any = None) -> Self:
         """Train on a table, or on files, with a row for each interaction.
@@ -160,7 +175,7 @@ class FMRecommender(Estimator[facts.Fit]):
             Rows for new ids, or to stand in for the model's, for this call.
         """
         request = self._request(side_tables)
-        return frame_like(
+        return to_frame_like(
             users, request.recommend(users, n, candidates, exclude_seen, context, interactions)
         )
 
@@ -174,7 +189,7 @@ class FMRecommender(Estimator[facts.Fit]):
         self, items: Any = None, n: int = 10, candidates: Any = None, *, side_tables: Any = None
     ) -> Any:
         """A table of item, `similar` and score: each item's `n` nearest, by cosine."""
-        return frame_like(items, self._request(side_tables).similar_items(items, n, candidates))
+        return to_frame_like(items, self._request(side_tables).similar_items(items, n, candidates))
 
     def user_vectors(
         self,
@@ -262,7 +277,7 @@ class FMRecommender(Estimator[facts.Fit]):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file for `fieldwise.load`. It records who took what."""
         fit = self._fitted._asdict()
-        parameters = plain_settings(checked_settings(self.get_params()), ["context"])
+        parameters = to_plain_params(checked_settings(self.get_params()), ["context"])
         ranker = ranker_content(fit.pop("ranker"))
         write_archive(
             path, {"estimator": ESTIMATOR, "parameters": parameters, "fit": fit, **ranker}

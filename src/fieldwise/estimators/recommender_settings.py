@@ -3,17 +3,16 @@
 from numbers import Integral
 from typing import Any
 
-from fieldwise.estimators.settings import (
+from fieldwise.training.settings import (
     COLUMNS,
     FLAG,
     Rule,
-    check_rules,
-    checked_parameters,
+    check_params,
     optional,
     real,
 )
 
-_NAME = ("a column's name", lambda value: isinstance(value, str | Integral))
+_NAME = Rule("a column's name", lambda value: isinstance(value, str | Integral))
 _RULES: dict[str, Rule] = {
     "user": _NAME,
     "item": _NAME,
@@ -29,8 +28,7 @@ _RESULTS = ("score", "similar")
 
 
 def checked_settings(parameters: dict[str, Any]) -> dict[str, Any]:
-    parameters = checked_parameters(parameters, metrics=())
-    check_rules(parameters, _RULES)
+    parameters = check_params(parameters, _RULES)
     user, item, weight = (parameters[name] for name in ("user", "item", "weight"))
     if len({user, item, weight}) < 3:
         raise ValueError("user, item and weight must be different columns")

@@ -3,8 +3,8 @@
 from html import escape
 
 from fieldwise.encoding.tables import format_names
-from fieldwise.estimators.tasks import Task
-from fieldwise.solvers.job import Fit
+from fieldwise.training.job import Fit
+from fieldwise.training.task import Task
 
 _MOST_COLUMNS = 100
 
@@ -20,7 +20,7 @@ class Summary(str):
         columns = dict(list(readings.items())[:_MOST_COLUMNS])
         if len(readings) > _MOST_COLUMNS:
             columns["..."] = f"and {len(readings) - _MOST_COLUMNS:,} more"
-        summary = cls("\n".join([estimator, *aligned(facts), "Columns", *aligned(columns)]))
+        summary = cls("\n".join([estimator, *align_lines(facts), "Columns", *align_lines(columns)]))
         summary.html = (
             # The classes keep notebooks from reading text between two `$` as a formula.
             f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(estimator)}</b>{_table(facts)}'
@@ -75,7 +75,7 @@ def _table(facts: dict[str, str]) -> str:
     return f"<table>{''.join(rows)}</table>"
 
 
-def aligned(facts: dict[str, str]) -> list[str]:
+def align_lines(facts: dict[str, str]) -> list[str]:
     # Control characters in a name must not reach a terminal.
     names = [name if name.isprintable() else repr(name) for name in facts]
     width = min(40, max(map(len, names)))

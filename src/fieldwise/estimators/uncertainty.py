@@ -23,7 +23,7 @@ def _deviations(
     )
 
 
-def interval(
+def predictive_interval(
     link: Link, scores: np.ndarray, variances: np.ndarray, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
     centres, spreads = _deviations(link, scores, variances)
@@ -33,7 +33,7 @@ def interval(
     return centres - reach, centres + reach
 
 
-def spread(link: Link, scores: np.ndarray, variances: np.ndarray) -> np.ndarray:
+def predictive_std(link: Link, scores: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """The standard deviation of a value, or of a probability."""
     centres, spreads = _deviations(link, scores, variances)
     if not link.is_classifier:

@@ -14,9 +14,9 @@ from fieldwise.nn.data import Batch, DeviceRows
 from fieldwise.nn.losses import summed_loss
 from fieldwise.nn.modules import as_array
 from fieldwise.progress import Progress
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.run import DivergenceError
-from fieldwise.solvers.validation import UNMEASURED, Measure
+from fieldwise.training.examples import Examples
+from fieldwise.training.validation import UNMEASURED, Measure
 
 _FINAL_RATE = 0.2
 """Steps fall to this share within each epoch, so that an epoch ends on quiet weights."""
@@ -107,7 +107,7 @@ class Epochs:
             figures = {"epoch": epoch, "train_loss": self.link.to_user_loss(measure.loss)}
             if held and np.isfinite(measure.loss):
                 measure = self._measure(learner.held_scores(), held, self.eval_metric)
-                figures |= measure.figures
+                figures |= measure.metrics
             if not np.isfinite(measure.loss):
                 raise DivergenceError(f"training diverged in epoch {epoch}: lower learning_rate")
             history.append(figures | {"seconds": time.perf_counter() - began})
@@ -140,4 +140,4 @@ class Epochs:
         return scores
 
     def _measure(self, scores: Tensor, rows: DeviceExamples, metric: str) -> Measure:
-        return Measure.of(as_array(scores), rows.examples, self.link, metric)
+        return Measure.from_scores(as_array(scores), rows.examples, self.link, metric)

@@ -1,6 +1,5 @@
 """What the network estimators share. PyTorch is imported only to train, or to use a device."""
 
-import os
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -8,28 +7,23 @@ import numpy as np
 from sklearn.base import clone
 
 from fieldwise.encoding.column_encoders import ROLES
-from fieldwise.estimators.base import FMEstimator
-from fieldwise.estimators.embedding import EmbeddingMethods
+from fieldwise.estimators.base import Predictor
 from fieldwise.estimators.exchange import fm_estimator
-from fieldwise.estimators.settings import checked_parameters
+from fieldwise.estimators.fm import FMEstimator
 from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.nn import require_torch
-from fieldwise.persistence.estimator import save
 
 _SHAPE_PARAMETERS = ("n_factors", "fields", *ROLES, "min_frequency", "hash_size")
 """Those that a given `fm` settles."""
 _RUN_PARAMETERS = ("loss", "class_weight", "eval_metric", "n_jobs", "random_state", "verbose")
 
 
-class NetworkEstimator(EmbeddingMethods):
+class NetworkEstimator(Predictor):
     """The methods that the FNN and DeepFM estimators share."""
 
     _adds_fm: ClassVar[bool]
     _fm_type: ClassVar[Any]
     device: Any
-
-    def _checked_parameters(self) -> dict[str, Any]:
-        return checked_parameters(self.get_params(deep=False), self._fm_type._metrics)
 
     def fit(
         self,
@@ -47,7 +41,7 @@ class NetworkEstimator(EmbeddingMethods):
         require_torch()
         from fieldwise.nn.fitting import fit_network
 
-        parameters = self._checked_parameters()
+        parameters = self._check_params()
         fm = self._fm(parameters)
         if parameters.get("class_weight", ()) is None:
             parameters["class_weight"] = fm.get_params()["class_weight"]
@@ -83,9 +77,9 @@ class NetworkEstimator(EmbeddingMethods):
         model = "fm" if own["model"] == "auto" else own["model"]
         return clone(fm).set_params(**unset, model=model, verbose=run["verbose"])
 
-    def _scores(self, X: Any, side_tables: Any = None) -> np.ndarray:
+    def _score_rows(self, X: Any, side_tables: Any = None) -> np.ndarray:
         if str(self.device) == "cpu":
-            return super()._scores(X, side_tables)
+            return super()._score_rows(X, side_tables)
         from fieldwise.nn.on_device import encode, network_scores
 
         rows = encode(self, X, self.device, side_tables=side_tables)
@@ -103,10 +97,6 @@ class NetworkEstimator(EmbeddingMethods):
         """Either "fnn" or "deepfm"."""
         return "deepfm" if self._fitted and self._adds_fm else "fnn"
 
-    def _public(self, name: str, exists: bool = True) -> Any:
-        by_output = getattr(self._embedding_model.public, name)
-        return by_output[0] if len(by_output) == 1 else by_output
-
     def summary(self) -> Summary:
         """What was fitted, how each column was read, and the validation figures."""
         network: Any = self._fitted.model
@@ -117,10 +107,3 @@ class NetworkEstimator(EmbeddingMethods):
         return summarise(
             type(self).__name__, replace(self._fit, model=network.fm), self._task, **facts
         )
-
-    def save(self, path: str | os.PathLike[str], *, training_state: bool = True) -> None:
-        """Write the network, vocabulary and settings included, to one file for `fieldwise.load`.
-
-        A network keeps no `training_state`, so its file is the same either way.
-        """
-        save(self, path, training_state)

@@ -3,18 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fieldwise.estimators import parameters
-from fieldwise.estimators.classifier import FMClassifier
-from fieldwise.estimators.common import Columns
-from fieldwise.estimators.predicting import ClassifierMethods, RegressorMethods
-from fieldwise.estimators.regressor import FMRegressor
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+
+from fieldwise.estimators import docstrings
+from fieldwise.estimators.base import Columns, store_params
+from fieldwise.estimators.fm import FMClassifier, FMRegressor
 from fieldwise.nn.estimator_base import NetworkEstimator
 
-_CLASSIFIER = parameters.section(parameters.NETWORK, parameters.CLASSIFIER, parameters.ROWS)
-_REGRESSOR = parameters.section(parameters.NETWORK, parameters.REGRESSOR, parameters.ROWS)
+_CLASSIFIER = docstrings.section(docstrings.NETWORK, docstrings.CLASSIFIER, docstrings.ROWS)
+_REGRESSOR = docstrings.section(docstrings.NETWORK, docstrings.REGRESSOR, docstrings.ROWS)
 
 
-class _NetworkClassifier(ClassifierMethods, NetworkEstimator):
+class _NetworkClassifier(NetworkEstimator, ClassifierMixin, BaseEstimator):
     _fm_type = FMClassifier
 
     def __init__(
@@ -46,10 +46,10 @@ class _NetworkClassifier(ClassifierMethods, NetworkEstimator):
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
-        self._keep_parameters(locals())
+        store_params(self, locals())
 
 
-class _NetworkRegressor(RegressorMethods, NetworkEstimator):
+class _NetworkRegressor(NetworkEstimator, RegressorMixin, BaseEstimator):
     _fm_type = FMRegressor
 
     def __init__(
@@ -81,7 +81,7 @@ class _NetworkRegressor(RegressorMethods, NetworkEstimator):
         random_state: Any = None,
         verbose: bool = False,
     ) -> None:
-        self._keep_parameters(locals())
+        store_params(self, locals())
 
 
 class FNNClassifier(_NetworkClassifier):

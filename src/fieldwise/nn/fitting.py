@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_random_state
 
-from fieldwise.estimators import network_rows
-from fieldwise.estimators.base import FMEstimator
 from fieldwise.estimators.exchange import factor_model
-from fieldwise.estimators.tasks import Task
+from fieldwise.estimators.fm import FMEstimator
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.model import Model
 from fieldwise.model.network import NETWORK_SOLVER
 from fieldwise.model.terms import TERMS
 from fieldwise.model.weights import Weights
+from fieldwise.nn import network_rows
 from fieldwise.nn.devices import checked_device
 from fieldwise.nn.epochs import Epochs, default_batch_size, randomise
 from fieldwise.nn.network_training import LEARNING_RATE, Plan, train_network
 from fieldwise.progress import Progress, show_progress
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient import solver as gradient
-from fieldwise.solvers.job import Fit
+from fieldwise.training.examples import Examples
+from fieldwise.training.job import Fit, Job
+from fieldwise.training.task import Task
 
 _FACTOR_KINDS = ("fm", "ffm", "fwfm")
 _RANDOM_SPREAD = 0.01
@@ -121,7 +121,7 @@ def _settings(
 
 
 def _start(fm: FMEstimator, adds_fm: bool, parameters: dict[str, Any], side_tables: Any) -> Model:
-    model = fm._model_with(side_tables)
+    model = fm._get_model(side_tables)
     if parameters["pretrain"] and adds_fm:
         factor_model(fm, _FACTOR_KINDS)
     elif parameters["pretrain"] and model.weights.kind not in _FACTOR_KINDS:
@@ -147,8 +147,7 @@ def _twin(
         n_jobs=parameters["n_jobs"],
         random_state=parameters["random_state"],
     )
-    settings = blank._checked_parameters() | {"checkpoint": None}
-    job = blank._job_on(train, None, model.encoder, task, None, settings, progress)
+    job = Job.create(blank._get_settings(), task, model.encoder, train, progress)
     return gradient.fit(replace(job, validation=held)).model
 
 

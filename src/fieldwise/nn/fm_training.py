@@ -9,10 +9,10 @@ from fieldwise.nn.data import Batch
 from fieldwise.nn.epochs import DeviceExamples, Epochs, feature_counts, randomise, snapshot
 from fieldwise.nn.modules import FactorizationMachine
 from fieldwise.nn.optimisers import Adam, RowAdaGrad, Touched
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.schedule import Schedule, Tuning
 from fieldwise.solvers.gradient.start import blank_weights, fill_untrained
-from fieldwise.solvers.job import IMPORTED, Fit, Job
+from fieldwise.training.examples import Examples
+from fieldwise.training.job import IMPORTED, Fit, Job
 
 _SHARED_RATE = 0.01
 """Adam's, for the intercept and FwFM's field weights."""
@@ -39,8 +39,8 @@ def _schedule(job: Job, train: Examples) -> Schedule:
     rows = train.rows
     squares = len(rows.features) if rows.values is None else np.vdot(rows.values, rows.values)
     return Schedule(
-        Tuning(job.learning_rate, 0, job.l2, job.fit_linear),
-        job.model,
+        Tuning(job.settings.learning_rate, 0, job.settings.l2, job.settings.fit_linear),
+        job.settings.model,
         "adagrad",
         not job.link.is_classifier,
         len(train),

@@ -18,9 +18,9 @@ from fieldwise.nn.losses import calibration
 from fieldwise.nn.modules import FactorizationMachine
 from fieldwise.nn.networks import NetworkModule
 from fieldwise.nn.optimisers import Adam, RowAdaGrad, Touched
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.run import DivergenceError
 from fieldwise.solvers.gradient.start import fill_untrained
+from fieldwise.training.examples import Examples
 
 LEARNING_RATE = 0.002
 _FM_SHARE = 0.5

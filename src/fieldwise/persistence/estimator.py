@@ -6,8 +6,6 @@ import numpy as np
 
 from fieldwise.archive import Content, FilePath, write_archive
 from fieldwise.encoding.history import UserHistory
-from fieldwise.estimators.settings import plain_settings
-from fieldwise.estimators.tasks import Task
 from fieldwise.model.network import NETWORK_SOLVER, Network
 from fieldwise.persistence.inference import restore_model_and_task
 from fieldwise.persistence.model import (
@@ -17,9 +15,14 @@ from fieldwise.persistence.model import (
     require,
     unpack,
 )
-from fieldwise.solvers.gradient.rules import RULES
-from fieldwise.solvers.job import IMPORTED, Fit
-from fieldwise.solvers.table import SOLVERS
+from fieldwise.training.job import IMPORTED, Fit
+from fieldwise.training.settings import (
+    GIBBS_MODELS,
+    GIBBS_SOLVERS,
+    GRADIENT_SOLVERS,
+    to_plain_params,
+)
+from fieldwise.training.task import Task
 
 
 class EstimatorRecord(NamedTuple):
@@ -37,7 +40,7 @@ def save(estimator: Any, path: FilePath, training_state: bool) -> None:
     # A user's subclass loads as the class of ours that it extends.
     base = next(cls for cls in type(estimator).__mro__ if cls.__module__.startswith("fieldwise."))
     fit, task = estimator._fitted, estimator._task
-    save_estimator(path, base.__name__, estimator._checked_parameters(), fit, task, training_state)
+    save_estimator(path, base.__name__, estimator._check_params(), fit, task, training_state)
 
 
 def save_estimator(
@@ -83,7 +86,7 @@ def restore_estimator(content: Content) -> EstimatorRecord:
 
 
 def _dump_parameters(parameters: dict[str, Any], classes: np.ndarray | None) -> Content:
-    content = plain_settings(parameters)
+    content = to_plain_params(parameters)
     if content.get("user_history"):
         history = UserHistory.parse(content["user_history"])
         content["user_history"] = {
@@ -126,7 +129,11 @@ def _check_fit(fit: Fit) -> None:
     """Validate all but the shapes of the training state, which the solver checks as it resumes."""
     if (fit.solver, fit.history, fit.chosen, fit.state) == (IMPORTED, [], {}, {}):
         return
-    solvers = [NETWORK_SOLVER] if isinstance(fit.model, Network) else [*SOLVERS, IMPORTED]
+    solvers = (
+        [NETWORK_SOLVER]
+        if isinstance(fit.model, Network)
+        else [*GRADIENT_SOLVERS, *GIBBS_SOLVERS, IMPORTED]
+    )
     require(fit.solver in solvers, "the solver")
     metrics = [value for entry in fit.history for value in entry.values()]
     require(all(isinstance(value, int | float) for value in metrics), "the history")
@@ -139,14 +146,14 @@ def _check_fit(fit: Fit) -> None:
 def _has_valid_settings(fit: Fit) -> bool:
     """Whether incremental training can resume with the settings that the solver chose."""
     settings, encoder = fit.chosen, fit.model.encoder
-    if fit.solver in RULES:
+    if fit.solver in GRADIENT_SOLVERS:
         rate, l2 = settings.get("multipliers", (1, 1))
         return are_finite_numbers(rate, l2) and min(rate, l2) >= 0
-    if fit.solver not in SOLVERS:
+    if fit.solver not in GIBBS_SOLVERS:
         return isinstance(settings, dict) and not fit.state
     penalties = [settings["linear l2"], settings["l2"]] if fit.solver == "als" else [0]
     return (
-        settings["model"] in ("auto", *SOLVERS[fit.solver].models)
+        settings["model"] in ("auto", *GIBBS_MODELS)
         and (settings["model"] == "poly2") == fit.model.weights.term.has_pairs
         and set(settings["left_out"]) <= {side.name for side in encoder.sides}
         and are_finite_numbers(*penalties)

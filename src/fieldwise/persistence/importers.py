@@ -18,14 +18,14 @@ import numpy as np
 from fieldwise.archive import FilePath, ModelFileError
 from fieldwise.encoding.sparse_encoder import LINEAR_TWIN, ImportedEncoder
 from fieldwise.encoding.tables import format_names
-from fieldwise.estimators.tasks import Task
 from fieldwise.files.source import format_option
 from fieldwise.kernels.rows import MAX_FIELDS
 from fieldwise.model.losses import Link
 from fieldwise.model.model import Model
 from fieldwise.model.weights import MAX_FACTORS, Weights
 from fieldwise.persistence.estimator import EstimatorRecord
-from fieldwise.solvers.job import IMPORTED, Fit
+from fieldwise.training.job import IMPORTED, Fit
+from fieldwise.training.task import Task
 
 _LIBFM_BIAS = "#global bias W0"
 _LIBFM_LINEAR = "#unary interactions Wj"

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from fieldwise.archive import Content, FilePath, ModelFileError, read_archive
-from fieldwise.estimators.tasks import Task
 from fieldwise.model.model import Model
 from fieldwise.persistence.model import require, restore_model, restore_network
 from fieldwise.serving.scorer import Scorer
+from fieldwise.training.task import Task
 
 
 class RecommenderFileError(ModelFileError):

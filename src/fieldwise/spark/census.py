@@ -86,7 +86,7 @@ def _planned_from_sample(
 
     def plan(tables: Iterable[pa.Table]) -> Iterator[tuple[str, list[ColumnEncoder]]]:
         table = pa.concat_tables(tables).sort_by(_CONTENT)
-        hints = task.hints(task.targets(table[LABEL].to_numpy()))
+        hints = task.to_scalar_targets(task.encode_targets(table[LABEL].to_numpy()))
         for name in table.column_names[:-2]:
             with marking_refusals():
                 parts = fit_column(

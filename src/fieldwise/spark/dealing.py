@@ -9,12 +9,11 @@ import numpy as np
 import pyarrow as pa
 from pyspark import RDD
 
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.rounds.slices import Dealer, Hand, contents_of
-from fieldwise.solvers.spill import joined
-from fieldwise.solvers.validation import default_fraction
 from fieldwise.spark.labelled import IS_VALIDATION, Labelled
 from fieldwise.spark.transport import Shipment, exchanged
+from fieldwise.training.examples import Examples, concatenate_examples
+from fieldwise.training.validation import default_validation_fraction
 
 _MOST_SLICE_ENTRIES = 50_000_000
 """200 MB of encoded rows. One worker trains on that much sooner than many can agree."""
@@ -40,7 +39,7 @@ class Layout(NamedTuple):
         """`held_share` None leaves the choice open. One worker gets all rows at once."""
         if n_workers == 1:
             return cls([range(1)], [], [range(1, 2)] * bool(data.n_validation_rows), 0)
-        held_share = default_fraction(data.n_rows) if held_share is None else held_share
+        held_share = default_validation_fraction(data.n_rows) if held_share is None else held_share
         n_rounds = n_rounds or _default_rounds(data.n_rows)
         slice_rows = max(_LEAST_SLICE_ROWS, data.n_rows * (1 - held_share) / n_workers / n_rounds)
         most_rows = _MOST_SLICE_ENTRIES / data.row_length
@@ -118,7 +117,7 @@ def dealt(data: Labelled, encoder: Shipment, with_fields: bool, layout: Layout, 
                     if chosen.any():
                         own.append(encoded(table if chosen.all() else table.filter(chosen)))
                 if own and (table is None or sum(map(len, own)) >= n_hand_rows):
-                    yield from cut(joined(own), dealers[flag], flag)
+                    yield from cut(concatenate_examples(own), dealers[flag], flag)
                     own.clear()
 
     return exchanged(data.frame, deal, layout.n_slices)

@@ -12,9 +12,9 @@ from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
 from fieldwise.encoding.column_encoders import EncodingSettings
-from fieldwise.estimators.targets import MAX_CLASSES, class_weights
-from fieldwise.estimators.tasks import Task
 from fieldwise.spark.columns import column_of, field_of, raw_column
+from fieldwise.training.settings import Settings
+from fieldwise.training.task import MAX_CLASSES, Task, compute_class_weights
 
 LABEL, WEIGHT, IS_VALIDATION = "(label)", "(weight)", "(is validation)"
 _NUMBERS = (types.NumericType, types.BooleanType)
@@ -38,7 +38,7 @@ class Targets:
     mean_weight: float
 
     def of(self, table: pa.Table) -> tuple[np.ndarray, np.ndarray]:
-        targets = self.task.targets(table[LABEL].to_numpy())
+        targets = self.task.encode_targets(table[LABEL].to_numpy())
         sample_weight = table[WEIGHT].to_numpy() / self.mean_weight
         if self.by_class is not None:
             sample_weight *= self.by_class[targets.astype(np.intp)]
@@ -59,12 +59,10 @@ class Labelled(NamedTuple):
         return self.frame.where(~column_of(self.frame, IS_VALIDATION))
 
 
-def labelled(
-    frame: DataFrame, names: Names, settings: EncodingSettings, parameters: dict[str, Any]
-) -> Labelled:
-    loss = parameters.get("loss")  # a classifier has none
+def labelled(frame: DataFrame, names: Names, settings: Settings) -> Labelled:
+    loss = settings.loss  # a classifier has none
     frame = _selected(frame, names, is_regression=loss is not None)
-    groups = _groups(frame, names, settings, loss)
+    groups = _groups(frame, names, settings.encoding, loss)
     is_training = ~groups["is_validation"]
     if not len(is_training):
         raise ValueError("the data frame is empty: it has no rows")
@@ -81,9 +79,9 @@ def labelled(
             if unknown := set(groups["label"].tolist()) - set(task.classes.tolist()):  # type: ignore[union-attr]
                 raise ValueError(f"only validation rows hold the label {min(unknown)!r}")
     if task and not loss:
-        numbers = task.targets(groups["label"]).astype(np.intp)
-        weighed = parameters["class_weight"], task.classes
-        by_class = class_weights(*weighed, numbers[is_training], totals[is_training])
+        numbers = task.encode_targets(groups["label"]).astype(np.intp)
+        weighed = settings.class_weight, task.classes
+        by_class = compute_class_weights(*weighed, numbers[is_training], totals[is_training])
         totals = totals if by_class is None else totals * by_class[numbers]
     if task is None or not totals[is_training].any():
         raise ValueError("every training row has a weight of zero")

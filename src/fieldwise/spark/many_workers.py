@@ -11,8 +11,7 @@ from pyspark import RDD, StorageLevel
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.solvers.gradient.feeds import WithUnseenFeatures
 from fieldwise.solvers.gradient.solver import fit_from
-from fieldwise.solvers.gradient.start import Start, are_enough_to_spare, blank_weights
-from fieldwise.solvers.job import Fit, Job
+from fieldwise.solvers.gradient.start import Start, blank_weights
 from fieldwise.solvers.rounds.feed import RoundsFeed
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.slices import Hand, Slice, in_lot_order
@@ -20,6 +19,8 @@ from fieldwise.spark.capacity import require_task_memory
 from fieldwise.spark.dealing import Layout
 from fieldwise.spark.rounds import SparkRound
 from fieldwise.spark.transport import fetched, only
+from fieldwise.training.job import Fit, Job
+from fieldwise.training.validation import has_enough_for_holdout
 
 
 class _Survey(NamedTuple):
@@ -107,13 +108,13 @@ def _start(job: Job, surveys: list[_Survey], counts: np.ndarray) -> Start:
         row_size=float(sum(squares)) / n,
         n_rows=n,
         epoch_cost=math.inf,  # too slow for a search of settings
-        can_spare_rows=are_enough_to_spare(n, n_unusual),
+        can_hold_out=has_enough_for_holdout(n, n_unusual),
     )
 
 
 def _require_memory(start: Start, rounds: list[SparkRound], surveys: list[_Survey]) -> None:
     """A task holds its round's features once, and its own a few times."""
-    weights, has_duals = start.weights, start.job.solver == "ftrl"
+    weights, has_duals = start.weights, start.job.settings.solver == "ftrl"
     feature_bytes = (weights.vectors[0].nbytes + 4 * weights.linear[0].nbytes) * (1 + has_duals)
     n_features = max(round_.n_touched for round_ in rounds)
     n_features += 4 * max(survey.n_features for survey in surveys)

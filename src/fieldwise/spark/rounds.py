@@ -11,13 +11,13 @@ from fieldwise.model.model import Background, Model
 from fieldwise.model.scoring import score
 from fieldwise.model.terms.base import NO_FLOATS, Block
 from fieldwise.model.weights import Weights, aligned_copy
-from fieldwise.solvers.job import Job
 from fieldwise.solvers.rounds.measuring import LossSums
 from fieldwise.solvers.rounds.slices import Slice
 from fieldwise.solvers.rounds.sums import Sparse
 from fieldwise.solvers.rounds.turns import Report, Turn
 from fieldwise.spark.traffic import Extract, Traffic
 from fieldwise.spark.transport import collected
+from fieldwise.training.job import Job
 
 _BACKGROUND_ENTRIES = 2_000_000
 
@@ -32,7 +32,7 @@ class SparkRound(Traffic):
             return self.summed(work, features.cells[0].nbytes + features.vectors[0].nbytes)
 
     def loss_sums(self, job: Job, weights: Weights) -> list[LossSums]:
-        bare, link, metric = _without_features(weights), job.link, job.eval_metric
+        bare, link, metric = _without_features(weights), job.link, job.settings.eval_metric
         with self.extract([weights.linear, weights.vectors]) as extract:
 
             def work(part: Slice) -> LossSums:

@@ -9,18 +9,12 @@ from pyspark import RDD
 from pyspark.sql import DataFrame
 
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.estimators.baseline import with_background
-from fieldwise.estimators.inputs import needs_fields
-from fieldwise.estimators.settings import encoding_settings
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress, show_progress
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient import solver
 from fieldwise.solvers.gradient.start import blank_weights
-from fieldwise.solvers.job import Fit, Job
 from fieldwise.solvers.rounds.slices import Hand, in_lot_order
-from fieldwise.solvers.table import chosen_solver
 from fieldwise.spark.capacity import require_task_memory
 from fieldwise.spark.census import fitted_encoder
 from fieldwise.spark.dealing import Layout, dealt, default_workers
@@ -28,6 +22,11 @@ from fieldwise.spark.errors import marking_refusals, plain_refusals
 from fieldwise.spark.labelled import Names, labelled
 from fieldwise.spark.many_workers import fit_in_rounds
 from fieldwise.spark.transport import Shipment, context_of, fetched
+from fieldwise.training.background import attach_background
+from fieldwise.training.examples import Examples
+from fieldwise.training.job import Fit, Job
+from fieldwise.training.settings import Settings
+from fieldwise.training.solver_choice import select_solver
 
 _NO_ROWS = Rows(np.zeros(1, np.int64), np.zeros(0, np.int32), None, NO_FIELDS)
 _SMALLER = "lower n_factors, raise min_frequency or set hash_size"
@@ -37,26 +36,25 @@ def fit_on_spark(
     estimator: Any, frame: DataFrame, names: Names, n_workers: int | None, n_rounds: int | None
 ) -> None:
     """Fit `estimator`, an `FMClassifier` or an `FMRegressor`."""
-    context, parameters = context_of(frame), _checked_parameters(estimator)
+    context, settings = context_of(frame), _get_settings(estimator)
     if not 0 < len(names.inputs) <= MAX_FIELDS:
         raise ValueError(f"there are {len(names.inputs):,} input columns, not 1 to {MAX_FIELDS:,}")
-    settings = encoding_settings(parameters)
-    settings.declared_roles(names.inputs)
-    with plain_refusals(), show_progress(parameters["verbose"]) as progress:
-        data = labelled(frame, names, settings, parameters)
-        encoder, task = fitted_encoder(data, settings), data.targets.task
+    settings.encoding.declared_roles(names.inputs)
+    with plain_refusals(), show_progress(estimator.verbose) as progress:
+        data = labelled(frame, names, settings)
+        encoder, task = fitted_encoder(data, settings.encoding), data.targets.task
         no_examples = Examples(_NO_ROWS, np.zeros(0), np.zeros(0), data.targets.mean_weight)
-        job = estimator._job_on(no_examples, None, encoder, task, None, parameters, progress)
-        job = replace(job, n_threads=1, lock_free=False)
-        may_hold_out = parameters["early_stopping"] is not False and not data.n_validation_rows
+        job = Job.create(settings, task, encoder, no_examples, progress)
+        job = replace(job, n_threads=1, hogwild=False)
+        may_hold_out = settings.early_stopping is not False and not data.n_validation_rows
         n_workers = n_workers or default_workers(data)
         layout = Layout.of(
-            data, n_workers, n_rounds, job.validation_fraction if may_hold_out else 0
+            data, n_workers, n_rounds, job.settings.validation_fraction if may_hold_out else 0
         )
         model_bytes = _model_bytes(job)
         with Shipment(context, encoder) as shipped:
             require_task_memory(context, 4 * shipped.n_bytes, "The vocabulary", _SMALLER)
-            hands = dealt(data, shipped, needs_fields(parameters), layout, job.seed)
+            hands = dealt(data, shipped, settings.uses_fields, layout, job.seed)
             if n_workers == 1:
                 n_rows = data.n_rows + data.n_validation_rows
                 n_bytes = 4 * model_bytes + int(n_rows * (80 + 16 * data.row_length))
@@ -67,14 +65,14 @@ def fit_on_spark(
     estimator._fit, estimator._task = fit, task
 
 
-def _checked_parameters(estimator: Any) -> dict[str, Any]:
-    parameters = estimator._checked_parameters() | {"checkpoint": None}
-    if parameters["solver"] not in ("auto", "adagrad", "ftrl"):
-        raise ValueError(f"on Spark, solver is 'adagrad' or 'ftrl', not {parameters['solver']!r}")
-    if parameters["model"] == "poly2":
+def _get_settings(estimator: Any) -> Settings:
+    settings = estimator._get_settings()
+    if settings.solver not in ("auto", "adagrad", "ftrl"):
+        raise ValueError(f"on Spark, solver is 'adagrad' or 'ftrl', not {settings.solver!r}")
+    if settings.model == "poly2":
         raise ValueError("on Spark, model is 'linear', 'fm', 'ffm' or 'fwfm', not 'poly2'")
-    model = "fm" if parameters["model"] == "auto" else parameters["model"]
-    return parameters | {"model": model, "solver": chosen_solver(parameters)}
+    model = "fm" if settings.model == "auto" else settings.model
+    return replace(settings, model=model, solver=select_solver(settings).solver)
 
 
 def _model_bytes(job: Job) -> int:
@@ -92,7 +90,7 @@ def _fit_on_one_worker(hands: RDD, job: Job, encoder: Shipment) -> Fit:
         train = replace(train, mean_weight=bare.train.mean_weight)
         own = replace(bare, encoder=encoder.item, train=train, validation=next(iter(given), None))
         with marking_refusals():
-            done = with_background(solver.fit(own), own)
+            done = attach_background(solver.fit(own), own)
         yield done.model.weights, done.model.background, vars(done) | {"model": None}
 
     job.progress.start("Training on one worker", 1)

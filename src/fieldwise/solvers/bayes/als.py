@@ -21,8 +21,8 @@ from fieldwise.solvers.bayes.setting_up import (
 )
 from fieldwise.solvers.bayes.sketch import as_evidence
 from fieldwise.solvers.bayes.uncertainty import spread_of
-from fieldwise.solvers.job import Fit, Job
-from fieldwise.solvers.validation import UNMEASURED, Measure, split_rows
+from fieldwise.training.job import Fit, Job
+from fieldwise.training.validation import UNMEASURED, Measure, split_holdout
 
 _TOLERANCE = 3e-5
 """Sweeps end once the training loss changes by less than this share."""
@@ -37,14 +37,16 @@ def fit(job: Job) -> Fit:
 def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
     with limit_blas_threads():
         design, memory = recalled(job, previous, new_to_old, is_rich=False)
-        n_factors = chosen_factors(job, design) if job.model in ("auto", "fm") else 0
-        penalties, measure = (job.l2 or 0, job.l2 or 0), UNMEASURED
-        if job.l2 is None and previous:
+        n_factors = chosen_factors(job, design) if job.settings.model in ("auto", "fm") else 0
+        penalties, measure = (job.settings.l2 or 0, job.settings.l2 or 0), UNMEASURED
+        if job.settings.l2 is None and previous:
             penalties = previous.chosen["linear l2"], previous.chosen["l2"]
-        elif job.l2 is None:
+        elif job.settings.l2 is None:
             penalties, measure = _searched(job, design, n_factors)
-        job.progress.start("Training", job.max_iter or 100)
-        chain = _solved(job, design, memory, n_factors, penalties, NO_ROWS, job.max_iter or 100)
+        job.progress.start("Training", job.settings.max_iter or 100)
+        chain = _solved(
+            job, design, memory, n_factors, penalties, NO_ROWS, job.settings.max_iter or 100
+        )
         model = exported(chain, [factors.for_new_rows() for factors in chain.factors])
         spread = spread_of(chain, np.ones(len(chain.outputs)), noise=1.0)
         if not job.link.is_classifier:  # the chain took the noise to be 1
@@ -98,10 +100,13 @@ def _searched(job: Job, design: Design, n_factors: int) -> tuple[tuple[float, fl
     linear, factors = 5 * slope + 0.01, slope * max(1, rows_per_feature) ** 0.5 + 0.01
     if len(job.train) < LEAST_ROWS_TO_HOLD_OUT:
         return (linear / 5, factors / 5), UNMEASURED
-    _, held = split_rows(
-        job.train, job.link, job.validation_fraction, np.random.default_rng(job.seed)
+    _, held = split_holdout(
+        job.train.targets,
+        job.link,
+        job.settings.validation_fraction,
+        np.random.default_rng(job.seed),
     )
-    quiet, examples = replace(job, progress=Progress()), job.train.targets_of(held)
+    quiet, examples = replace(job, progress=Progress()), job.train.take_targets(held)
 
     def trial(n_factors: int, penalties: tuple[float, float]) -> Measure:
         chain = _solved(
@@ -113,7 +118,7 @@ def _searched(job: Job, design: Design, n_factors: int) -> tuple[tuple[float, fl
             held,
             _TRIAL_SWEEPS * (1 + job.link.is_classifier),
         )
-        return Measure.of(chain.scores(held), examples, job.link, job.eval_metric)
+        return Measure.from_scores(chain.scores(held), examples, job.link, job.settings.eval_metric)
 
     job.progress.start("Choosing the penalties", 2)
     linear, measure = _climb(linear, lambda l2: trial(0, (l2, l2)))

@@ -12,8 +12,8 @@ from fieldwise.solvers.bayes.memory import Memory
 from fieldwise.solvers.bayes.rates import ALL_INPUTS, FEW_INPUTS, MOST_ROWS, RateModel, Tally
 from fieldwise.solvers.bayes.runners_up import runners_up, with_idle_crosses
 from fieldwise.solvers.bayes.screening import Cross
-from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.stacking import correction, logistic_ridge
+from fieldwise.training.examples import Examples
+from fieldwise.training.stacking import correction, logistic_ridge
 
 _NO_BLEND = np.array([0.0, 1.0, 0.0])
 _PULL_TO_EVEN = 1000

@@ -18,7 +18,7 @@ from fieldwise.solvers.bayes.loose import DenseWeights, DepartureWeights, Sparse
 from fieldwise.solvers.bayes.noise import new_seed
 from fieldwise.solvers.bayes.parents import Parents
 from fieldwise.solvers.bayes.screening import Cross
-from fieldwise.solvers.job import Job
+from fieldwise.training.job import Job
 
 _GROWTH_TO_CHANGE_FORM = 4
 _MOST_KURTOSIS_FOR_TAILS = 30
@@ -80,7 +80,9 @@ class Chain:
         self.n_kept = self.n_earlier_rows = 0
         self.earlier_weight = 0.0
         self.history: list[dict[str, float]] = []
-        is_linear = job.fit_linear or job.model == "poly2"  # whose pairs are features here
+        is_linear = (
+            job.settings.fit_linear or job.settings.model == "poly2"
+        )  # whose pairs are features here
         n_dense, n_loose = (design.n_dense, design.loose.shape[1]) if is_linear else (0, 0)
         dense = np.ones((1 + n_dense, design.n_rows), np.float32)
         dense[1:] = design.loose[:, :n_dense].T.toarray()

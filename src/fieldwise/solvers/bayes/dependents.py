@@ -8,9 +8,8 @@ from scipy import sparse
 
 from fieldwise.encoding.column_encoders import Vocabulary
 from fieldwise.solvers.bayes.design import Column, Departures, Design
+from fieldwise.training.job import MIN_ROWS_PER_KEY
 
-LEAST_ROWS_PER_KEY = 8
-"""With fewer, side features are learned faster from the rows, at up to this times the cost."""
 _LEAST_KEYS = 20
 
 
@@ -28,7 +27,7 @@ def find_dependents(design: Design, part_fields: np.ndarray) -> dict[int, list[i
         keys, own_field = column.keys, part_fields[column.part]
         is_free = own_field in open_fields or column.part in owners
         is_id = isinstance(design.parts[column.part], Vocabulary) and is_free
-        if not is_id or not _LEAST_KEYS <= keys.n_keys <= design.n_rows / LEAST_ROWS_PER_KEY:
+        if not is_id or not _LEAST_KEYS <= keys.n_keys <= design.n_rows / MIN_ROWS_PER_KEY:
             continue
         open_fields.discard(own_field)
         examples = _example_rows(column)

@@ -77,7 +77,7 @@ def exported(chain: Chain, vectors: list[np.ndarray]) -> Model:
         else "fm"
         if vectors
         else "poly2"
-        if job.model == "poly2"
+        if job.settings.model == "poly2"
         else "linear"
     )
     rank = vectors[0].shape[1] if vectors else 0

@@ -82,7 +82,7 @@ def start_factors(chain: Chain, n_factors: int, n_sweeps: int) -> None:
 
     Factors that find nothing at first fade for good. Long tables mostly leave them enough.
     """
-    chain.add_factors(n_factors, Prior(chain.job.l2))
+    chain.add_factors(n_factors, Prior(chain.job.settings.l2))
     crosses, ids = list(chain.cross_keys), _recurring_ids(chain.design)
     is_tight = chain.design.n_rows < _FEW_ROWS or any(ids.issuperset(cross) for cross in crosses)
     if is_tight and crosses and not chain.n_earlier_rows:

@@ -6,7 +6,7 @@ import numpy as np
 
 from fieldwise.solvers.bayes.calibration import fitted_scale
 from fieldwise.solvers.bayes.chain import Chain
-from fieldwise.solvers.validation import Measure
+from fieldwise.training.validation import Measure
 
 LEAST_ROWS_TO_HOLD_OUT = 50
 NO_ROWS = np.zeros(0, np.int64)
@@ -43,10 +43,10 @@ class Held:
     def measure(self, chain: Chain) -> Measure:
         """How good the mean score is; a classifier's is first calibrated."""
         job, scores = chain.job, self.scores
-        examples = job.train.targets_of(self.rows)
+        examples = job.train.take_targets(self.rows)
         if job.link.is_classifier:
             scale, shift = fitted_scale(
                 scores, self.chances, examples.targets, examples.sample_weight
             )
             scores = scale * scores + shift
-        return Measure.of(scores, examples, job.link, job.eval_metric)
+        return Measure.from_scores(scores, examples, job.link, job.settings.eval_metric)

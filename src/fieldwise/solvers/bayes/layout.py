@@ -13,7 +13,7 @@ from fieldwise.solvers.bayes.dependents import absorb, add_side, find_dependents
 from fieldwise.solvers.bayes.design import Design, one_hot_parts
 from fieldwise.solvers.bayes.memory import Memory
 from fieldwise.solvers.bayes.profiles import add_profiles
-from fieldwise.solvers.job import Job
+from fieldwise.training.job import Job
 
 _ALL_DISTINCT = 0.95
 
@@ -28,8 +28,8 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
     else:
         part_of = memory.part_of if memory else _matrix_parts(encoder.fields, rows)
     pairs = memory.pairs if memory else KeyIndex()
-    if job.model == "poly2":
-        rows, part_of = _with_pairs(rows, part_of, pairs, job.fit_linear)
+    if job.settings.model == "poly2":
+        rows, part_of = _with_pairs(rows, part_of, pairs, job.settings.fit_linear)
     is_one_hot = one_hot_parts(rows, part_of)
     is_one_hot[: len(parts)] &= np.array([part.is_one_hot for part in parts], bool)
     earlier = {}
@@ -40,7 +40,7 @@ def design_for(job: Job, memory: Memory | None, is_rich: bool) -> Design:
     design = Design.of(rows, part_of, parts, is_one_hot, earlier)
     design.pairs = pairs
     if isinstance(encoder, JoinedEncoder):
-        _attach_side_tables(design, encoder, job.left_out)
+        _attach_side_tables(design, encoder, job.unjoined_sides)
     if memory:
         memory.restore_columns(design)
         absorb(design, memory.dependents, memory.varied_features)

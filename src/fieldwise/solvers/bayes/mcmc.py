@@ -27,8 +27,8 @@ from fieldwise.solvers.bayes.setting_up import (
 )
 from fieldwise.solvers.bayes.sketch import AlignedMean
 from fieldwise.solvers.bayes.uncertainty import fitted_scales, spread_of
-from fieldwise.solvers.job import Fit, Job
-from fieldwise.solvers.validation import UNMEASURED, split_rows
+from fieldwise.training.job import Fit, Job
+from fieldwise.training.validation import UNMEASURED, split_holdout
 
 _MOST_ROUNDS = 10
 
@@ -43,16 +43,16 @@ def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
 
 
 def _sample(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
-    is_auto = job.model == "auto" and job.l2 is None and job.fit_linear
-    n_sweeps = job.max_iter or _default_sweeps(job)
+    is_auto = job.settings.model == "auto" and job.settings.l2 is None and job.settings.fit_linear
+    n_sweeps = job.settings.max_iter or _default_sweeps(job)
     job.progress.start("Sampling", n_sweeps)
     design, memory = recalled(job, previous, new_to_old, is_auto)
-    chain = Chain(job, design, Prior(job.l2), is_noisy=True)
+    chain = Chain(job, design, Prior(job.settings.l2), is_noisy=True)
     if memory:
         with reading_state():
             memory.restore(chain)
             if memory.n_factors:
-                memory.restore_factors(chain, Prior(job.l2))
+                memory.restore_factors(chain, Prior(job.settings.l2))
     first, second = _held_rows(chain)
     chain.hold_out(first)
     gains = _settle(chain, first, is_auto, n_sweeps)
@@ -100,10 +100,12 @@ def _held_rows(chain: Chain) -> tuple[np.ndarray, np.ndarray]:
     job = chain.job
     if len(job.train) < LEAST_ROWS_TO_HOLD_OUT:
         return NO_ROWS, NO_ROWS
-    rest, first = split_rows(job.train, job.link, job.validation_fraction, chain.rng)
+    rest, first = split_holdout(
+        job.train.targets, job.link, job.settings.validation_fraction, chain.rng
+    )
     if len(rest) == 0:
         raise ValueError(
-            f"validation_fraction={job.validation_fraction} leaves no rows to train on"
+            f"validation_fraction={job.settings.validation_fraction} leaves no rows to train on"
         )
     return first, np.sort(chain.rng.permutation(rest)[: min(len(first), len(rest) // 2)])
 
@@ -128,11 +130,13 @@ def _settle(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int) -> dic
 def _choose_factors(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int) -> None:
     job, design = chain.job, chain.design
     has_pairs = len(design.factored) + design.loose.shape[1] > 1
-    may_add = job.model == "fm" or (job.model == "auto" and chain.may_change_form and has_pairs)
+    may_add = job.settings.model == "fm" or (
+        job.settings.model == "auto" and chain.may_change_form and has_pairs
+    )
     if not may_add or chain.factors:
         return
     n_factors = chosen_factors(job, design)
-    can_try = is_auto and job.n_factors is None and len(held) and n_sweeps >= 100
+    can_try = is_auto and job.settings.n_factors is None and len(held) and n_sweeps >= 100
     if can_try and not growth.factors_are_harmless(design):
         growth.try_factors(chain, held, n_factors, min(48, n_sweeps // 5))
     else:
@@ -142,7 +146,7 @@ def _choose_factors(chain: Chain, held: np.ndarray, is_auto: bool, n_sweeps: int
 def _average(chain: Chain, n_sweeps: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """Keep `n_sweeps`, and return each output's mean factors and the evidence for them."""
     chain.forget_sweeps()
-    factors, asked = chain.factors, chain.job.n_factors
+    factors, asked = chain.factors, chain.job.settings.n_factors
     sketches = [new_sketch(chain, own.n_factors, asked or 2 * own.n_factors) for own in factors]
     evidence = [AlignedMean() for _ in factors]
     for sweep in range(n_sweeps):

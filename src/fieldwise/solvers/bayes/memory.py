@@ -22,7 +22,7 @@ from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.likelihoods import Gaussian
 from fieldwise.solvers.bayes.state import check_state
-from fieldwise.solvers.job import Fit, Job
+from fieldwise.training.job import Fit, Job
 
 
 def remembered(chain: Chain, factor_evidence: list[np.ndarray]) -> dict[str, np.ndarray]:

@@ -13,8 +13,8 @@ import numpy as np
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.threads import run_all
 from fieldwise.solvers.bayes.keys import Keys
-from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.stacking import logistic_ridge
+from fieldwise.training.examples import Examples
+from fieldwise.training.stacking import logistic_ridge
 
 _N_FOLDS = 30
 _PRIOR_ROWS = (1, 12)

@@ -13,8 +13,8 @@ from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.layout import design_for
 from fieldwise.solvers.bayes.memory import Memory
-from fieldwise.solvers.job import Fit, Job
-from fieldwise.solvers.validation import Measure
+from fieldwise.training.job import Fit, Job
+from fieldwise.training.validation import Measure
 
 
 @contextmanager
@@ -40,10 +40,10 @@ def chosen_factors(job: Job, design: Design) -> int:
     """Fewer for longer rows, where a sweep costs more and each pair of columns tells less."""
     row_length = len(design.factored) + design.loose.nnz / design.n_rows
     most = 32 if row_length <= 3 else 16 if row_length <= 12 else 8
-    n_factors = job.n_factors or (min(most, 8) if design.n_rows < 5000 else most)
+    n_factors = job.settings.n_factors or (min(most, 8) if design.n_rows < 5000 else most)
     n_entities = sum(column.keys.n_keys for column in design.factored) + design.loose.shape[1]
     floats = (16 * n_entities + 2 * design.n_rows + 4 * job.encoder.n_features) * n_factors
-    purpose = f"{job.solver} with {n_factors} factors for {n_entities:,} features"
+    purpose = f"{job.settings.solver} with {n_factors} factors for {n_entities:,} features"
     require_memory(
         4 * floats * job.link.n_outputs, purpose, "Lower n_factors, or use solver='adagrad'."
     )
@@ -62,11 +62,11 @@ def report(
     job, earlier = chain.job, previous.history if previous else []
     if job.validation is not None:
         scores = model.score_rows(job.validation.rows)
-        measure = Measure.of(scores, job.validation, job.link, job.eval_metric)
-    chain.history[-1] |= measure.figures
+        measure = Measure.from_scores(scores, job.validation, job.link, job.settings.eval_metric)
+    chain.history[-1] |= measure.metrics
     history = earlier + [
         entry | {"epoch": entry["epoch"] + len(earlier)} for entry in chain.history
     ]
-    plan = {"model": job.model, "left_out": list(job.left_out)}
+    plan = {"model": job.settings.model, "left_out": list(job.unjoined_sides)}
     job.progress.report(history[-1])
-    return Fit(model, job.solver, history, len(history), chosen | plan, state)
+    return Fit(model, job.settings.solver, history, len(history), chosen | plan, state)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fieldwise.solvers.job import Fit
+from fieldwise.training.job import Fit
 
 _LARGEST = 1e30
 _COUNTS = (

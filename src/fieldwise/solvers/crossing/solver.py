@@ -16,7 +16,6 @@ from fieldwise.solvers.bayes.screening import Cross, Screen
 from fieldwise.solvers.bayes.setting_up import reading_state
 from fieldwise.solvers.crossing.stack import Stack, read
 from fieldwise.solvers.crossing.tally import CURVATURES, SLOPES, Tally
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient import solver as gradient
 from fieldwise.solvers.gradient.feeds import (
     LocalFeed,
@@ -25,9 +24,10 @@ from fieldwise.solvers.gradient.feeds import (
     given_validation,
     split,
 )
-from fieldwise.solvers.gradient.start import Start, blank_weights, can_spare_rows
-from fieldwise.solvers.job import Fit, Job
-from fieldwise.solvers.validation import Measure
+from fieldwise.solvers.gradient.start import Start, blank_weights
+from fieldwise.training.examples import Examples
+from fieldwise.training.job import Fit, Job
+from fieldwise.training.validation import Measure, can_hold_out
 
 _LEAST_ROWS = 20_000
 _MOST_PAIRS, _MOST_TRIPLES = 16, 12
@@ -39,19 +39,26 @@ _ENTRIES_PER_KEY = 4
 
 
 def may_cross(job: Job) -> bool:
-    is_default = job.model == "auto" and job.l2 is None and not job.l1 and job.fit_linear
-    has_rows = len(job.spill or job.train) >= _LEAST_ROWS and job.early_stopping is not False
+    is_default = (
+        job.settings.model == "auto"
+        and job.settings.l2 is None
+        and not job.settings.l1
+        and job.settings.fit_linear
+    )
+    has_rows = job.n_rows >= _LEAST_ROWS and job.settings.early_stopping is not False
     is_known = isinstance(job.encoder, TableEncoder) and job.link.loss in ("logistic", "squared")
     # A history differs between training rows and new ones, so its tallies would mislead.
     sides = job.encoder.sides if isinstance(job.encoder, JoinedEncoder) else []
     has_history = any(side.is_history for side in sides)
-    return is_default and has_rows and is_known and not has_history and can_spare_rows(job)
+    return (
+        is_default and has_rows and is_known and not has_history and can_hold_out(job.train.targets)
+    )
 
 
 def fit(job: Job) -> Fit:
-    if job.model != "auto":
-        return gradient.fit(job)
-    job = replace(job, model="fm")
+    if not may_cross(job):
+        return gradient.fit(job.with_model("fm") if job.settings.model == "auto" else job)
+    job = job.with_model("fm")
     chosen, held_feed = split(job)
     if not (len(chosen) and len(held_feed)):
         return gradient.fit(job)
@@ -70,11 +77,13 @@ def fit(job: Job) -> Fit:
 
 
 def _figures(job: Job, model: Model, examples: Examples) -> dict[str, float]:
-    return Measure.of(model.score_rows(examples.rows), examples, job.link, job.eval_metric).figures
+    return Measure.from_scores(
+        model.score_rows(examples.rows), examples, job.link, job.settings.eval_metric
+    ).metrics
 
 
 def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
-    job = replace(job, model="fm") if job.model == "auto" else job
+    job = job.with_model("fm") if job.settings.model == "auto" else job
     if previous is None or previous.model.crosses is None:
         return gradient.resume(job, previous, new_to_old)
     with reading_state():

@@ -11,9 +11,9 @@ from fieldwise.model.model import Model
 from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights
 from fieldwise.solvers.crossing.tally import ROWS, Tally, inputs_of
-from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.job import Job
-from fieldwise.solvers.stacking import correction, slopes_of
+from fieldwise.training.examples import Examples
+from fieldwise.training.job import Job
+from fieldwise.training.stacking import correction, slopes_of
 
 _CHUNK_ROWS = 1 << 18
 _LEAST_FM_SHARE = 0.05

@@ -4,8 +4,6 @@ A file's name is a digest of the rows and the settings: a fit never takes up ano
 """
 
 import hashlib
-import os
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.archive import read_archive, write_archive
-from fieldwise.solvers.job import Job
+from fieldwise.training.job import Job
 
 _PATTERN = "*run-*.checkpoint"
 """Also matches the draft that a kill in mid-write leaves."""
@@ -22,29 +20,27 @@ _PATTERN = "*run-*.checkpoint"
 class Checkpoint:
     def __init__(self, job: Job, counts: np.ndarray, settings: Any) -> None:
         """`counts` are of the features in all rows, and `settings` are the run's own."""
-        assert job.checkpoint is not None
-        shape = (job.model, job.solver, job.n_factors, job.link, job.seed, job.eval_metric)
+        assert job.settings.checkpoint is not None
+        shape = (
+            job.settings.model,
+            job.settings.solver,
+            job.settings.n_factors,
+            job.link,
+            job.seed,
+            job.settings.eval_metric,
+        )
         digest = hashlib.sha256(repr((shape, settings)).encode())
         digest.update(counts.data)
         for examples in filter(None, (job.train, job.validation)):
             for array in (*examples.rows, examples.targets, examples.sample_weight):
                 digest.update(b"" if array is None else np.ascontiguousarray(array).data)
-        self.path = job.checkpoint / f"run-{digest.hexdigest()[:20]}.checkpoint"
+        self.path = job.settings.checkpoint / f"run-{digest.hexdigest()[:20]}.checkpoint"
 
     def read(self) -> dict[str, Any] | None:
         return read_archive(self.path) if self.path.exists() else None
 
     def write(self, content: dict[str, Any]) -> None:
         write_archive(self.path, content)
-
-
-def prepare_checkpoints(folder: str | os.PathLike[str]) -> Path:
-    try:
-        Path(folder).mkdir(exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise OSError(f"cannot keep checkpoints in the folder {folder}: {error.strerror}") from None
-    return Path(folder)
 
 
 def clear_checkpoints(folder: Path) -> None:

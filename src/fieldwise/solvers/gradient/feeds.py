@@ -10,14 +10,13 @@ from fieldwise.kernels.threads import map_in_order
 from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights
 from fieldwise.progress import Progress
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.shuffling import shuffled
 from fieldwise.solvers.gradient.start import fill_untrained
 from fieldwise.solvers.gradient.workspace import Workspace
-from fieldwise.solvers.job import Job
-from fieldwise.solvers.spill import Spill
-from fieldwise.solvers.validation import Measure, split_rows
+from fieldwise.training.examples import Examples, Spill
+from fieldwise.training.job import Job
+from fieldwise.training.validation import Measure, split_holdout
 
 Window = tuple[Examples, np.ndarray]
 """Examples, and the order in which to train on those that count."""
@@ -53,7 +52,7 @@ class MemoryValidation(Validation):
 
     def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
         scores = score(weights, self.examples.rows, n_threads)
-        return Measure.of(scores, self.examples, job.link, job.eval_metric)
+        return Measure.from_scores(scores, self.examples, job.link, job.settings.eval_metric)
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class WithUnseenFeatures(Validation):
     counts: np.ndarray
 
     def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
-        if job.l1 == 0:
+        if job.settings.l1 == 0:
             fill_untrained(weights, job.encoder, self.counts)  # training never reads them
         return self.rows.measure(job, weights, n_threads)
 
@@ -145,7 +144,7 @@ def split(job: Job) -> tuple[LocalFeed, LocalFeed]:
         windows = np.arange(len(job.spill.sizes))
         return DiskFeed(job.spill, windows[1:]), DiskFeed(job.spill, windows[:1])
     rng = np.random.default_rng(job.seed)
-    chosen, held = split_rows(job.train, job.link, job.validation_fraction, rng)
+    chosen, held = split_holdout(job.train.targets, job.link, job.settings.validation_fraction, rng)
     return MemoryFeed(job.train, chosen), MemoryFeed(job.train, held)
 
 

@@ -12,8 +12,8 @@ from fieldwise.solvers.gradient.checkpoint import Checkpoint
 from fieldwise.solvers.gradient.feeds import Feed, Validation
 from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.workspace import Workspace
-from fieldwise.solvers.job import Job
-from fieldwise.solvers.validation import UNMEASURED, Measure
+from fieldwise.training.job import Job
+from fieldwise.training.validation import UNMEASURED, Measure
 
 _PATIENCE = 3
 _LEAST_GAIN = 2e-4
@@ -74,7 +74,7 @@ def run_epochs(
         measure = UNMEASURED
         if validation is not None:
             measure = validation.measure(job, workspace.current(), workspace.n_threads)
-            figures |= measure.figures
+            figures |= measure.metrics
         run.history.append(figures | {"seconds": time.perf_counter() - began})
         progress.report(run.history[-1])
         if stop_early and run.epoch:

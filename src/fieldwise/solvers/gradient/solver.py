@@ -26,7 +26,7 @@ from fieldwise.solvers.gradient.run import DivergenceError, Run, run_epochs
 from fieldwise.solvers.gradient.schedule import Tuning
 from fieldwise.solvers.gradient.start import Start, blank_weights, fill_untrained, renumbered_state
 from fieldwise.solvers.gradient.state import check_state
-from fieldwise.solvers.job import IMPORTED, Fit, Job
+from fieldwise.training.job import IMPORTED, Fit, Job
 
 _SEARCH_COST = 5e7
 """Settings are searched where an epoch takes fewer vector operations: under a tenth of a second."""
@@ -47,16 +47,18 @@ def fit_from(
 ) -> Fit:
     """`split` gives rows to train on and rows to hold out, for want of `given` ones."""
     job = start.job
-    stop_early = job.early_stopping
+    stop_early = job.settings.early_stopping
     if stop_early is None:
-        stop_early = given is not None or start.can_spare_rows
+        stop_early = given is not None or start.can_hold_out
     # A constant target is fitted already: random factors could only spoil that.
     if job.spill is None and np.ptp(job.train.targets) == 0:
         start = replace(start, fresh=start.fresh[:0])
     if not stop_early:
         _require_memory(job, start.weights, n_snapshots=0)
-        tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear)
-        n_epochs = job.max_iter or int(np.clip(20_000 // len(everything), 10, 100))
+        tuning = Tuning(
+            job.settings.learning_rate, job.settings.l1, job.settings.l2, job.settings.fit_linear
+        )
+        n_epochs = job.settings.max_iter or int(np.clip(20_000 // len(everything), 10, 100))
         return _fit_of(start, _run(start, tuning, everything, n_epochs, given, False))
 
     chosen, validation = everything, given
@@ -93,7 +95,7 @@ def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
         check_state(previous)
         weights, history = previous.model.weights.reindex(new_to_old), previous.history
         state = renumbered_state(previous.state, new_to_old)
-        if previous.solver != job.solver or previous.model.link != job.link:
+        if previous.solver != job.settings.solver or previous.model.link != job.link:
             state = {name: array for name, array in state.items() if name.endswith("counts")}
             link = previous.model.link
             units = LOGITS_PER_PROBIT if link.is_probit else link.scale
@@ -104,7 +106,13 @@ def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
         state = _imported_state(job, weights, is_old=new_to_old >= 0)
         multipliers = (1.0, penalty_multiplier(job.train.rows))
     start = Start.of(job, weights, state, is_blank=previous is None)
-    tuning = Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear, *multipliers)
+    tuning = Tuning(
+        job.settings.learning_rate,
+        job.settings.l1,
+        job.settings.l2,
+        job.settings.fit_linear,
+        *multipliers,
+    )
     job = replace(job, seed=job.seed + len(history))
     run = _run(replace(start, job=job), tuning, all_rows(job), 1, given_validation(job), False)
     epoch = len(history) + 1
@@ -116,12 +124,14 @@ def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
 def _imported_state(job: Job, weights: Weights, is_old: np.ndarray) -> dict[str, np.ndarray]:
     start = Start.of(job, weights, {}, is_blank=False)
     sample = MemoryFeed(job.train, np.arange(0, len(job.train), 1 + len(job.train) // 20_000))
-    still = _run(start, Tuning(0, 0, 0, job.fit_linear), sample, 1, None, False, is_trial=True)
+    still = _run(
+        start, Tuning(0, 0, 0, job.settings.fit_linear), sample, 1, None, False, is_trial=True
+    )
     return assumed_state(still.state, len(sample), len(all_rows(job)), start.counts - 1, is_old)
 
 
 def _require_memory(job: Job, weights: Weights, n_snapshots: int) -> None:
-    copies = (1 + n_snapshots) * (1 if RULES[job.solver].is_descent else 2)
+    copies = (1 + n_snapshots) * (1 if RULES[job.settings.solver].is_descent else 2)
     require_weights_memory(weights.term, weights.n_features, weights.n_outputs, copies)
 
 
@@ -139,17 +149,17 @@ def _run(
     if validation is not None and job.validation is not None:
         validation = WithUnseenFeatures(validation, start.counts)
     progress = Progress() if is_trial else job.progress
-    is_threaded = job.lock_free and not is_trial and start.epoch_cost > _THREAD_COST
+    is_threaded = job.hogwild and not is_trial and start.epoch_cost > _THREAD_COST
     # A class's loss cannot run away as a value's can, and a few like targets set no yardstick.
     is_open = start.is_blank and tuning.learning_rate is None and not job.link.is_classifier
-    is_open = is_open and start.can_spare_rows
+    is_open = is_open and start.can_hold_out
     while True:
         schedule = start.schedule(tuning)
         spread = schedule.initial_spread
         workspace = start.workspace(schedule, spread, job.n_threads if is_threaded else 1)
         progress.start("Choosing the epoch" if stop_early else "Training", n_epochs * len(chosen))
         checkpoint = None
-        if job.checkpoint and not is_trial and start.is_blank:  # other runs are short
+        if job.settings.checkpoint and not is_trial and start.is_blank:  # other runs are short
             checkpoint = Checkpoint(job, start.counts, (tuning, len(chosen), n_epochs, stop_early))
         try:
             return run_epochs(
@@ -176,8 +186,10 @@ def best_run(start: Start, chosen: Feed, validation: Validation) -> Run:
     job = start.job
     _require_memory(job, start.weights, n_snapshots=1)
     n_epochs, tuning = (
-        job.max_iter or 100,
-        Tuning(job.learning_rate, job.l1, job.l2, job.fit_linear),
+        job.settings.max_iter or 100,
+        Tuning(
+            job.settings.learning_rate, job.settings.l1, job.settings.l2, job.settings.fit_linear
+        ),
     )
     best = _run(start, tuning, chosen, n_epochs, validation, True)
     if start.epoch_cost > _SEARCH_COST or start.weights.vectors.nbytes > 1 << 27:
@@ -186,7 +198,7 @@ def best_run(start: Start, chosen: Feed, validation: Validation) -> Run:
     def trial(tuning: Tuning) -> Run:
         return _run(start, tuning, chosen, n_epochs, validation, True, is_trial=True)
 
-    searched = {"l2_multiplier": job.l2, "rate_multiplier": job.learning_rate}
+    searched = {"l2_multiplier": job.settings.l2, "rate_multiplier": job.settings.learning_rate}
     names = [name for name, given in searched.items() if given is None]
     job.progress.start("Choosing the step and penalty", len(names))
     for name in names:
@@ -211,7 +223,7 @@ def _climb(best: Run, name: str, trial: Callable[[Tuning], Run], n_threads: int)
 
 def _fit_of(start: Start, run: Run) -> Fit:
     job, schedule = start.job, run.schedule
-    if job.l1 == 0:  # L1's zeros stay zeros
+    if job.settings.l1 == 0:  # L1's zeros stay zeros
         fill_untrained(run.weights, job.encoder, start.counts)
     has_interactions = run.weights.kind != "linear"
     chosen = {
@@ -221,4 +233,4 @@ def _fit_of(start: Start, run: Run) -> Fit:
     }
     state = run.state | {"counts": start.counts, "pair_counts": start.pair_counts}
     model = Model(job.encoder, run.weights, job.link)
-    return Fit(model, job.solver, run.history, run.epoch, chosen, state)
+    return Fit(model, job.settings.solver, run.history, run.epoch, chosen, state)

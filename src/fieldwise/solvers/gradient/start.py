@@ -21,7 +21,8 @@ from fieldwise.solvers.gradient.replicas import hot_features
 from fieldwise.solvers.gradient.rules import PENALTY_SHARE
 from fieldwise.solvers.gradient.schedule import Schedule, Tuning
 from fieldwise.solvers.gradient.workspace import Workspace
-from fieldwise.solvers.job import Job
+from fieldwise.training.job import Job
+from fieldwise.training.validation import can_hold_out
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Start:
     n_rows: int
     epoch_cost: float
     """Rough vector operations."""
-    can_spare_rows: bool
+    can_hold_out: bool
 
     @classmethod
     def of(
@@ -60,8 +61,8 @@ class Start:
         squares = len(rows.features) if rows.values is None else np.vdot(rows.values, rows.values)
         fresh = np.flatnonzero((seen > 0) & (before == 0))
         row_size = float(squares) / rows.n_rows
-        n_rows = len(job.spill or job.train)
-        sizes = row_size, n_rows, n_rows * weights.row_cost(rows), can_spare_rows(job)
+        n_rows = job.n_rows
+        sizes = row_size, n_rows, n_rows * weights.row_cost(rows), can_hold_out(job.train.targets)
         return cls(job, weights, state, before + seen, pair_counts, fresh, is_blank, *sizes)
 
     def schedule(self, tuning: Tuning) -> Schedule:
@@ -73,7 +74,7 @@ class Start:
         return Schedule(
             tuning,
             self.weights.kind,
-            job.solver,
+            job.settings.solver,
             is_regression,
             self.n_rows,
             self.row_size,
@@ -83,13 +84,15 @@ class Start:
     def workspace(self, schedule: Schedule, spread: float, n_threads: int) -> Workspace:
         job = self.job
         # Copies would hide features from the index of pairs, and blur L1's exact zeros.
-        can_copy = n_threads > 1 and not self.weights.term.has_pairs and job.l1 == 0
+        can_copy = n_threads > 1 and not self.weights.term.has_pairs and job.settings.l1 == 0
         hot = (
             hot_features(self.counts, len(job.train.rows.features) / len(job.train))
             if can_copy
             else np.zeros(0, np.int64)
         )
-        workspace = Workspace(self.weights, job.solver, job.train, hot, n_threads, self.is_blank)
+        workspace = Workspace(
+            self.weights, job.settings.solver, job.train, hot, n_threads, self.is_blank
+        )
         if "features.cells" in self.state:
             workspace.restore(self.state)
         for name, counts in [("features", self.counts), ("pairs", self.pair_counts)]:
@@ -100,21 +103,12 @@ class Start:
         return workspace
 
 
-def can_spare_rows(job: Job) -> bool:
-    sample = job.train.targets[:: max(1, len(job.train) // 1000)]
-    n_unusual = np.count_nonzero(job.train.targets != np.median(sample))
-    return are_enough_to_spare(len(job.train), int(n_unusual))
-
-
-def are_enough_to_spare(n_rows: int, n_unusual: int) -> bool:
-    """Held-out rows that all had one target would reward any model that is sure of it."""
-    return n_rows >= 100 and n_unusual >= 15
-
-
 def blank_weights(job: Job) -> Weights:
     n_fields, n_outputs = len(job.encoder.field_names), job.link.n_outputs
-    n_factors = job.n_factors or TERMS[job.model].default_factors(n_fields)
-    weights = Weights.zeros(job.model, n_factors, n_fields, job.encoder.n_features, n_outputs)
+    n_factors = job.settings.n_factors or TERMS[job.settings.model].default_factors(n_fields)
+    weights = Weights.zeros(
+        job.settings.model, n_factors, n_fields, job.encoder.n_features, n_outputs
+    )
     weights.intercept[:] = job.link.best_constant(job.train.targets, job.train.sample_weight)
     return weights
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from fieldwise.model.terms.base import CELL
 from fieldwise.solvers.gradient.rules import RULES
-from fieldwise.solvers.job import Fit
+from fieldwise.training.job import Fit
 
 
 def check_state(fit: Fit) -> None:

@@ -16,7 +16,6 @@ from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.scoring import rows_per_chunk
 from fieldwise.model.terms.base import CELL, Block, Tables
 from fieldwise.model.weights import Weights, aligned_copy
-from fieldwise.solvers.examples import Examples
 from fieldwise.solvers.gradient.kernel import train_rows
 from fieldwise.solvers.gradient.replicas import MERGE_GAIN, Replica, rows_using_copies
 from fieldwise.solvers.gradient.rules import (
@@ -27,6 +26,7 @@ from fieldwise.solvers.gradient.rules import (
 )
 from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.shuffling import rows_of_thread
+from fieldwise.training.examples import Examples
 
 _BLOCKS = ("features", "pairs", "shared")
 _RULE_ARRAYS = ("cells", "weight_duals", "vector_duals")

@@ -13,12 +13,12 @@ from fieldwise.progress import Progress
 from fieldwise.solvers.gradient.feeds import Feed, Validation
 from fieldwise.solvers.gradient.schedule import Schedule
 from fieldwise.solvers.gradient.workspace import Workspace
-from fieldwise.solvers.job import Job
 from fieldwise.solvers.rounds.measuring import LossSums, measure_of
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.sums import Sparse
 from fieldwise.solvers.rounds.turns import Report, Turn
-from fieldwise.solvers.validation import Measure
+from fieldwise.training.job import Job
+from fieldwise.training.validation import Measure
 
 _RATE_GAIN, _PENALTY_GAIN = 1.5, 1.2
 """Merging averages noise away, which allows longer default steps and had held weights back."""

@@ -6,8 +6,8 @@ import numpy as np
 from scipy.special import logit
 
 from fieldwise.model.losses import Link
-from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.validation import Measure, auc
+from fieldwise.training.examples import Examples
+from fieldwise.training.validation import Measure, compute_auc
 
 _N_GROUPS = 256
 _N_BINS, _MOST_LOGIT = 8192, 20
@@ -57,5 +57,5 @@ def _auc(histograms: np.ndarray) -> float:
     areas = []
     for histogram in present:
         sides, bins = np.nonzero(histogram)
-        areas.append(auc(np.column_stack([-bins, bins]), sides, histogram[sides, bins]))
+        areas.append(compute_auc(np.column_stack([-bins, bins]), sides, histogram[sides, bins]))
     return float(np.mean(areas))

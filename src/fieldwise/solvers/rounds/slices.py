@@ -9,8 +9,7 @@ from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex, mix64
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import count_features, unsigned
-from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.spill import joined
+from fieldwise.training.examples import Examples, concatenate_examples
 
 
 class Hand(NamedTuple):
@@ -23,7 +22,7 @@ class Hand(NamedTuple):
 def in_lot_order(hands: list[Hand]) -> Examples:
     """The same rows in the same order, however the hands arrived."""
     lots = np.concatenate([hand.lots for hand in hands])
-    return joined([hand.examples for hand in hands]).take(np.argsort(lots))
+    return concatenate_examples([hand.examples for hand in hands]).take(np.argsort(lots))
 
 
 def contents_of(examples: Examples) -> np.ndarray:

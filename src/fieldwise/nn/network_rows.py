@@ -8,20 +8,26 @@ from typing import Any
 import numpy as np
 
 from fieldwise.encoding.tables import renumber_cell_errors
-from fieldwise.estimators import from_files, inputs
-from fieldwise.estimators.base import FMEstimator
-from fieldwise.estimators.exchange import encoded_rows, no_rows
-from fieldwise.estimators.labelled import EvalSetError, naming_eval_set, unpacked, weighted
-from fieldwise.estimators.targets import class_weights
-from fieldwise.estimators.tasks import Task
+from fieldwise.estimators.exchange import encoded_rows
+from fieldwise.estimators.fm import FMEstimator
 from fieldwise.files.reader import LabelledRows
 from fieldwise.files.scan import Scan
-from fieldwise.files.source import is_files
 from fieldwise.interrupts import interruptible
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress
-from fieldwise.solvers.examples import Examples
-from fieldwise.solvers.validation import split_rows
+from fieldwise.training import inputs
+from fieldwise.training.build import weigh_rows
+from fieldwise.training.examples import Examples
+from fieldwise.training.inputs import (
+    EvalSetError,
+    FitArguments,
+    open_eval_set,
+    open_training_rows,
+    unpack_eval_set,
+)
+from fieldwise.training.job import WarmStart
+from fieldwise.training.task import Task, compute_class_weights
+from fieldwise.training.validation import split_holdout
 
 _LEAST_ROWS_TO_HOLD_OUT = 20
 """Far fewer than for an FM: with nothing to stop it, a network learns any rows by heart."""
@@ -46,15 +52,14 @@ def loaded(
     progress: Progress,
 ) -> tuple[LabelledRows, Any]:
     """The checked rows, and `eval_set` with their target's name and the options of their files."""
-    previous = fm._fit if fm.__sklearn_is_fitted__() else None
+    previous = WarmStart(fm._fit, fm._task) if fm.__sklearn_is_fitted__() else None
     if eval_set is not None:
-        eval_set = unpacked(eval_set, y if isinstance(y, str) else None)
-    if is_files(X) or isinstance(X, Scan):
-        with from_files.scanned(fm, X, y, weights, progress, previous, side_tables) as scan:
-            require_in_memory(scan.n_rows, scan.fits_in_memory)
-            eval_set = from_files.like_training_files(eval_set, scan.reader)
-        X, y, weights = scan.take_rows()
-    return fm._labelled(X, y, weights, previous.model.encoder if previous else None), eval_set
+        eval_set = unpack_eval_set(eval_set, y if isinstance(y, str) else None)
+    arguments = FitArguments(X, y, weights, eval_set, side_tables)
+    with open_training_rows(arguments, fm._get_settings(), previous, progress) as (rows, eval_set):
+        if isinstance(rows, Scan):
+            require_in_memory(rows.n_rows, False)
+        return rows, eval_set
 
 
 @interruptible
@@ -62,12 +67,12 @@ def held_out(fm: FMEstimator, rows: LabelledRows, parameters: dict[str, Any]) ->
     """Which rows to stop early on, if the parameters and the rows allow that."""
     _, y, weights = rows
     assert weights is not None
-    task, counting = fm._new_task(y, weights, None), np.flatnonzero(weights)
-    targets, stop_early = task.targets(y)[counting], parameters["early_stopping"]
+    task, counting = Task.from_targets(fm._get_settings().loss, y, weights), np.flatnonzero(weights)
+    targets, stop_early = task.encode_targets(y)[counting], parameters["early_stopping"]
     if not (len(targets) >= _LEAST_ROWS_TO_HOLD_OUT if stop_early is None else stop_early):
         return None
-    rest, held = split_rows(
-        Examples(no_rows(), targets, weights[counting]),
+    rest, held = split_holdout(
+        targets,
         task.link,
         parameters["validation_fraction"],
         np.random.default_rng(parameters["random_state"]),
@@ -87,7 +92,7 @@ def held_out(fm: FMEstimator, rows: LabelledRows, parameters: dict[str, Any]) ->
 @interruptible
 def part(rows: LabelledRows, kept: np.ndarray) -> LabelledRows:
     assert rows.weights is not None
-    return LabelledRows(inputs.rows_of(rows.data, kept), rows.y[kept], rows.weights[kept])
+    return LabelledRows(inputs.filter_rows(rows.data, kept), rows.y[kept], rows.weights[kept])
 
 
 @contextmanager
@@ -115,16 +120,16 @@ class Encoding:
 
     def weighting_classes(self, class_weight: Any, rows: LabelledRows) -> "Encoding":
         assert rows.weights is not None
-        targets = self.task.targets(rows.y)
-        by_class = class_weights(class_weight, self.task.classes, targets, rows.weights)
+        targets = self.task.encode_targets(rows.y)
+        by_class = compute_class_weights(class_weight, self.task.classes, targets, rows.weights)
         return replace(self, by_class=by_class)
 
     @interruptible
     def examples(self, rows: LabelledRows) -> Examples:
         assert rows.weights is not None
-        targets = self.task.targets(rows.y)
-        weights = weighted(rows.weights / rows.weights.max(), self.by_class, targets)
-        prepared = self.fm._prepared(rows.data, self.model.encoder)
+        targets = self.task.encode_targets(rows.y)
+        weights = weigh_rows(rows.weights / rows.weights.max(), self.by_class, targets)
+        prepared = self.model.encoder.prepare(rows.data)
         examples = Examples(encoded_rows(self.model, prepared, self.n_threads), targets, weights)
         if not weights.all():
             examples = examples.take(np.flatnonzero(weights))
@@ -134,7 +139,7 @@ class Encoding:
 
     @interruptible
     def of_eval_set(self, eval_set: Any) -> Examples:
-        encoder = self.model.encoder
-        given = from_files.loaded_eval_set(eval_set, encoder, self.task, self.n_threads)
-        with naming_eval_set():
-            return self.examples(self.fm._labelled(*given, encoder))
+        with open_eval_set(
+            eval_set, self.model.encoder, self.task, self.fm._get_settings()
+        ) as rows:
+            return self.examples(rows)

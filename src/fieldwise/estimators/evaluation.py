@@ -6,33 +6,32 @@ from typing import Any
 import numpy as np
 from sklearn import metrics as sk
 
-from fieldwise.estimators.from_files import labelled_request
-from fieldwise.estimators.targets import as_reals
-from fieldwise.estimators.tasks import Task
-from fieldwise.files.reader import Reader
+from fieldwise.files.reader import Reader, ReadRequest
 from fieldwise.files.scoring import score_batches
 from fieldwise.files.source import Files
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress
-from fieldwise.solvers.validation import auc
+from fieldwise.training.inputs import request_labelled_rows
+from fieldwise.training.task import Task, as_reals
+from fieldwise.training.validation import compute_auc
 
 
-def file_metrics(
+def evaluate_files(
     model: Model, task: Task, files: Files, y: Any, weight: Any, progress: Progress, n_threads: int
 ) -> dict[str, float]:
     """Of the rows, only their scores, targets and weights are held in memory."""
     with files.open() as found:
-        reader = Reader(found, files, labelled_request(model.encoder, task, y, weight))
+        reader = Reader(found, files, request_labelled_rows(model.encoder, task, y, weight))
         batches = score_batches(model, reader, progress, n_threads)
         parts = [(one.scores, one.rows.y, one.rows.weights) for one in batches if len(one.scores)]
     if not parts:
         raise ValueError(f"{reader.name} has no rows")
     scores, y, weights = zip(*parts, strict=True)
     joined = None if weight is None else np.concatenate(weights)
-    return metrics(task, np.concatenate(scores), np.concatenate(y), joined)
+    return compute_metrics(task, np.concatenate(scores), np.concatenate(y), joined)
 
 
-def metrics(
+def compute_metrics(
     task: Task, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None
 ) -> dict[str, float]:
     """A figure that the rows cannot give, such as the AUC of one class, is NaN."""
@@ -40,10 +39,12 @@ def metrics(
     if weights is not None and not weights.any():
         raise ValueError("every row has a weight of zero")
     if task.classes is not None:
-        numbers, labels = task.targets(y), np.arange(len(task.classes))
+        numbers, labels = task.encode_targets(y), np.arange(len(task.classes))
         return figures | {
             "log_loss": sk.log_loss(numbers, predictions, sample_weight=weights, labels=labels),
-            "auc": float(auc(predictions, numbers, weights)) if np.ptp(numbers) else math.nan,
+            "auc": float(compute_auc(predictions, numbers, weights))
+            if np.ptp(numbers)
+            else math.nan,
             "accuracy": float(np.average(predictions.argmax(axis=1) == numbers, weights=weights)),
         }
     y = as_reals(y, "y")
@@ -57,3 +58,11 @@ def metrics(
     return figures | {
         name: measure(y, predictions, sample_weight=weights) for name, measure in measures.items()
     }
+
+
+def score_files(model: Model, files: Files, n_threads: int) -> np.ndarray:
+    """Scores (rows, outputs) in the kernels' units, without holding the rows."""
+    with files.open() as opened:
+        reader = Reader(opened, files, ReadRequest(model.encoder))
+        batches = score_batches(model, reader, Progress(), n_threads)
+        return np.concatenate([batch.scores for batch in batches])

@@ -1,0 +1,1 @@
+"""From settings and any source of rows to a `Job`, and the parts that all solvers share."""

@@ -1,0 +1,103 @@
+"""What a solver is asked to do, and what it gives back."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fieldwise.encoding.encoder import Encoder
+from fieldwise.model.losses import Link
+from fieldwise.model.model import Model
+from fieldwise.progress import Progress
+from fieldwise.training.examples import Examples, Spill
+from fieldwise.training.settings import Settings, draw_seed
+from fieldwise.training.task import Task
+
+IMPORTED = "imported"
+"""The solver of a model that another tool trained."""
+MIN_ROWS_PER_KEY = 8
+"""From this many rows per id on, MCMC and ALS read side features by id. With fewer, they learn
+faster from the joined rows, at up to this many times the cost."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A trained model, and how it was trained."""
+
+    model: Model
+    solver: str
+    history: list[dict[str, float]]
+    best_iteration: int
+    chosen: dict[str, Any] = field(default_factory=dict)
+    """The hyperparameters as they were used, for the summary and for `partial_fit`."""
+    state: dict[str, np.ndarray] = field(default_factory=dict)
+    """The solver's warm-start state, for `partial_fit`."""
+
+
+class WarmStart(NamedTuple):
+    """What `partial_fit` goes on from."""
+
+    fit: Fit
+    task: Task
+
+
+@dataclass(frozen=True)
+class Job:
+    """Encoded training rows, with settings whose solver has been chosen."""
+
+    settings: Settings
+    task: Task
+    encoder: Encoder
+    train: Examples
+    progress: Progress
+    seed: int
+    n_threads: int
+    hogwild: bool
+    """Whether SGD's threads may update without locks, so that a fit does not repeat exactly."""
+    validation: Examples | None = None
+    """The user's `eval_set`."""
+    spill: Spill | None = None
+    """All training rows, if they do not fit in memory; `train` is then an even sample of them."""
+    unjoined_sides: tuple[str, ...] = ()
+    """The side tables that `train` lacks, since the solver reads them by id."""
+    is_incremental: bool = False
+    """Whether this is a call of `partial_fit`."""
+    previous: Fit | None = None
+    """The fit to warm-start from."""
+    new_to_old: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """For each of the encoder's features, the one of `previous` that it starts from, or -1."""
+
+    @classmethod
+    def create(
+        cls, settings: Settings, task: Task, encoder: Encoder, train: Examples, progress: Progress
+    ) -> Self:
+        """Draw the seed and settle the threads. Every job starts here, whatever its source."""
+        random_state = settings.random_state
+        hogwild = random_state is None or settings.n_jobs is not None
+        if random_state is None and settings.checkpoint:
+            random_state = 0  # a fit that resumes must hold out the same rows
+        seed, n_threads = draw_seed(random_state), settings.n_threads
+        return cls(settings, task, encoder, train, progress, seed, n_threads, hogwild)
+
+    def with_model(self, model: str) -> Self:
+        return replace(self, settings=replace(self.settings, model=model))
+
+    @property
+    def link(self) -> Link:
+        return self.task.link
+
+    @property
+    def n_rows(self) -> int:
+        """All training rows, in memory or on disk."""
+        return len(self.spill or self.train)
+
+    @cached_property
+    def constant_loss(self) -> float:
+        """The loss of the best constant prediction, as `history_` reports losses."""
+        targets, weights = self.train.targets, self.train.sample_weight
+        if self.link.is_classifier:
+            shares = np.bincount(targets.astype(np.intp), weights) / weights.sum()
+            return max(1e-9, float(-shares @ np.log(shares + 1e-300)))
+        losses = self.link.row_losses(np.zeros((len(targets), 1)), targets)
+        return self.link.to_user_loss(max(1e-9, np.average(losses, weights=weights)))
