@@ -3,12 +3,9 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def cached(path: Path, compute: Callable[[], T], refresh: bool = False) -> T:
+def cached[T](path: Path, compute: Callable[[], T], refresh: bool = False) -> T:
     if refresh or not path.exists():
         text = json.dumps(compute())
         path.parent.mkdir(parents=True, exist_ok=True)

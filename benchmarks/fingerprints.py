@@ -142,7 +142,7 @@ def sample(task, n_rows, seed, form="table"):
         getattr(rows.assign(y=y), f"to_{form}")(path, index=False)
         return path, "y"
     line = "{} 0:{}:1 1:{}:1 2:{}:1 3:70:{}\n" if form == "ffm" else "{} {}:1 {}:1 {}:1 70:{}\n"
-    path.write_text("".join(map(line.format, y, user, 20 + item, 40 + city, price)))
+    path.write_text("".join(map(line.format, y, user, 20 + item, 40 + city, price, strict=True)))
     return path, None
 
 

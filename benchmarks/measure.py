@@ -11,12 +11,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-
-T = TypeVar("T")
 
 MAX_REPEATS = 5
 _REPEAT_SECONDS = 1.0
@@ -39,7 +37,7 @@ class Usage(NamedTuple):
     """Peak resident memory."""
 
 
-def in_fresh_process(function: Callable[..., T], *arguments: object, threads: int) -> T:
+def in_fresh_process[T](function: Callable[..., T], *arguments: object, threads: int) -> T:
     """Call `function` in a new interpreter, where no earlier run has left memory or threads."""
     spawn = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(1, spawn, initializer=_limit_openmp, initargs=(threads,)) as pool:
@@ -51,14 +49,14 @@ def _limit_openmp(threads: int) -> None:
     os.environ["OMP_NUM_THREADS"] = str(threads)
 
 
-def timed(function: Callable[[], T]) -> tuple[float, T]:
+def timed[T](function: Callable[[], T]) -> tuple[float, T]:
     """Return a call's wall-clock seconds and its result."""
     start = time.perf_counter()
     result = function()
     return time.perf_counter() - start, result
 
 
-def repeated(run: Callable[[], T]) -> list[T]:
+def repeated[T](run: Callable[[], T]) -> list[T]:
     """Return the results of a few runs if they are short, and of one if not."""
     deadline = time.perf_counter() + _REPEAT_SECONDS
     results = [run()]

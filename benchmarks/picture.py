@@ -50,7 +50,9 @@ def main() -> None:
     series = []
     for at, (name, colour) in enumerate([("fieldwise", OURS), ("CatBoost", PEER)]):
         losses, times = zip(*(cells[at::2] for cells in found["fits"].values()), strict=True)
-        series.append((name, colour, times, list(map("{}, loss {}".format, times, losses))))
+        series.append(
+            (name, colour, times, list(map("{}, loss {}".format, times, losses, strict=True)))
+        )
     title = "Fit time and test loss, both at their defaults\n(lower is better)"
     paired_bars(left, title, list(found["fits"]), series)
     series = []

@@ -13,9 +13,6 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
-
-T = TypeVar("T")
 
 # A process and not a thread, because a peer may hold the GIL for its whole run.
 _STAMPER = """
@@ -47,7 +44,7 @@ class Printout:
         return found
 
 
-def recorded(function: Callable[[], T]) -> tuple[Printout, T]:
+def recorded[T](function: Callable[[], T]) -> tuple[Printout, T]:
     """Call `function`, and return what it wrote to standard output, and its result."""
     with tempfile.TemporaryFile("w+") as stamped:
         command = [sys.executable, "-S", "-c", _STAMPER]

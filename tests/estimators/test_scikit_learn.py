@@ -7,7 +7,8 @@ from sklearn.preprocessing import OneHotEncoder
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from support import samples
 
-from fieldwise import FMClassifier, FMRegressor
+from fieldwise import FMClassifier, FMRecommender, FMRegressor
+from fieldwise.nn.estimators import NETWORKS
 
 ONLY_ON_AVERAGE = {
     f"check_sample_weight_equivalence_on_{form}_data": "test_learning.py checks it statistically"
@@ -51,3 +52,14 @@ def test_numpy_integers_serve_as_settings():
     """In a width of its own, since the compiled kernels of an equal `int` would be reused."""
     estimator = samples.classifier(n_factors=np.int64(12)).fit(*samples.clicks())
     assert estimator.factors_.shape[1] == 12
+
+
+@pytest.mark.parametrize("kind", [FMClassifier, FMRegressor, FMRecommender, *NETWORKS.values()])
+def test_an_estimator_is_at_most_three_classes_of_ours(kind):
+    assert sum(base.__module__.startswith("fieldwise") for base in kind.__mro__) <= 3
+
+
+def test_a_regressor_has_nothing_about_classes():
+    regressor = samples.regressor().fit(*samples.ratings())
+    names = ["classes_", "predict_proba", "predict_proba_one", "decision_function"]
+    assert [name for name in names if hasattr(regressor, name)] == []

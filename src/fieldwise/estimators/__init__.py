@@ -1,1 +1,1 @@
-"""The scikit-learn estimators: they check input and delegate."""
+"""The scikit-learn estimators: they check their arguments, and call plain functions."""

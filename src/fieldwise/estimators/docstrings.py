@@ -2,7 +2,7 @@
 
 MODEL = """\
 model : {"auto", "linear", "poly2", "fm", "ffm", "fwfm"}
-        The formula. "auto" sums those terms that help to predict.
+        The formula. "auto" sums the terms that lower the validation loss.
     solver : {"auto", "mcmc", "als", "adagrad", "ftrl", "sgd"}
         "auto" is "mcmc" unless the data is too large, or a setting needs a gradient solver.
     n_factors : int
@@ -10,7 +10,7 @@ model : {"auto", "linear", "poly2", "fm", "ffm", "fwfm"}
     max_iter : int
         The most epochs or ALS sweeps; the number of MCMC sweeps.
     learning_rate : float
-        A gradient solver's step at the start of an epoch.
+        A gradient solver's learning rate at the start of an epoch.
     l1 : float
         FTRL's L1 penalty on the summed loss: a weight stays exactly zero while the sum of its
         gradients is smaller.
@@ -33,17 +33,17 @@ fm : FMClassifier or FMRegressor
     n_factors : int
         k, the length of a factor vector.
     hidden_layers : tuple of int
-        The sizes of the perceptron's layers, each with a ReLU.
+        The sizes of the multilayer perceptron's hidden layers, each with a ReLU.
     freeze_embeddings : bool
         Whether the embeddings stay exactly as the FM gave them.
     pretrain : bool
         False starts from random embeddings, and not from an FM's.
     dropout : float
-        The share of units and of features that each training row goes without; rare ids are left
-        out more often. By default it is up to 0.3, the more the noisier the targets are.
+        The dropout rate of hidden units and of input features; rare ids are dropped more often.
+        By default it is up to 0.3, and higher for noisier targets.
     learning_rate : float
-        Adam's step at the start of an epoch, by default 0.002. It falls to a fifth in each epoch,
-        and the embeddings' step follows it.
+        Adam's at the start of an epoch, by default 0.002. It decays to a fifth within each epoch,
+        and the embeddings' learning rate follows it.
     batch_size : int
         By default twice the square root of the number of rows, from 16 to 4,096.
     max_iter : int
@@ -57,13 +57,13 @@ CLASSIFIER = """\
 class_weight : dict or "balanced"
         A weight for the rows of each label.
     eval_metric : {"loss", "auc"}
-        What early stopping goes by."""
+        The metric for early stopping."""
 
 REGRESSOR = """\
 loss : {"squared", "poisson"}
         "poisson" is for counts, and predicts exp(raw score).
     eval_metric : {"loss"}
-        What early stopping goes by."""
+        The metric for early stopping."""
 
 ROWS = """\
 validation_fraction : float
@@ -85,14 +85,14 @@ validation_fraction : float
     embed_linear : bool
         Whether `transform` and `embeddings` put the linear term in front of the factors.
     n_jobs : int
-        Threads. A number lets gradient solvers race, so that a fit no longer repeats exactly.
+        Threads. Setting it lets gradient solvers run Hogwild, so a fit no longer repeats exactly.
     random_state : int
         A seed, so that a fit repeats.
     verbose : bool
         Show progress on standard error."""
 
 
-def section(*parts: str) -> str:
+def format_section(*parts: str) -> str:
     """For a class's docstring, whose lines are indented by four spaces."""
-    opening = "None leaves a choice to the data, or an addition off.\n"
+    opening = "A parameter left at None is chosen from the data, or its feature is off.\n"
     return "\n    ".join([opening, "Parameters", "----------", *parts])

@@ -1,4 +1,4 @@
-"""How well a model's scores fit known targets."""
+"""Score files in batches, and measure scores against known targets, as `evaluate` does."""
 
 import math
 from typing import Any
@@ -20,43 +20,41 @@ def evaluate_files(
     model: Model, task: Task, files: Files, y: Any, weight: Any, progress: Progress, n_threads: int
 ) -> dict[str, float]:
     """Of the rows, only their scores, targets and weights are held in memory."""
-    with files.open() as found:
-        reader = Reader(found, files, request_labelled_rows(model.encoder, task, y, weight))
+    with files.open() as opened:
+        reader = Reader(opened, files, request_labelled_rows(model.encoder, task, y, weight))
         batches = score_batches(model, reader, progress, n_threads)
-        parts = [(one.scores, one.rows.y, one.rows.weights) for one in batches if len(one.scores)]
-    if not parts:
+        columns = [(batch.scores, *batch.rows[1:]) for batch in batches if len(batch.scores)]
+    if not columns:
         raise ValueError(f"{reader.name} has no rows")
-    scores, y, weights = zip(*parts, strict=True)
-    joined = None if weight is None else np.concatenate(weights)
-    return compute_metrics(task, np.concatenate(scores), np.concatenate(y), joined)
+    scores, y, weights = zip(*columns, strict=True)
+    sample_weight = None if weight is None else np.concatenate(weights)
+    return compute_metrics(task, np.concatenate(scores), np.concatenate(y), sample_weight)
 
 
 def compute_metrics(
     task: Task, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None
 ) -> dict[str, float]:
-    """A figure that the rows cannot give, such as the AUC of one class, is NaN."""
-    predictions, figures = task.link.predictions(scores), {"rows": len(y)}
+    """A metric that the rows cannot give, such as the AUC of one class, is NaN."""
+    predictions, metrics = task.link.predictions(scores), {"rows": len(y)}
     if weights is not None and not weights.any():
         raise ValueError("every row has a weight of zero")
     if task.classes is not None:
         numbers, labels = task.encode_targets(y), np.arange(len(task.classes))
-        return figures | {
+        return metrics | {
             "log_loss": sk.log_loss(numbers, predictions, sample_weight=weights, labels=labels),
-            "auc": float(compute_auc(predictions, numbers, weights))
-            if np.ptp(numbers)
-            else math.nan,
+            "auc": compute_auc(predictions, numbers, weights) if np.ptp(numbers) else math.nan,
             "accuracy": float(np.average(predictions.argmax(axis=1) == numbers, weights=weights)),
         }
     y = as_reals(y, "y")
-    measures = {
+    functions = {
         "rmse": sk.root_mean_squared_error,
         "mae": sk.mean_absolute_error,
         "r2": sk.r2_score,
     }
     if task.link.loss == "poisson":
-        measures["poisson_deviance"] = sk.mean_poisson_deviance
-    return figures | {
-        name: measure(y, predictions, sample_weight=weights) for name, measure in measures.items()
+        functions["poisson_deviance"] = sk.mean_poisson_deviance
+    return metrics | {
+        name: compute(y, predictions, sample_weight=weights) for name, compute in functions.items()
     }
 
 

@@ -387,11 +387,11 @@ class FMEstimator(Predictor):
         return encoded, cells, self._select_output(label) or predicted
 
 
-# `BaseEstimator` is listed again so that scikit-learn's mixin comes before it, but after our methods.
+# Listing `BaseEstimator` again puts scikit-learn's mixin before it, yet after our own methods.
 class FMClassifier(FMEstimator, ClassifierMixin, BaseEstimator):
     __doc__ = f"""A factorization machine for two classes (logistic) or more (softmax).
 
-    {docstrings.section(docstrings.MODEL, docstrings.CLASSIFIER, docstrings.ROWS)}
+    {docstrings.format_section(docstrings.MODEL, docstrings.CLASSIFIER, docstrings.ROWS)}
 
     Examples
     --------
@@ -439,7 +439,7 @@ class FMClassifier(FMEstimator, ClassifierMixin, BaseEstimator):
 class FMRegressor(FMEstimator, RegressorMixin, BaseEstimator):
     __doc__ = f"""A factorization machine for numbers and counts.
 
-    {docstrings.section(docstrings.MODEL, docstrings.REGRESSOR, docstrings.ROWS)}
+    {docstrings.format_section(docstrings.MODEL, docstrings.REGRESSOR, docstrings.ROWS)}
 
     Examples
     --------

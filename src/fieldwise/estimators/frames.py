@@ -10,20 +10,21 @@ from narwhals.dependencies import is_pandas_like_dataframe, is_polars_dataframe
 
 
 def to_frame_like(
-    given: Any, columns: dict[str, Any], keep_index: bool = False, index: str | None = None
+    like: Any, columns: dict[str, Any], keep_index: bool = False, index: str | None = None
 ) -> Any:
-    """pandas for anything but a data frame, and Arrow if pandas is not installed.
+    """The `columns` as a data frame of the same library as `like`.
 
-    In pandas, `keep_index` takes the index of `given`, and `index` names the column to be that.
+    If `like` is no data frame, that is pandas, or Arrow where pandas is not installed. In pandas,
+    `keep_index` takes the index of `like`, and `index` names the column to be that.
     """
-    if is_polars_dataframe(given):
+    if is_polars_dataframe(like):
         return nw.from_arrow(pa.table(columns), backend="polars").to_native()
-    if isinstance(given, pa.Table | pa.RecordBatch) or not find_spec("pandas"):
+    if isinstance(like, pa.Table | pa.RecordBatch) or not find_spec("pandas"):
         return pa.table(columns)
     import pandas as pd
 
-    columns = {name: _for_pandas(cells) for name, cells in columns.items()}
-    labels = given.index if keep_index and is_pandas_like_dataframe(given) else None
+    columns = {name: _to_pandas_column(cells) for name, cells in columns.items()}
+    labels = like.index if keep_index and is_pandas_like_dataframe(like) else None
     if index:
         labels = pd.Index(columns.pop(index), name=index)
     if len(columns) < 100:  # from there on, a block for each column is slow, and pandas warns
@@ -33,7 +34,7 @@ def to_frame_like(
     return pd.DataFrame(columns, index=labels)
 
 
-def _for_pandas(cells: Any) -> Any:
+def _to_pandas_column(cells: Any) -> Any:
     if not isinstance(cells, pa.Array | pa.ChunkedArray):
         return cells
     if pa.types.is_integer(cells.type):  # as `to_pandas` would give them, without making a series

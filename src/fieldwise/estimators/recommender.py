@@ -272,7 +272,7 @@ class FMRecommender(BaseEstimator):
 
     def summary(self) -> Summary:
         """What was fitted, the settings, and how each column was read."""
-        return Summary.of(ESTIMATOR, self._fitted.overview, self._fitted.columns)
+        return Summary.from_facts(ESTIMATOR, self._fitted.overview, self._fitted.columns)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the model to one file for `fieldwise.load`. It records who took what."""

@@ -1,12 +1,13 @@
 """A fitted model in a few lines of text."""
 
 from html import escape
+from typing import Self
 
 from fieldwise.encoding.tables import format_names
 from fieldwise.training.job import Fit
 from fieldwise.training.task import Task
 
-_MOST_COLUMNS = 100
+_MAX_COLUMNS = 100
 
 
 class Summary(str):
@@ -15,17 +16,17 @@ class Summary(str):
     html: str
 
     @classmethod
-    def of(cls, estimator: str, facts: dict[str, str], readings: dict[str, str]) -> "Summary":
-        """`readings` tell how each column was read."""
-        columns = dict(list(readings.items())[:_MOST_COLUMNS])
-        if len(readings) > _MOST_COLUMNS:
-            columns["..."] = f"and {len(readings) - _MOST_COLUMNS:,} more"
+    def from_facts(cls, estimator: str, facts: dict[str, str], encodings: dict[str, str]) -> Self:
+        """`encodings` tell how each column was encoded."""
+        columns = dict(list(encodings.items())[:_MAX_COLUMNS])
+        if len(encodings) > _MAX_COLUMNS:
+            columns["..."] = f"and {len(encodings) - _MAX_COLUMNS:,} more"
         summary = cls("\n".join([estimator, *align_lines(facts), "Columns", *align_lines(columns)]))
         summary.html = (
             # The classes keep notebooks from reading text between two `$` as a formula.
-            f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(estimator)}</b>{_table(facts)}'
-            f"<details{' open' * (len(columns) <= 12)}><summary>{len(readings):,} columns</summary>"
-            f"{_table(columns)}</details></div>"
+            f'<div class="tex2jax_ignore mathjax_ignore"><b>{escape(estimator)}</b>'
+            f"{_as_table(facts)}<details{' open' * (len(columns) <= 12)}>"
+            f"<summary>{len(encodings):,} columns</summary>{_as_table(columns)}</details></div>"
         )
         return summary
 
@@ -63,10 +64,10 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
         if name.startswith(("train", "validation")):
             label = name.replace("_", " ").replace("loss", link.loss_name)
             facts[label.replace("auc", "AUC")] = f"{value:.5g}"
-    return Summary.of(estimator, facts, fit.model.encoder.describe())
+    return Summary.from_facts(estimator, facts, fit.model.encoder.describe())
 
 
-def _table(facts: dict[str, str]) -> str:
+def _as_table(facts: dict[str, str]) -> str:
     left = 'style="text-align: left"'
     rows = (
         f"<tr><th {left}>{escape(name)}</th><td {left}>{escape(text)}</td></tr>"

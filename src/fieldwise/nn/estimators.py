@@ -10,8 +10,8 @@ from fieldwise.estimators.base import Columns, store_params
 from fieldwise.estimators.fm import FMClassifier, FMRegressor
 from fieldwise.nn.estimator_base import NetworkEstimator
 
-_CLASSIFIER = docstrings.section(docstrings.NETWORK, docstrings.CLASSIFIER, docstrings.ROWS)
-_REGRESSOR = docstrings.section(docstrings.NETWORK, docstrings.REGRESSOR, docstrings.ROWS)
+_CLASSIFIER = docstrings.format_section(docstrings.NETWORK, docstrings.CLASSIFIER, docstrings.ROWS)
+_REGRESSOR = docstrings.format_section(docstrings.NETWORK, docstrings.REGRESSOR, docstrings.ROWS)
 
 
 class _NetworkClassifier(NetworkEstimator, ClassifierMixin, BaseEstimator):

@@ -1,4 +1,4 @@
-"""Encoded rows with their targets and weights: in memory, or spilled to disk for out-of-core SGD."""
+"""Encoded rows with their targets and weights: in memory, or on disk for out-of-core SGD."""
 
 import math
 from collections.abc import Iterable, Iterator

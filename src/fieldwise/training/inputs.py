@@ -117,11 +117,10 @@ def split_off_columns(X: Any, y: Any, sample_weight: Any) -> LabelledRows:
         if not has_column_names(X):
             raise ValueError(f"the {role} is the name {name!r}, but X has no named columns")
         if name not in (X := as_table(X)).column_names:
-            raise ValueError(
-                f"there is no {role} column {name!r}; the columns are {format_names(X.column_names)}"
-            )
-    columns = roles | {role: X[name] for role, name in names.items()}
-    return LabelledRows(X.drop_columns(list(set(names.values()))), *columns.values())
+            columns = format_names(X.column_names)
+            raise ValueError(f"there is no {role} column {name!r}; the columns are {columns}")
+    values = roles | {role: X[name] for role, name in names.items()}
+    return LabelledRows(X.drop_columns(list(set(names.values()))), *values.values())
 
 
 def filter_rows(data: Data, mask: np.ndarray) -> Data:

@@ -173,9 +173,8 @@ def compute_class_weights(
         totals = np.bincount(targets.astype(np.intp), weights, minlength=len(classes))
         return totals.sum() / len(classes) / np.where(totals > 0, totals, 1)
     if unknown := [label for label in class_weight if label not in classes.tolist()]:
-        raise ValueError(
-            f"class_weight names {format_names(unknown)}; the classes are {format_names(classes.tolist())}"
-        )
+        known = format_names(classes.tolist())
+        raise ValueError(f"class_weight names {format_names(unknown)}; the classes are {known}")
     return np.array([class_weight.get(label, 1) for label in classes.tolist()], np.float64)
 
 
