@@ -31,8 +31,8 @@ from benchmarks.data.tables import GENERATED, TARGETS
 from benchmarks.measure import log_loss, timed
 from benchmarks.options import WORK, add_data, new_parser
 from fieldwise import FMClassifier
-from fieldwise.solvers.gradient import solver
 from fieldwise.solvers.rounds.turns import Turn
+from fieldwise.solvers.sgd import solver
 from fieldwise.spark import SparkFMClassifier
 from fieldwise.spark.dealing import _MOST_SLICE_ENTRIES
 from fieldwise.spark.rounds import SparkRound
@@ -69,7 +69,7 @@ def compare_workers(case: Case, model: str, counts: list[int]) -> None:
 
     show("one machine", alone)
     if is_small:
-        with mock.patch.object(solver, "_SEARCH_COST", 0):
+        with mock.patch.object(solver, "_MAX_SEARCH_COST", 0):
             show("one machine without its search", alone.fit(train, case.target, eval_set=held))
     del train, alone
     for count in counts:

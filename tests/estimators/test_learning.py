@@ -9,7 +9,7 @@ from support import samples, textbook
 from support.internals import parameters_of, random_weights
 
 from fieldwise.model.terms import TERMS
-from fieldwise.solvers.gradient.rules import RULES
+from fieldwise.solvers.sgd.kernel import RULES
 
 
 @pytest.mark.parametrize("model", TERMS)

@@ -5,7 +5,7 @@ from numpy.testing import assert_array_equal
 from support.samples import classifier, clicks
 
 from fieldwise import Files, FMClassifier
-from fieldwise.solvers.gradient.checkpoint import Checkpoint
+from fieldwise.solvers.sgd.epochs import Checkpoint
 
 
 @pytest.fixture

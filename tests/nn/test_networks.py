@@ -20,7 +20,7 @@ from fieldwise.archive import read_archive, write_archive
 from fieldwise.model.network import Layer, Network
 from fieldwise.nn.on_device import network_scores
 from fieldwise.nn.optimisers import RowAdaGrad, Touched
-from fieldwise.solvers.gradient import solver as gradient
+from fieldwise.solvers.sgd import solver as gradient
 
 QUICK = {"n_factors": 3, "hidden_layers": (24,), "batch_size": 64, "random_state": 0}
 KINDS = {

@@ -21,8 +21,8 @@ from support.internals import (
 from fieldwise.model.losses import LOSSES
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import CELL
-from fieldwise.solvers.gradient.rules import PENALTY_SHARE, RULES, Step, Steps
-from fieldwise.solvers.gradient.workspace import Workspace
+from fieldwise.solvers.sgd.kernel import PENALTY_SHARE, RULES, Step, Steps
+from fieldwise.solvers.sgd.workspace import Workspace
 from fieldwise.training.examples import Examples
 
 RATE, IMPORTANCE, BRAKING = 0.1, 1.5, 0.7

@@ -12,13 +12,13 @@ from support.rounds import LocalRound, fitted_in_rounds
 
 from fieldwise.model.scoring import score
 from fieldwise.progress import Progress
-from fieldwise.solvers.gradient.schedule import Tuning
-from fieldwise.solvers.gradient.start import Start, blank_weights
 from fieldwise.solvers.rounds.measuring import LossSums, measure_of
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.slices import Dealer, Slice, contents_of
 from fieldwise.solvers.rounds.sums import Sparse, summed
 from fieldwise.solvers.rounds.turns import Turn
+from fieldwise.solvers.sgd.schedule import Hyperparameters
+from fieldwise.solvers.sgd.workspace import Start, init_weights
 from fieldwise.training.build import build_job
 from fieldwise.training.examples import Examples
 from fieldwise.training.inputs import FitArguments
@@ -78,8 +78,8 @@ def test_a_slice_holds_only_its_own_features():
 def test_one_worker_makes_the_steps_of_one_machine(loss, settings):
     make, rows = samples.TASKS[loss]
     job = job_for(make(**settings), *rows(200))
-    start = Start.of(job, blank_weights(job), {}, is_blank=True)
-    tuning = Tuning(0.1, 0, 1.0, True)
+    start = Start.of(job, init_weights(job), {}, is_blank=True)
+    tuning = Hyperparameters(0.1, 0, 1.0, True)
     schedule = start.schedule(tuning)
     merged, plain = (start.workspace(schedule, 0.1, 1) for _ in range(2))
     shape, n_outputs = (job.settings.model, 3, 4), job.link.n_outputs

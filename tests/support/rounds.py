@@ -7,13 +7,13 @@ import numpy as np
 from fieldwise.model.scoring import score
 from fieldwise.model.terms.base import Block
 from fieldwise.progress import Progress
-from fieldwise.solvers.gradient.solver import fit_from
-from fieldwise.solvers.gradient.start import Start, blank_weights
 from fieldwise.solvers.rounds.feed import RoundsFeed
 from fieldwise.solvers.rounds.measuring import LossSums
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.slices import Slice
 from fieldwise.solvers.rounds.sums import summed
+from fieldwise.solvers.sgd.solver import fit_from
+from fieldwise.solvers.sgd.workspace import Start, init_weights
 from fieldwise.training.build import build_job
 from fieldwise.training.inputs import FitArguments
 
@@ -50,7 +50,7 @@ def fitted_in_rounds(estimator, table, y, n_workers, n_rounds=16):
         LocalRound([job.train.take(own) for own in np.array_split(rows, n_workers)])
         for rows in np.array_split(order, n_rounds + n_held)
     ]
-    start = Start.of(job, blank_weights(job), {}, is_blank=True)
+    start = Start.of(job, init_weights(job), {}, is_blank=True)
     columns = Columns(job.encoder.offsets, (start.counts / len(order)).astype(np.float32))
     split = RoundsFeed(rounds[n_held:], columns), RoundsFeed(rounds[:n_held], columns)
     estimator._fit = fit_from(start, RoundsFeed(rounds, columns), lambda: split, None)

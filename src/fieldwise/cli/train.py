@@ -97,7 +97,7 @@ def train(
     classifier, regressor, given = networks.estimators_for(given)
     from fieldwise import load
     from fieldwise.files.tables import load_side_tables
-    from fieldwise.solvers.gradient.checkpoint import clear_checkpoints
+    from fieldwise.solvers.sgd.epochs import clear_checkpoints
     from fieldwise.training.inputs import FitArguments, scan_files
     from fieldwise.training.job import WarmStart
     from fieldwise.training.settings import Settings, encoding_settings, prepare_checkpoint_folder

@@ -14,7 +14,7 @@ from fieldwise.nn.data import Batch, DeviceRows
 from fieldwise.nn.losses import summed_loss
 from fieldwise.nn.modules import as_array
 from fieldwise.progress import Progress
-from fieldwise.solvers.gradient.run import DivergenceError
+from fieldwise.solvers.sgd.epochs import DivergenceError
 from fieldwise.training.examples import Examples
 from fieldwise.training.validation import UNMEASURED, Measure
 

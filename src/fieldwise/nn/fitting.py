@@ -19,7 +19,7 @@ from fieldwise.nn.devices import checked_device
 from fieldwise.nn.epochs import Epochs, default_batch_size, randomise
 from fieldwise.nn.network_training import LEARNING_RATE, Plan, train_network
 from fieldwise.progress import Progress, show_progress
-from fieldwise.solvers.gradient import solver as gradient
+from fieldwise.solvers.sgd import solver as gradient
 from fieldwise.training.examples import Examples
 from fieldwise.training.job import Fit, Job
 from fieldwise.training.task import Task

@@ -9,8 +9,8 @@ from fieldwise.nn.data import Batch
 from fieldwise.nn.epochs import DeviceExamples, Epochs, feature_counts, randomise, snapshot
 from fieldwise.nn.modules import FactorizationMachine
 from fieldwise.nn.optimisers import Adam, RowAdaGrad, Touched
-from fieldwise.solvers.gradient.schedule import Schedule, Tuning
-from fieldwise.solvers.gradient.start import blank_weights, fill_untrained
+from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
+from fieldwise.solvers.sgd.workspace import fill_untrained, init_weights
 from fieldwise.training.examples import Examples
 from fieldwise.training.job import IMPORTED, Fit, Job
 
@@ -23,8 +23,8 @@ _LONGEST_STEP = 0.3
 def train_fm(
     job: Job, train: Examples, held: Examples | None, epochs: Epochs, device: torch.device
 ) -> Fit:
-    weights, schedule = blank_weights(job), _schedule(job, train)
-    randomise(weights, train, schedule.initial_spread, job.seed, with_linear=False)
+    weights, schedule = init_weights(job), _schedule(job, train)
+    randomise(weights, train, schedule.init_std, job.seed, with_linear=False)
     start = Model(job.encoder, weights, job.link)
     learner = _Learner(start, train, held, schedule, epochs.batch_size, device)
     rng = np.random.default_rng(job.seed)
@@ -39,7 +39,7 @@ def _schedule(job: Job, train: Examples) -> Schedule:
     rows = train.rows
     squares = len(rows.features) if rows.values is None else np.vdot(rows.values, rows.values)
     return Schedule(
-        Tuning(job.settings.learning_rate, 0, job.settings.l2, job.settings.fit_linear),
+        Hyperparameters(job.settings.learning_rate, 0, job.settings.l2, job.settings.fit_linear),
         job.settings.model,
         "adagrad",
         not job.link.is_classifier,
@@ -86,14 +86,14 @@ class _Learner:
         self.adam.step(gradients[2:], fall * _SHARED_RATE)
         touched, schedule = Touched.of(batch), self.schedule
         shares = self.penalty_shares.index_select(0, touched.features)
-        rates, penalties = schedule.rates(), schedule.penalties()
-        for number in range(not schedule.tuning.fit_linear, 2):
+        rates, penalties = schedule.learning_rates(), schedule.penalties()
+        for number in range(not schedule.hyperparameters.fit_linear, 2):
             rate, l2 = fall * rates[number], penalties[number]
             self.adagrads[number].step(touched, gradients[number], rate, l2 * shares)
         # The defaults follow the errors and the factors' size; reading those waits for the device.
         if (n_steps := self.n_steps) % 8 == 7:
             schedule.observe(8 * float(slopes.square().sum()), 8 * len(slopes))
-            schedule.factor_square = float(entries[1].detach().square().sum()) / max(
+            schedule.mean_squared_norm = float(entries[1].detach().square().sum()) / max(
                 1, entries[0].numel()
             )
         self.n_steps = n_steps + 1

@@ -18,8 +18,8 @@ from fieldwise.nn.losses import calibration
 from fieldwise.nn.modules import FactorizationMachine
 from fieldwise.nn.networks import NetworkModule
 from fieldwise.nn.optimisers import Adam, RowAdaGrad, Touched
-from fieldwise.solvers.gradient.run import DivergenceError
-from fieldwise.solvers.gradient.start import fill_untrained
+from fieldwise.solvers.sgd.epochs import DivergenceError
+from fieldwise.solvers.sgd.workspace import fill_untrained
 from fieldwise.training.examples import Examples
 
 LEARNING_RATE = 0.002

@@ -18,8 +18,8 @@ from fieldwise.nn.modules import KINDS, as_array
 from fieldwise.nn.network_rows import require_in_memory
 from fieldwise.nn.networks import NetworkModule
 from fieldwise.progress import show_progress
-from fieldwise.solvers.gradient.feeds import split
-from fieldwise.solvers.gradient.start import blank_weights
+from fieldwise.solvers.sgd.epochs import split_dataset
+from fieldwise.solvers.sgd.workspace import init_weights
 from fieldwise.training.background import attach_background
 from fieldwise.training.build import build_job
 from fieldwise.training.examples import Examples
@@ -73,7 +73,7 @@ def fit_on_device(
             FitArguments(X, y, sample_weight, eval_set, side_tables), settings, progress
         )
         require_in_memory(len(job.spill or ()), job.spill is None)
-        shape = Model(job.encoder, blank_weights(job), job.link)
+        shape = Model(job.encoder, init_weights(job), job.link)
 
         def by_field(examples: Examples) -> Examples:
             return replace(examples, rows=attach_fields(shape, examples.rows))
@@ -84,7 +84,7 @@ def fit_on_device(
         train = everything = by_field(job.train)
         held = job.validation and by_field(job.validation)
         if stop_early and not held:
-            train, held = (by_field(feed.loaded()) for feed in split(job))
+            train, held = (by_field(feed.load()) for feed in split_dataset(job))
             if not (train and held):
                 raise ValueError(f"{len(everything):,} rows are too few to hold some out")
         size = parameters["batch_size"] or default_batch_size(len(train))

@@ -9,12 +9,12 @@ import numpy as np
 from pyspark import RDD, StorageLevel
 
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.solvers.gradient.feeds import WithUnseenFeatures
-from fieldwise.solvers.gradient.solver import fit_from
-from fieldwise.solvers.gradient.start import Start, blank_weights
 from fieldwise.solvers.rounds.feed import RoundsFeed
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.slices import Hand, Slice, in_lot_order
+from fieldwise.solvers.sgd.epochs import WithUnseenFeatures
+from fieldwise.solvers.sgd.solver import fit_from
+from fieldwise.solvers.sgd.workspace import Start, init_weights
 from fieldwise.spark.capacity import require_task_memory
 from fieldwise.spark.dealing import Layout
 from fieldwise.spark.rounds import SparkRound
@@ -95,7 +95,7 @@ def _start(job: Job, surveys: list[_Survey], counts: np.ndarray) -> Start:
     job = replace(
         job, train=replace(job.train, targets=targets, sample_weight=np.bincount(which, weights))
     )
-    blank, n = blank_weights(job), sum(n_rows)
+    blank, n = init_weights(job), sum(n_rows)
     n_unusual = n - int(np.bincount(which, row_counts).max())
     return Start(
         job,

@@ -12,9 +12,9 @@ from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress, show_progress
-from fieldwise.solvers.gradient import solver
-from fieldwise.solvers.gradient.start import blank_weights
 from fieldwise.solvers.rounds.slices import Hand, in_lot_order
+from fieldwise.solvers.sgd import solver
+from fieldwise.solvers.sgd.workspace import init_weights
 from fieldwise.spark.capacity import require_task_memory
 from fieldwise.spark.census import fitted_encoder
 from fieldwise.spark.dealing import Layout, dealt, default_workers
@@ -77,7 +77,7 @@ def _get_settings(estimator: Any) -> Settings:
 
 def _model_bytes(job: Job) -> int:
     """Raises `MemoryError` if the driver cannot hold the weights."""
-    weights = blank_weights(replace(job, train=Examples(_NO_ROWS, np.zeros(1), np.ones(1))))
+    weights = init_weights(replace(job, train=Examples(_NO_ROWS, np.zeros(1), np.ones(1))))
     return weights.vectors.nbytes + 5 * weights.linear.nbytes
 
 

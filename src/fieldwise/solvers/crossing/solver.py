@@ -16,15 +16,15 @@ from fieldwise.solvers.bayes.screening import Cross, Screen
 from fieldwise.solvers.bayes.setting_up import reading_state
 from fieldwise.solvers.crossing.stack import Stack, read
 from fieldwise.solvers.crossing.tally import CURVATURES, SLOPES, Tally
-from fieldwise.solvers.gradient import solver as gradient
-from fieldwise.solvers.gradient.feeds import (
+from fieldwise.solvers.sgd import solver as gradient
+from fieldwise.solvers.sgd.epochs import (
     LocalFeed,
     MemoryValidation,
     all_rows,
     given_validation,
-    split,
+    split_dataset,
 )
-from fieldwise.solvers.gradient.start import Start, blank_weights
+from fieldwise.solvers.sgd.workspace import Start, init_weights
 from fieldwise.training.examples import Examples
 from fieldwise.training.job import Fit, Job
 from fieldwise.training.validation import Measure, can_hold_out
@@ -59,11 +59,11 @@ def fit(job: Job) -> Fit:
     if not may_cross(job):
         return gradient.fit(job.with_model("fm") if job.settings.model == "auto" else job)
     job = job.with_model("fm")
-    chosen, held_feed = split(job)
+    chosen, held_feed = split_dataset(job)
     if not (len(chosen) and len(held_feed)):
         return gradient.fit(job)
-    held = held_feed.loaded()
-    start = Start.of(job, blank_weights(job), {}, is_blank=True)
+    held = held_feed.load()
+    start = Start.of(job, init_weights(job), {}, is_blank=True)
     pilot = gradient.best_run(start, chosen, given_validation(job) or MemoryValidation(held))
     with limit_blas_threads():
         stack = _fitted_stack(job, pilot.weights, chosen, held)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fieldwise.kernels.rows import Rows
 from fieldwise.model.terms.base import CELL
-from fieldwise.solvers.gradient.rules import VECTOR_SQUARES, WEIGHT_SQUARES
+from fieldwise.solvers.sgd.kernel import VECTOR_SQUARES, WEIGHT_SQUARES
 
 _TIMES_AS_MANY = 5
 _LEAST_ROWS = 100_000

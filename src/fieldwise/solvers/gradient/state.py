@@ -3,7 +3,7 @@
 import numpy as np
 
 from fieldwise.model.terms.base import CELL
-from fieldwise.solvers.gradient.rules import RULES
+from fieldwise.solvers.sgd.kernel import RULES
 from fieldwise.training.job import Fit
 
 

@@ -10,13 +10,13 @@ import numpy as np
 from fieldwise.model.terms.base import Block
 from fieldwise.model.weights import Weights
 from fieldwise.progress import Progress
-from fieldwise.solvers.gradient.feeds import Feed, Validation
-from fieldwise.solvers.gradient.schedule import Schedule
-from fieldwise.solvers.gradient.workspace import Workspace
 from fieldwise.solvers.rounds.measuring import LossSums, measure_of
 from fieldwise.solvers.rounds.merging import Columns
 from fieldwise.solvers.rounds.sums import Sparse
 from fieldwise.solvers.rounds.turns import Report, Turn
+from fieldwise.solvers.sgd.epochs import Feed, Validation
+from fieldwise.solvers.sgd.schedule import Schedule
+from fieldwise.solvers.sgd.workspace import Workspace
 from fieldwise.training.job import Job
 from fieldwise.training.validation import Measure
 
@@ -82,7 +82,7 @@ class RoundsFeed(Feed, Validation):
 
 
 def _for_workers(schedule: Schedule) -> Schedule:
-    own, tuning = copy(schedule), schedule.tuning
+    own, tuning = copy(schedule), schedule.hyperparameters
     rate, l2 = _RATE_GAIN * tuning.rate_multiplier, _PENALTY_GAIN * tuning.l2_multiplier
-    own.tuning = replace(tuning, rate_multiplier=rate, l2_multiplier=l2)
+    own.hyperparameters = replace(tuning, rate_multiplier=rate, l2_multiplier=l2)
     return own

@@ -28,14 +28,8 @@ import numpy as np
 from scipy import sparse
 
 from fieldwise.model.terms.base import CELL, Block
-from fieldwise.solvers.gradient.rules import (
-    PENALTY_SHARE,
-    VECTOR_SQUARES,
-    WEIGHT,
-    WEIGHT_SQUARES,
-    Step,
-)
 from fieldwise.solvers.rounds.sums import Sparse
+from fieldwise.solvers.sgd.kernel import PENALTY_SHARE, VECTOR_SQUARES, WEIGHT, WEIGHT_SQUARES, Step
 
 _SQUARES = (WEIGHT_SQUARES, VECTOR_SQUARES)
 _MOVES = (slice(WEIGHT, WEIGHT + 1), slice(CELL, None))

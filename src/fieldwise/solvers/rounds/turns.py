@@ -8,12 +8,12 @@ import numpy as np
 
 from fieldwise.model.terms.base import Block
 from fieldwise.model.weights import Weights
-from fieldwise.solvers.gradient.rules import Step
-from fieldwise.solvers.gradient.schedule import Schedule
-from fieldwise.solvers.gradient.workspace import Workspace
 from fieldwise.solvers.rounds.merging import Columns, change_between, merge
 from fieldwise.solvers.rounds.slices import Slice
 from fieldwise.solvers.rounds.sums import Sparse
+from fieldwise.solvers.sgd.kernel import Step
+from fieldwise.solvers.sgd.schedule import Schedule
+from fieldwise.solvers.sgd.workspace import Workspace
 
 _ONE_ITEM = Columns(np.array([0, 1]), np.ones(1, np.float32))
 
@@ -25,7 +25,7 @@ class Report(NamedTuple):
     loss: float
     weight: float
     slope_square: float
-    factor_square: float
+    mean_squared_norm: float
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Turn:
         with np.errstate(all="ignore"):  # divergence shows in the loss
             change = change_between(features, blocks["features"], part.counts(), steps)
             shared = change_between(self.shared, blocks["shared"], np.zeros(1), shared_steps)
-        report = Report(shared, *sums, schedule.slope_square, schedule.factor_square)
+        report = Report(shared, *sums, schedule.slope_square, schedule.mean_squared_norm)
         return Sparse(part.features, change), report
 
     def end(
@@ -78,7 +78,10 @@ class Turn:
         with np.errstate(all="ignore"):
             merge(workspace.blocks["features"], shards, len(reports), columns, steps)
             merge(workspace.blocks["shared"], [shared], len(reports), _ONE_ITEM, shared_steps)
-        schedule.slope_square, schedule.factor_square = float(slopes.mean()), float(factors.mean())
+        schedule.slope_square, schedule.mean_squared_norm = (
+            float(slopes.mean()),
+            float(factors.mean()),
+        )
         return np.array([losses.sum(), weights.sum()])
 
     def _steps(self) -> tuple[tuple[Step, Step], tuple[Step, Step]]:

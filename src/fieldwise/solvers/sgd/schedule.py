@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fieldwise.solvers.gradient.rules import Step, Steps
+from fieldwise.solvers.sgd.kernel import Step, Steps
 
 _FINAL_RATE = 0.2
 """The step falls to this share within each epoch, so that an epoch ends on quiet weights."""
@@ -78,7 +78,7 @@ _DEFAULTS = {
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Hyperparameters:
     """The user's settings; where one is None, its default times the matching multiplier."""
 
     learning_rate: float | None
@@ -91,7 +91,7 @@ class Tuning:
 
 @dataclass
 class Schedule:
-    tuning: Tuning
+    hyperparameters: Hyperparameters
     model: str
     solver: str
     is_regression: bool
@@ -100,7 +100,7 @@ class Schedule:
     """The mean of Σx² over a row: for ids, the number of columns."""
     slope_square: float
     """σ², a running mean."""
-    factor_square: float = 0.0
+    mean_squared_norm: float = 0.0
     """The mean squared length of the vectors in a row."""
     _cooling: float = 1.0
 
@@ -117,12 +117,12 @@ class Schedule:
         self._most_rate = np.inf if is_free else 6 / max(1, self._length) ** 2 + 0.25
 
     @property
-    def initial_spread(self) -> float:
+    def init_std(self) -> float:
         return self._default(self._defaults.spread)
 
     def penalty_shares(self, counts: np.ndarray) -> np.ndarray:
         """The share of `l2` that items in `counts` rows pay at each visit."""
-        power = self._defaults.count_power if self.tuning.l2 is None else 1
+        power = self._defaults.count_power if self.hyperparameters.l2 is None else 1
         return 1 / np.maximum(counts, 1).astype(np.float32) ** power
 
     def start_epoch(self, epoch: int, unexplained: float, n_weights: int) -> None:
@@ -132,7 +132,7 @@ class Schedule:
         """
         noisiness = min(1, max(0, (unexplained - 0.6) / 0.25))
         room = min(1, max(0, (n_weights / self.n_rows - 2) / 6))
-        if self.tuning.learning_rate is None:
+        if self.hyperparameters.learning_rate is None:
             self._cooling = self._defaults.cooling ** (noisiness * room * max(0, epoch - 2))
 
     def observe(self, summed_squares: float, n_rows: int) -> None:
@@ -144,36 +144,40 @@ class Schedule:
         noise = min(max(self.slope_square, self._least_square), 4) ** 0.5 / 0.4
         return law.scale * self._length**law.length_power * noise**law.noise_power
 
-    def rates(self) -> tuple[float, float]:
+    def learning_rates(self) -> tuple[float, float]:
         """The steps for linear and for interaction weights at the start of an epoch."""
-        if self.tuning.learning_rate is not None:
-            return self.tuning.learning_rate, self.tuning.learning_rate
+        if self.hyperparameters.learning_rate is not None:
+            return self.hyperparameters.learning_rate, self.hyperparameters.learning_rate
         linear, rate = map(self._default, (self._defaults.linear_rate, self._defaults.rate))
         if self.solver == "sgd":  # its steps never shrink with the gradients
             scale = 0.05 if self.is_regression else 0.2
             linear, rate = scale * min(linear, 0.5), scale * min(rate, 0.5)
         else:
-            rate *= (1 + self._defaults.growth * min(self.factor_square, 25)) ** 0.5
+            rate *= (1 + self._defaults.growth * min(self.mean_squared_norm, 25)) ** 0.5
             rate *= 1.4 if self.is_regression else 1
-        multiplier = self.tuning.rate_multiplier
+        multiplier = self.hyperparameters.rate_multiplier
         return linear * multiplier, min(rate * multiplier, self._most_rate)
 
     def penalties(self) -> tuple[float, float]:
         """`l2` for linear and for interaction weights."""
-        if self.tuning.l2 is not None:
-            return self.tuning.l2, self.tuning.l2
+        if self.hyperparameters.l2 is not None:
+            return self.hyperparameters.l2, self.hyperparameters.l2
         linear, l2 = map(self._default, (self._defaults.linear_l2, self._defaults.l2))
-        return linear * self.tuning.l2_multiplier, l2 * self.tuning.l2_multiplier
+        return linear * self.hyperparameters.l2_multiplier, l2 * self.hyperparameters.l2_multiplier
 
     def steps(self, share_of_epoch: float) -> Steps:
         fall = (1 - (1 - _FINAL_RATE) * share_of_epoch) * self._cooling
 
-        (linear_rate, rate), (linear_l2, l2) = self.rates(), self.penalties()
+        (linear_rate, rate), (linear_l2, l2) = self.learning_rates(), self.penalties()
         linear_braking = braking = 1.0
-        if self.tuning.learning_rate is None:
+        if self.hyperparameters.learning_rate is None:
             linear_braking = self._default(self._defaults.linear_braking)
             braking = self._default(self._defaults.braking)
-        own_rate, l1, single = linear_rate * self.tuning.fit_linear, self.tuning.l1, np.float32
+        own_rate, l1, single = (
+            linear_rate * self.hyperparameters.fit_linear,
+            self.hyperparameters.l1,
+            np.float32,
+        )
         return Steps(
             linear=Step(*map(single, (own_rate * fall, linear_l2, own_rate * l1, linear_braking))),
             interactions=Step(*map(single, (rate * fall, l2, rate * l1, braking))),

@@ -11,32 +11,34 @@ from fieldwise.model.model import Model
 from fieldwise.model.weights import Weights, require_weights_memory
 from fieldwise.progress import Progress
 from fieldwise.solvers.gradient.adopting import assumed_state, penalty_multiplier
-from fieldwise.solvers.gradient.checkpoint import Checkpoint
-from fieldwise.solvers.gradient.feeds import (
+from fieldwise.solvers.gradient.state import check_state
+from fieldwise.solvers.sgd.epochs import (
+    Checkpoint,
+    DivergenceError,
     Feed,
     MemoryFeed,
+    Run,
     Validation,
     WithUnseenFeatures,
     all_rows,
     given_validation,
-    split,
+    run_epochs,
+    split_dataset,
 )
-from fieldwise.solvers.gradient.rules import RULES
-from fieldwise.solvers.gradient.run import DivergenceError, Run, run_epochs
-from fieldwise.solvers.gradient.schedule import Tuning
-from fieldwise.solvers.gradient.start import Start, blank_weights, fill_untrained, renumbered_state
-from fieldwise.solvers.gradient.state import check_state
+from fieldwise.solvers.sgd.kernel import RULES
+from fieldwise.solvers.sgd.schedule import Hyperparameters
+from fieldwise.solvers.sgd.workspace import Start, fill_untrained, init_weights, renumbered_state
 from fieldwise.training.job import IMPORTED, Fit, Job
 
-_SEARCH_COST = 5e7
+_MAX_SEARCH_COST = 5e7
 """Settings are searched where an epoch takes fewer vector operations: under a tenth of a second."""
 _SEARCH_FACTOR = 2.5
-_THREAD_COST = 4e6
+_MIN_HOGWILD_COST = 4e6
 
 
 def fit(job: Job) -> Fit:
-    start = Start.of(job, blank_weights(job), {}, is_blank=True)
-    return fit_from(start, all_rows(job), lambda: split(job), given_validation(job))
+    start = Start.of(job, init_weights(job), {}, is_blank=True)
+    return fit_from(start, all_rows(job), lambda: split_dataset(job), given_validation(job))
 
 
 def fit_from(
@@ -45,7 +47,7 @@ def fit_from(
     split: Callable[[], tuple[Feed, Feed]],
     given: Validation | None,
 ) -> Fit:
-    """`split` gives rows to train on and rows to hold out, for want of `given` ones."""
+    """`split_dataset` gives rows to train on and rows to hold out, for want of `given` ones."""
     job = start.job
     stop_early = job.settings.early_stopping
     if stop_early is None:
@@ -55,7 +57,7 @@ def fit_from(
         start = replace(start, fresh=start.fresh[:0])
     if not stop_early:
         _require_memory(job, start.weights, n_snapshots=0)
-        tuning = Tuning(
+        tuning = Hyperparameters(
             job.settings.learning_rate, job.settings.l1, job.settings.l2, job.settings.fit_linear
         )
         n_epochs = job.settings.max_iter or int(np.clip(20_000 // len(everything), 10, 100))
@@ -78,19 +80,19 @@ def completed(start: Start, best: Run, everything: Feed, held: Feed) -> Fit:
     """Learn the rows too that the `best` run held out."""
     if len(held) > 0.03 * len(everything):
         best.weights = start.weights  # frees the pilot's
-        final = _run(start, best.schedule.tuning, everything, best.epoch, None, False)
+        final = _run(start, best.schedule.hyperparameters, everything, best.epoch, None, False)
     else:  # too few rows to be worth a second run
         start = replace(
             start, weights=best.weights, state=best.state, is_blank=False, fresh=start.fresh[:0]
         )
-        final = _run(start, best.schedule.tuning, held, 1, None, False)
+        final = _run(start, best.schedule.hyperparameters, held, 1, None, False)
     return _fit_of(start, replace(final, history=best.history, epoch=best.epoch))
 
 
 def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
     """One epoch on the job's rows. Feature i was feature `new_to_old[i]` of the `previous` model."""
     if previous is None:
-        weights, state, history = blank_weights(job), {}, []
+        weights, state, history = init_weights(job), {}, []
     else:
         check_state(previous)
         weights, history = previous.model.weights.reindex(new_to_old), previous.history
@@ -106,7 +108,7 @@ def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
         state = _imported_state(job, weights, is_old=new_to_old >= 0)
         multipliers = (1.0, penalty_multiplier(job.train.rows))
     start = Start.of(job, weights, state, is_blank=previous is None)
-    tuning = Tuning(
+    tuning = Hyperparameters(
         job.settings.learning_rate,
         job.settings.l1,
         job.settings.l2,
@@ -125,7 +127,13 @@ def _imported_state(job: Job, weights: Weights, is_old: np.ndarray) -> dict[str,
     start = Start.of(job, weights, {}, is_blank=False)
     sample = MemoryFeed(job.train, np.arange(0, len(job.train), 1 + len(job.train) // 20_000))
     still = _run(
-        start, Tuning(0, 0, 0, job.settings.fit_linear), sample, 1, None, False, is_trial=True
+        start,
+        Hyperparameters(0, 0, 0, job.settings.fit_linear),
+        sample,
+        1,
+        None,
+        False,
+        is_trial=True,
     )
     return assumed_state(still.state, len(sample), len(all_rows(job)), start.counts - 1, is_old)
 
@@ -137,7 +145,7 @@ def _require_memory(job: Job, weights: Weights, n_snapshots: int) -> None:
 
 def _run(
     start: Start,
-    tuning: Tuning,
+    tuning: Hyperparameters,
     chosen: Feed,
     n_epochs: int,
     validation: Validation | None,
@@ -149,13 +157,13 @@ def _run(
     if validation is not None and job.validation is not None:
         validation = WithUnseenFeatures(validation, start.counts)
     progress = Progress() if is_trial else job.progress
-    is_threaded = job.hogwild and not is_trial and start.epoch_cost > _THREAD_COST
+    is_threaded = job.hogwild and not is_trial and start.epoch_cost > _MIN_HOGWILD_COST
     # A class's loss cannot run away as a value's can, and a few like targets set no yardstick.
     is_open = start.is_blank and tuning.learning_rate is None and not job.link.is_classifier
     is_open = is_open and start.can_hold_out
     while True:
         schedule = start.schedule(tuning)
-        spread = schedule.initial_spread
+        spread = schedule.init_std
         workspace = start.workspace(schedule, spread, job.n_threads if is_threaded else 1)
         progress.start("Choosing the epoch" if stop_early else "Training", n_epochs * len(chosen))
         checkpoint = None
@@ -187,15 +195,15 @@ def best_run(start: Start, chosen: Feed, validation: Validation) -> Run:
     _require_memory(job, start.weights, n_snapshots=1)
     n_epochs, tuning = (
         job.settings.max_iter or 100,
-        Tuning(
+        Hyperparameters(
             job.settings.learning_rate, job.settings.l1, job.settings.l2, job.settings.fit_linear
         ),
     )
     best = _run(start, tuning, chosen, n_epochs, validation, True)
-    if start.epoch_cost > _SEARCH_COST or start.weights.vectors.nbytes > 1 << 27:
+    if start.epoch_cost > _MAX_SEARCH_COST or start.weights.vectors.nbytes > 1 << 27:
         return best
 
-    def trial(tuning: Tuning) -> Run:
+    def trial(tuning: Hyperparameters) -> Run:
         return _run(start, tuning, chosen, n_epochs, validation, True, is_trial=True)
 
     searched = {"l2_multiplier": job.settings.l2, "rate_multiplier": job.settings.learning_rate}
@@ -207,11 +215,11 @@ def best_run(start: Start, chosen: Feed, validation: Validation) -> Run:
     return best
 
 
-def _climb(best: Run, name: str, trial: Callable[[Tuning], Run], n_threads: int) -> Run:
+def _climb(best: Run, name: str, trial: Callable[[Hyperparameters], Run], n_threads: int) -> Run:
     """Move one multiplier up or down while the validation rows clearly gain."""
     factors = [1 / _SEARCH_FACTOR, _SEARCH_FACTOR]
     for _ in range(5):
-        tuning = best.schedule.tuning
+        tuning = best.schedule.hyperparameters
         neighbours = [replace(tuning, **{name: getattr(tuning, name) * by}) for by in factors]
         runs = run_all(trial, neighbours, n_threads)
         winner = min(range(len(runs)), key=lambda index: runs[index].measure.loss)
@@ -227,9 +235,12 @@ def _fit_of(start: Start, run: Run) -> Fit:
         fill_untrained(run.weights, job.encoder, start.counts)
     has_interactions = run.weights.kind != "linear"
     chosen = {
-        "learning_rate": schedule.rates()[has_interactions],
+        "learning_rate": schedule.learning_rates()[has_interactions],
         "l2": schedule.penalties()[has_interactions],
-        "multipliers": [schedule.tuning.rate_multiplier, schedule.tuning.l2_multiplier],
+        "multipliers": [
+            schedule.hyperparameters.rate_multiplier,
+            schedule.hyperparameters.l2_multiplier,
+        ],
     }
     state = run.state | {"counts": start.counts, "pair_counts": start.pair_counts}
     model = Model(job.encoder, run.weights, job.link)
