@@ -5,14 +5,17 @@ from typing import Any
 
 from sklearn.base import is_classifier
 
+from fieldwise.archive import Content
 from fieldwise.estimators.fm import FMClassifier, FMRegressor
-from fieldwise.estimators.recommender import recommender_from
+from fieldwise.estimators.recommender import FMRecommender
 from fieldwise.model.network import Network
 from fieldwise.nn.estimators import NETWORKS
 from fieldwise.persistence.estimator import EstimatorRecord, restore_estimator
 from fieldwise.persistence.importers import import_estimator
 from fieldwise.persistence.inference import open_model_file
 from fieldwise.persistence.model import require
+from fieldwise.persistence.recommender import restore_recommender
+from fieldwise.recommend.job import check_recommender_params
 
 _ESTIMATORS: dict[str, Any] = {"FMClassifier": FMClassifier, "FMRegressor": FMRegressor, **NETWORKS}
 
@@ -27,7 +30,7 @@ def load(path: str | os.PathLike[str], *, memory_map: bool = False) -> Any:
     """
     with open_model_file(path, memory_map) as content:
         if content["estimator"] == "FMRecommender":
-            return recommender_from(content)
+            return _build_recommender(content)
         record = restore_estimator(content)
         estimator, is_network = _build_estimator(record), isinstance(record.fit.model, Network)
         require(is_classifier(estimator) == record.task.link.is_classifier, "the estimator")
@@ -70,3 +73,9 @@ def _build_estimator(record: EstimatorRecord) -> Any:
     estimator = _ESTIMATORS[record.name](**record.parameters)
     estimator._fit, estimator._task = record.fit, record.task
     return estimator
+
+
+def _build_recommender(content: Content) -> FMRecommender:
+    recommender = FMRecommender(**check_recommender_params(content["parameters"]))
+    recommender._fit = restore_recommender(content)
+    return recommender

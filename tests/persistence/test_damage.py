@@ -92,7 +92,7 @@ def test_partial_fit_names_a_samplers_array_that_is_cut_short(path):
         ("mcmc", ["model", "crosses", "parts"]),
         ("mcmc_history", ["model", "encoder", "sides", 0, "rows", "features"]),
         ("fwfm", ["model", "encoder", "fields"]),
-        ("recommender", ["ranker", "taken", "indices"]),
+        ("recommender", ["model", "user_items", "indices"]),
     ],
 )
 def test_a_pickle_with_a_damaged_index_is_refused(name, route):

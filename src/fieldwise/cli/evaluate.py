@@ -48,13 +48,11 @@ def evaluate(
         fitted, task = stored_model(model, sides, may_be_network=True)
     except RecommenderFileError:
         options.refuse("a recommender", target=target, weight=weight)
-        from fieldwise.recommend.requests import evaluate_recommender
-
         with show_progress(options.shows_bar(quiet), "Measuring"):
             request = recommender_request(model, sides, n_jobs)
             offered = options.other_file(files, candidates)
-            figures = evaluate_recommender(
-                request, files, k or 10, offered, exclude_seen, known_only, by_context
+            figures = request.evaluate(
+                files, k or 10, offered, exclude_seen, known_only, by_context
             )
         if not as_json:
             figures = {"lists": figures.pop("lists")} | {

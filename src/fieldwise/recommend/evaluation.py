@@ -1,6 +1,4 @@
-"""How good top-N lists are, against the pairs that were held out.
-
-Cut a table of interactions into rows to train on and rows to test on."""
+"""Offline evaluation: train-test splits of interactions, and ranking measures of top-N lists."""
 
 from numbers import Real
 from typing import Any
@@ -12,43 +10,83 @@ from scipy import sparse
 
 from fieldwise.encoding.tables import CellError, as_contiguous, as_numbers, as_seconds, is_text
 from fieldwise.files.tables import load_table
-from fieldwise.ranking.columns import (
-    checked_ids,
-    columns_of,
-    numbered,
-    places_in,
-    positive_count,
+from fieldwise.recommend.columns import (
+    as_named_table,
+    check_count,
+    factorize_ids,
+    look_up_ids,
+    read_ids,
     require_columns,
-    table_of,
+    select_columns,
 )
-from fieldwise.ranking.pairs import pair_matrix, values_at
+from fieldwise.recommend.interactions import build_matrix, take_values
 
 
-def hits_in(places: np.ndarray, relevant: sparse.csr_array) -> np.ndarray:
-    """Which entries of the lists (queries, k) are relevant; -1 is no entry."""
-    hits, found = np.zeros(places.shape, bool), places >= 0
-    hits[found] = values_at(relevant, np.nonzero(found)[0], places[found]) > 0
-    return hits
+def random_split(
+    table: Any, test_fraction: float = 0.2, *, user: str | None = None, random_state: Any = None
+) -> tuple[Any, Any]:
+    """Split rows at random into (train, test), in the library and the order of `table`.
+
+    Files give Arrow tables. Given the column `user`, the fraction is taken from each user's rows,
+    and at least one stays in train.
+
+    >>> train, test = random_split({"user": list("aabbb"), "item": list("xyxyz")}, 0.4, user="user")
+    >>> len(train), len(test)
+    (3, 2)
+    """
+    rows = as_named_table(load_table(table, [user] if user else []), "table")
+    order = np.random.default_rng(random_state).permutation(rows.num_rows)
+    return _split_latest(table, rows, order, test_fraction, user)
 
 
-def ndcg(hits: np.ndarray, n_relevant: np.ndarray, k: int) -> np.ndarray:
-    """Of each query."""
-    n_best = np.minimum(n_relevant, k)
-    gains = 1 / np.log2(np.arange(max(hits.shape[1], n_best.max())) + 2)
-    return hits @ gains[: hits.shape[1]] / np.cumsum(gains)[n_best - 1]
+def time_split(
+    table: Any, time: str, test_fraction: float = 0.2, *, user: str | None = None
+) -> tuple[Any, Any]:
+    """Split rows into (train, test), where every row of test is later than all of train.
+
+    `time` is a column of dates or numbers. Rows of one time stay together, so test may be smaller
+    than asked. Given the column `user`, each user's rows have a cutoff of their own.
+    """
+    rows = as_named_table(load_table(table, [user] if user else []), "table")
+    require_columns(rows, [time], "the table")
+    cells = as_contiguous(rows[time])
+    if pa.types.is_integer(cells.type) and not cells.null_count:
+        times = cells.to_numpy()  # exact past 2^53
+    else:
+        times = (as_seconds if is_text(cells.type) else as_numbers)(cells, time)
+        if (is_missing := np.isnan(times)).any():
+            raise CellError(time, int(np.argmax(is_missing)), "the time is missing")
+    return _split_latest(table, rows, times, test_fraction, user)
 
 
-def mean_measures(hits: np.ndarray, n_relevant: np.ndarray, k: int) -> dict[str, float]:
-    """Every query has a relevant item. Lists may be shorter than `k`."""
-    n_hits = hits.sum(axis=1)
-    precisions = np.cumsum(hits, axis=1) / np.arange(1, hits.shape[1] + 1)
-    by_query = {
-        "precision": n_hits / k,
-        "recall": n_hits / n_relevant,
-        "ndcg": ndcg(hits, n_relevant, k),
-        "map": (precisions * hits).sum(axis=1) / np.minimum(n_relevant, k),
-    }
-    return {name: float(values.mean()) for name, values in by_query.items()}
+def _split_latest(
+    table: Any, rows: pa.Table, times: np.ndarray, fraction: float, user: str | None
+) -> tuple[Any, Any]:
+    """Put the rows with the latest `times` in test. `rows` is the caller's `table` in Arrow."""
+    if not (isinstance(fraction, Real) and 0 < fraction < 1):
+        raise ValueError(f"test_fraction must be between 0 and 1, not {fraction!r}")
+    groups = np.zeros(rows.num_rows, np.int32)
+    if user is not None:
+        require_columns(rows, [user], "the table")
+        groups = factorize_ids(read_ids(rows, user), user)[1]
+    sizes = np.bincount(groups)
+    n_train = np.maximum(sizes - np.floor(fraction * sizes + 0.5).astype(np.int64), 1)
+    cutoffs = _select_ranks(times, groups, np.cumsum(sizes) - sizes + n_train - 1)
+    is_test = times > cutoffs[groups]
+    if not is_test.any():
+        raise ValueError("no row is left to test on: there are too few, or they have one time")
+    frame = nw.from_native(table, pass_through=True)
+    frame = frame if isinstance(frame, nw.DataFrame) else nw.from_native(rows)
+    return frame[np.flatnonzero(~is_test)].to_native(), frame[np.flatnonzero(is_test)].to_native()
+
+
+def _select_ranks(times: np.ndarray, groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
+    """Return `times[np.lexsort((times, groups))[ranks]]`, far faster than that would."""
+    if len(ranks) == 1:
+        return np.partition(times, ranks)[ranks]
+    by_time = np.argsort(times)
+    keys = np.sort(groups[by_time].astype(np.int64) * len(times) + np.arange(len(times)))
+    return times[by_time[keys[ranks] % len(times)]]
 
 
 def ranking_measures(
@@ -63,90 +101,61 @@ def ranking_measures(
     >>> ranking_measures(lists, {"user": ["ann"], "item": ["up"]}, k=2)
     {'precision': 0.5, 'recall': 1.0, 'ndcg': 1.0, 'map': 1.0}
     """
-    k, names = positive_count(k, "k"), [user, item]
-    truth, lists = (
-        columns_of(held_out, names, "held_out"),
-        columns_of(recommended, names, "recommended"),
-    )
-    if truth.num_rows == 0:
+    k = check_count(k, "k")
+    held_out = select_columns(held_out, [user, item], "held_out")
+    recommended = select_columns(recommended, [user, item], "recommended")
+    if held_out.num_rows == 0:
         raise ValueError("held_out has no rows")
-    (users, rows), (items, columns) = (
-        numbered(checked_ids(truth[name], name), name) for name in names
+    users, user_indices = factorize_ids(read_ids(held_out, user), user)
+    items, item_indices = factorize_ids(read_ids(held_out, item), item)
+    relevant = build_matrix(user_indices, item_indices, (len(users.ids), len(items.ids)))
+    lists = _pivot_lists(
+        look_up_ids(users, as_contiguous(recommended[user])),
+        look_up_ids(items, as_contiguous(recommended[item])),
+        len(users.ids),
+        k,
     )
-    relevant = pair_matrix(rows, columns, (len(users.ids), len(items.ids)))
-    rows, columns = (
-        places_in(users, as_contiguous(lists[user])),
-        places_in(items, as_contiguous(lists[item])),
-    )
-    order = np.argsort(rows, kind="stable")[np.count_nonzero(rows < 0) :]
-    rows, columns = rows[order], columns[order]
-    ranks = np.arange(len(rows)) - np.searchsorted(rows, rows)
-    firsts = np.unique(rows.astype(np.int64) << 32 | (columns + 1), return_index=True)[1]
-    firsts = firsts[ranks[firsts] < k]
-    places = np.full((relevant.shape[0], ranks[firsts].max(initial=0) + 1), -1)
-    places[rows[firsts], ranks[firsts]] = columns[firsts]
-    return mean_measures(hits_in(places, relevant), np.diff(relevant.indptr), k)
+    return measure_lists(lists, relevant, k)
 
 
-def random_split(
-    table: Any, test_fraction: float = 0.2, *, user: str | None = None, random_state: Any = None
-) -> tuple[Any, Any]:
-    """(train, test), each in the library and the order of `table`. Files give Arrow tables.
+def _pivot_lists(users: np.ndarray, items: np.ndarray, n_users: int, k: int) -> np.ndarray:
+    """Turn a row per entry into (users, at most k) lists, with -1 for each repeated item."""
+    order = np.argsort(users, kind="stable")[np.count_nonzero(users < 0) :]
+    users, items = users[order], items[order]
+    ranks = np.arange(len(users)) - np.searchsorted(users, users)
+    entries = np.unique(users.astype(np.int64) << 32 | (items + 1), return_index=True)[1]
+    entries = entries[ranks[entries] < k]
+    lists = np.full((n_users, ranks[entries].max(initial=0) + 1), -1)
+    lists[users[entries], ranks[entries]] = items[entries]
+    return lists
 
-    Given the column `user`, the share is taken from each user's rows, and one stays in train.
 
-    >>> train, test = random_split({"user": list("aabbb"), "item": list("xyxyz")}, 0.4, user="user")
-    >>> len(train), len(test)
-    (3, 2)
+def measure_lists(lists: np.ndarray, relevant: sparse.csr_array, k: int) -> dict[str, float]:
+    """Average each measure over the queries, which must all have a relevant item.
+
+    `lists` is (queries, at most k) with -1 for no item, and `relevant` is (queries, items).
     """
-    rows = table_of(load_table(table, [user] if user else []), "table")
-    order = np.random.default_rng(random_state).permutation(rows.num_rows)
-    return _split(table, rows, order, test_fraction, user)
+    hits, n_relevant = find_hits(lists, relevant), np.diff(relevant.indptr)
+    n_hits = hits.sum(axis=1)
+    precisions = np.cumsum(hits, axis=1) / np.arange(1, hits.shape[1] + 1)
+    by_query = {
+        "precision": n_hits / k,
+        "recall": n_hits / n_relevant,
+        "ndcg": compute_ndcg(hits, n_relevant, k),
+        "map": (precisions * hits).sum(axis=1) / np.minimum(n_relevant, k),
+    }
+    return {name: float(values.mean()) for name, values in by_query.items()}
 
 
-def time_split(
-    table: Any, time: str, test_fraction: float = 0.2, *, user: str | None = None
-) -> tuple[Any, Any]:
-    """(train, test), where every row of test is later than all of train.
-
-    `time` is a column of dates or numbers. Rows of one time stay together, so test may be smaller
-    than asked. Given the column `user`, each user's rows are cut at a time of their own.
-    """
-    rows = table_of(load_table(table, [user] if user else []), "table")
-    require_columns(rows, [time], "the table")
-    cells = as_contiguous(rows[time])
-    if pa.types.is_integer(cells.type) and not cells.null_count:
-        return _split(table, rows, cells.to_numpy(), test_fraction, user)  # exact past 2^53
-    times = (as_seconds if is_text(cells.type) else as_numbers)(cells, time)
-    for row in np.flatnonzero(np.isnan(times))[:1].tolist():
-        raise CellError(time, row, "the time is missing")
-    return _split(table, rows, times, test_fraction, user)
+def find_hits(lists: np.ndarray, relevant: sparse.csr_array) -> np.ndarray:
+    """Return a mask of the entries of `lists` that are relevant."""
+    hits, is_entry = np.zeros(lists.shape, bool), lists >= 0
+    hits[is_entry] = take_values(relevant, np.nonzero(is_entry)[0], lists[is_entry]) > 0
+    return hits
 
 
-def _split(
-    table: Any, rows: pa.Table, times: np.ndarray, fraction: float, user: str | None
-) -> tuple[Any, Any]:
-    if not (isinstance(fraction, Real) and 0 < fraction < 1):
-        raise ValueError(f"test_fraction must be between 0 and 1, not {fraction!r}")
-    groups = np.zeros(rows.num_rows, np.int32)
-    if user is not None:
-        require_columns(rows, [user], "the table")
-        groups = numbered(checked_ids(rows[user], user), user)[1]
-    sizes = np.bincount(groups)
-    n_train = np.maximum(sizes - np.floor(fraction * sizes + 0.5).astype(np.int64), 1)
-    last_in_train = _ranked_times(times, groups, np.cumsum(sizes) - sizes + n_train - 1)
-    is_test = times > last_in_train[groups]
-    if not is_test.any():
-        raise ValueError("no row is left to test on: there are too few, or they have one time")
-    frame = nw.from_native(table, pass_through=True)
-    frame = frame if isinstance(frame, nw.DataFrame) else nw.from_native(rows)
-    return frame[np.flatnonzero(~is_test)].to_native(), frame[np.flatnonzero(is_test)].to_native()
-
-
-def _ranked_times(times: np.ndarray, groups: np.ndarray, ranks: np.ndarray) -> np.ndarray:
-    """The times at `ranks`, in order of group and then time. `np.lexsort` is far slower."""
-    if len(ranks) == 1:
-        return np.partition(times, ranks)[ranks]
-    by_time = np.argsort(times)
-    keys = np.sort(groups[by_time].astype(np.int64) * len(times) + np.arange(len(times)))
-    return times[by_time[keys[ranks] % len(times)]]
+def compute_ndcg(hits: np.ndarray, n_relevant: np.ndarray, k: int) -> np.ndarray:
+    """Return each query's NDCG at `k`, with binary relevance."""
+    n_ideal = np.minimum(n_relevant, k)
+    discounts = 1 / np.log2(np.arange(max(hits.shape[1], n_ideal.max())) + 2)
+    return hits @ discounts[: hits.shape[1]] / np.cumsum(discounts)[n_ideal - 1]

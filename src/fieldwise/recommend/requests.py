@@ -1,10 +1,12 @@
-"""Read what a call to a recommender brings: ids, features, contexts and fresh interactions.
+"""Answer a call to a recommender: read its ids, features, contexts and new interactions.
 
-Measure a recommender's lists against held-out interactions."""
+`Request` turns the caller's arguments into a `QueryBatch` and `Entities` for the model, and the
+model's lists back into columns with the caller's ids.
+"""
 
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -24,138 +26,72 @@ from fieldwise.encoding.tables import (
 from fieldwise.files.source import is_files
 from fieldwise.files.tables import is_path, load_side_tables, load_table
 from fieldwise.kernels.threads import split_range
-from fieldwise.ranking.columns import (
-    checked_ids,
-    distinct_rows,
-    first_of_each,
-    places_in,
-    positions_among,
-    positive_count,
+from fieldwise.recommend.columns import (
+    as_named_table,
+    check_count,
+    find_first_occurrences,
+    locate_ids,
+    look_up_ids,
+    read_ids,
     require_columns,
-    table_of,
 )
-from fieldwise.ranking.pairs import entries_where, owners, pair_matrix, rows_at, values_at
-from fieldwise.recommend.evaluation import hits_in, mean_measures
-from fieldwise.recommending.facts import Fit
-from fieldwise.recommending.interactions import Interactions
-from fieldwise.recommending.ranker import Audience, Ranker
-from fieldwise.recommending.tower import Asked, Tower, described_by, feature_rows, with_further_ids
+from fieldwise.recommend.contexts import factorize_queries
+from fieldwise.recommend.evaluation import measure_lists
+from fieldwise.recommend.interactions import (
+    Interactions,
+    build_matrix,
+    filter_entries,
+    take_rows,
+    take_values,
+    to_row_indices,
+)
+from fieldwise.recommend.model import (
+    Entities,
+    QueryBatch,
+    RecommenderFit,
+    RecommenderModel,
+    Tower,
+    append_side_ids,
+    to_feature_matrix,
+)
 
 _CHUNK_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    ranker: Ranker
-    sides: dict[str, SideTable]
-    """The call's own side tables, whose rows come before the model's."""
-    weight: str | None
+    """One call. The methods of `FMRecommender` document the arguments of the public ones here."""
+
+    model: RecommenderModel
+    side_tables: dict[str, SideTable]
+    """The call's own, by id column. Their rows take precedence over the model's."""
+    weight_column: str | None
     n_threads: int
 
     @classmethod
-    def from_fit(cls, fit: Fit, side_tables: Any, n_threads: int) -> "Request":
-        ranker, weight = fit.ranker, fit.weight
+    def from_fit(cls, fit: RecommenderFit, side_tables: Any, n_threads: int) -> Self:
         if side_tables is None or (isinstance(side_tables, Mapping) and not side_tables):
-            return cls(ranker, {}, weight, n_threads)
-        towers = (ranker.users, ranker.items)
-        if not (sides := [tower.side for tower in towers if tower.side]):
+            return cls(fit.model, {}, fit.weight_column, n_threads)
+        towers = (fit.model.users, fit.model.items)
+        if not (stored := [tower.side_table for tower in towers if tower.side_table]):
             raise ValueError("side_tables need a model that was fitted with side tables")
-        encoder = JoinedEncoder.from_sides(TableEncoder([tower.ids for tower in towers]), sides)
-        given = encoder.with_side_tables(load_side_tables(side_tables, encoder)).sides
-        return cls(
-            ranker, {side.key: side for side in given if side not in sides}, weight, n_threads
-        )
+        id_encoder = TableEncoder([tower.vocabulary for tower in towers])
+        encoder = JoinedEncoder.from_sides(id_encoder, stored)
+        encoder = encoder.with_side_tables(load_side_tables(side_tables, encoder))
+        overrides = {side.key: side for side in encoder.sides if side not in stored}
+        return cls(fit.model, overrides, fit.weight_column, n_threads)
 
     @property
-    def names(self) -> list[str]:
-        return [self.ranker.users.column, self.ranker.items.column]
+    def _id_columns(self) -> list[str]:
+        return [self.model.users.column, self.model.items.column]
 
     @property
-    def context_columns(self) -> list[str]:
-        return self.ranker.context.encoder.field_names if self.ranker.context else []
+    def _context_encoders(self) -> list[ColumnEncoder]:
+        return self.model.context.encoder.column_encoders if self.model.context else []
 
-    def _loaded(self, data: Any, ids: list[str]) -> Any:
-        if not is_files(data):
-            return data
-        ranker = self.ranker
-        parts: list[ColumnEncoder] = [ranker.users.ids, ranker.items.ids]
-        parts += ranker.context.encoder.column_encoders if ranker.context else []
-        parts += [ScaleEncoder(self.weight, "number", 0, 0, 0, 1)] if self.weight else []
-        for side in filter(None, (ranker.users.side, ranker.items.side)):
-            for part in side.encoder.column_encoders if ids == [side.key] else []:
-                parts.append(replace(part, column=part.column.removeprefix(f"{side.key}.")))
-        return load_table(data, ids, parts=parts)
-
-    def by_id(self, tower: Tower, ids: pa.Array) -> Asked:
-        return described_by(self.sides.get(tower.column), ids)
-
-    def asked(self, tower: Tower, data: Any, subject: str) -> tuple[Asked, pa.Table]:
-        """Users or items, and their table: its column of ids counts the rows if none was given."""
-        key, side = tower.column, tower.side
-        if is_path(data):
-            data = self._loaded(data, [key])
-        elif is_pandas_like_dataframe(data) and data.index.name == key and key not in data:
-            data = data.reset_index()
-        table = as_table(data) if has_column_names(data) else pa.table({key: _cells(data, subject)})
-        fields = (
-            {name.removeprefix(f"{key}."): name for name in side.encoder.field_names}
-            if side
-            else {}
-        )
-        if not side or not any(name in table.column_names for name in fields):
-            require_columns(table, [key], subject)
-            return self.by_id(tower, checked_ids(table[key], key)), table
-        require_columns(table, list(fields), f"{subject} has some features, but")
-        rows = side.encoder.encode(table.select(list(fields)).rename_columns(fields), False)
-        features = feature_rows(rows, side.encoder.n_features)
-        if key in table.column_names:
-            return Asked(checked_ids(table[key], key), features), table
-        nameless = Asked(pa.nulls(table.num_rows, pa.int64()), features)
-        return nameless, table.append_column(key, pa.array(np.arange(table.num_rows)))
-
-    def offered(self, candidates: Any) -> tuple[Asked | None, pa.Array]:
-        """The distinct items to choose from, or None for the model's own, and their ids to show."""
-        items = self.ranker.items
-        if candidates is None and items.column not in self.sides:
-            return None, items.shown_ids
-        if candidates is None:
-            ids = with_further_ids(items.all_ids, self.sides[items.column])
-            return self.by_id(items, ids), items.as_given(ids)
-        asked, table = self.asked(items, candidates, "candidates")
-        shown = as_contiguous(table[items.column])
-        if asked.ids.null_count:
-            return asked, shown
-        firsts = first_of_each(to_keys(asked.ids)[0])
-        features = None if asked.features is None else asked.features[firsts]
-        return Asked(asked.ids.take(firsts), features), shown.take(firsts)
-
-    def interactions(self, data: Any, subject: str) -> Interactions:
-        """Without the column of weights, each row has the typical weight."""
-        table = table_of(self._loaded(data, self.names), subject)
-        weight = self.weight if self.weight in table.column_names else None
-        return Interactions.of(table, self.names, weight, subject, self.n_threads)
-
-    def _with_fresh(self, audience: Audience, fresh: Interactions | None) -> Audience:
-        if fresh is None:
-            return audience
-        return audience._replace(
-            fresh=fresh, fresh_items=self.by_id(self.ranker.items, fresh.items.ids)
-        )
-
-    def situations(
-        self, data: Interactions, contexts: list[str], fresh: Interactions | None = None
-    ) -> tuple[Audience, np.ndarray]:
-        """The distinct users in distinct `contexts`, and which of them each row has."""
-        parts = self.ranker.context.encoder.column_encoders if self.ranker.context else []
-        codes = [
-            part.encode(as_contiguous(data.table[part.column])).codes
-            for part in parts
-            if part.column in contexts
-        ]
-        numbers, firsts = distinct_rows([data.user_places, *codes])
-        asked = self.by_id(self.ranker.users, data.users.ids.take(data.user_places[firsts]))
-        audience = Audience(asked, data.table.select(contexts).take(firsts) if contexts else None)
-        return self._with_fresh(audience, fresh), numbers
+    @property
+    def _context_columns(self) -> list[str]:
+        return self.model.context.encoder.field_names if self.model.context else []
 
     def recommend(
         self,
@@ -166,88 +102,145 @@ class Request:
         context: Any,
         interactions: Any,
     ) -> dict[str, Any]:
-        """The columns of `recommend`'s result."""
-        n, (audience, shown) = positive_count(n, "n"), self.audience(users, context, interactions)
-        offered, ids = self.offered(candidates)
-        top = self.ranker.top(audience, offered, n, exclude_seen, self.n_threads)
-        rows, places, scores = top.flattened()
-        columns = {name: shown[name].take(rows) for name in shown.column_names}
-        return columns | {self.ranker.items.column: ids.take(places), "score": scores}
+        """Return the columns of the result."""
+        n = check_count(n, "n")
+        queries, query_columns = self._read_queries(users, context, interactions)
+        candidates, output_ids = self._read_candidates(candidates)
+        top = self.model.recommend(queries, candidates, n, exclude_seen, self.n_threads)
+        rows, indices, scores = top.flatten()
+        columns = {name: cells.take(rows) for name, cells in query_columns.items()}
+        return columns | {self.model.items.column: output_ids.take(indices), "score": scores}
 
-    def one_list(self, user: Any, n: int, exclude_seen: bool) -> list[tuple[Any, float]]:
-        """The result of `recommend_one`."""
+    def recommend_one(self, user: Any, n: int, exclude_seen: bool) -> list[tuple[Any, float]]:
         if not np.isscalar(user) and isinstance(user, Iterable):
             raise TypeError(f"user is one id, not a {type(user).__name__}: use recommend for more")
-        ranker, n = self.ranker, positive_count(n, "n")
-        [place] = places_in(ranker.users.ids, _cells([user], ranker.users.column))
-        if place < 0:
+        model, n = self.model, check_count(n, "n")
+        [user_index] = look_up_ids(model.users.vocabulary, _as_cells([user], model.users.column))
+        if user_index < 0:
             columns = self.recommend([user], n, None, exclude_seen, None, None)
-            items, scores = columns[ranker.items.column], columns["score"]
+            items, scores = columns[model.items.column], columns["score"]
         else:
-            _, places, scores = ranker.top_of_trained(place, n, exclude_seen).flattened()
-            items = ranker.items.shown_ids.take(places)
+            _, indices, scores = model.recommend_one(user_index, n, exclude_seen).flatten()
+            items = model.items.output_ids.take(indices)
         return list(zip(items.to_pylist(), scores.tolist(), strict=True))
 
-    def items(self, items: Any) -> tuple[Asked, pa.Table]:
-        tower = self.ranker.items
-        return self.asked(tower, tower.shown_ids if items is None else items, "items")
-
     def similar_items(self, items: Any, n: int, candidates: Any) -> dict[str, Any]:
-        """The columns of `similar_items`' result."""
-        n, (asked, table), key = positive_count(n, "n"), self.items(items), self.ranker.items.column
-        offered, ids = self.offered(candidates)
-        rows, places, scores = self.ranker.similar(asked, offered, n, self.n_threads).flattened()
-        return {key: table[key].take(rows), "similar": ids.take(places), "score": scores}
+        """Return the columns of the result."""
+        n, name = check_count(n, "n"), self.model.items.column
+        items, table = self._read_items(items)
+        candidates, output_ids = self._read_candidates(candidates)
+        top = self.model.find_similar(items, candidates, n, self.n_threads)
+        rows, indices, scores = top.flatten()
+        return {name: table[name].take(rows), "similar": output_ids.take(indices), "score": scores}
 
-    def scores(self, pairs: Any, interactions: Any) -> np.ndarray:
-        table = table_of(self._loaded(pairs, self.names), "pairs")
-        data = Interactions.of(table, self.names, None, "the table of pairs", self.n_threads)
-        fresh = None if interactions is None else self.interactions(interactions, "interactions")
-        contexts = [name for name in self.context_columns if name in table.column_names]
-        audience, rows = self.situations(data, contexts, fresh)
-        users = self.ranker.user_vectors(audience, self.n_threads)
-        items = self.ranker.item_vectors(self.by_id(self.ranker.items, data.items.ids))
+    def embed_users(self, users: Any, context: Any, interactions: Any) -> np.ndarray:
+        queries, _ = self._read_queries(users, context, interactions)
+        return self.model.embed_queries(queries, self.n_threads)
+
+    def embed_items(self, items: Any) -> np.ndarray:
+        return self.model.embed_candidates(self._read_items(items)[0])
+
+    def predict(self, pairs: Any, interactions: Any) -> np.ndarray:
+        names = self._id_columns
+        table = as_named_table(self._load_files(pairs, names), "pairs")
+        pairs = Interactions.from_table(table, names, None, "the table of pairs", self.n_threads)
+        new_interactions = self._read_new_interactions(interactions)
+        context_columns = [name for name in self._context_columns if name in table.column_names]
+        queries, query_indices = self._group_by_query(pairs, context_columns, new_interactions)
+        query_vectors = self.model.embed_queries(queries, self.n_threads)
+        items = self._join_features(self.model.items, pairs.items.ids)
+        candidate_vectors = self.model.embed_candidates(items)
         scores = np.empty(table.num_rows)
         for span in split_range(len(scores), _CHUNK_ROWS):
             chunk = slice(*span)
-            scores[chunk] = np.vecdot(users[rows[chunk]], items[data.item_places[chunk]])
+            scores[chunk] = np.vecdot(
+                query_vectors[query_indices[chunk]], candidate_vectors[pairs.item_indices[chunk]]
+            )
         return scores
 
-    def audience(self, users: Any, context: Any, interactions: Any) -> tuple[Audience, pa.Table]:
-        """The users, and the columns that tell their lists apart."""
-        tower = self.ranker.users
-        fresh = None if interactions is None else self.interactions(interactions, "interactions")
-        if users is None:
-            users = tower.as_given(tower.ids.ids if fresh is None else fresh.users.ids)
-        asked, table = self.asked(tower, users, "users")
-        columns = {name: table[name] for name in self.context_columns if name in table.column_names}
-        given = self._contexts(context, table.num_rows)
-        if twice := [name for name in given if name in columns]:
-            raise ValueError(f"{format_names(twice)} is in both users and context")
-        columns |= {name: cells for name, cells in given.items() if len(cells) > 1}
-        shared = {
-            name: pa.repeat(cells[0], table.num_rows)
-            for name, cells in given.items()
-            if len(cells) == 1
-        }
-        audience = Audience(asked, pa.table(columns | shared) if columns or shared else None)
-        return self._with_fresh(audience, fresh), pa.table(
-            {tower.column: table[tower.column]} | columns
-        )
+    def evaluate(
+        self,
+        held_out: Any,
+        k: int,
+        candidates: Any,
+        exclude_seen: bool,
+        known_only: bool,
+        by_context: bool,
+    ) -> dict[str, float]:
+        """Return the means of the ranking measures, and the number of `lists` behind them."""
+        model, k, subject = self.model, check_count(k, "k"), "the held-out table"
+        test, has_candidates = self._read_interactions(held_out, subject), candidates is not None
+        candidates, _ = self._read_candidates(candidates)
+        if by_context and not self._context_columns:
+            raise ValueError("by_context needs a model that was fitted with contexts")
+        context_columns = self._context_columns if by_context else []
+        require_columns(test.table, context_columns, subject)
+        queries, rows = self._group_by_query(test, context_columns, None)
 
-    def _contexts(self, context: Any, n_users: int) -> dict[str, pa.Array]:
-        """Each column has one cell for all users, or one for each."""
+        # An item outside the catalogue gets a column of its own, and so counts as a miss. One
+        # outside the caller's candidates does not count.
+        ids = model.items.all_ids if candidates is None else candidates.ids
+        columns, n_columns = locate_ids(ids, test.items.ids), len(ids) + len(test.items.ids)
+        if not has_candidates:
+            columns = np.where(columns >= 0, columns, np.arange(len(ids), n_columns))
+        if known_only:
+            columns[locate_ids(model.items.vocabulary.ids, test.items.ids) < 0] = -1
+            is_known_user = locate_ids(model.users.vocabulary.ids, test.users.ids) >= 0
+            rows = np.where(is_known_user[test.user_indices], rows, -1)
+        shape = (len(queries.users.ids), n_columns)
+        relevant = build_matrix(rows, columns[test.item_indices], shape)
+        if exclude_seen:
+            seen = model.find_seen(queries, candidates)
+            seen.resize(shape)
+            is_unseen = take_values(seen, to_row_indices(relevant), relevant.indices) == 0
+            relevant = filter_entries(relevant, is_unseen)
+
+        if not (measured := np.flatnonzero(np.diff(relevant.indptr))).size:
+            raise ValueError(
+                "no held-out pair is left to measure: each was trained on, is unknown, or is no "
+                "candidate. To count pairs that were trained on, turn exclude_seen off"
+            )
+        top = model.recommend(queries, candidates, k, exclude_seen, self.n_threads)
+        measures = measure_lists(top.indices[measured], take_rows(relevant, measured), k)
+        return measures | {"lists": len(measured)}
+
+    def _read_queries(
+        self, users: Any, context: Any, interactions: Any
+    ) -> tuple[QueryBatch, dict[str, Any]]:
+        """Return the queries, and the columns that identify each one's list in the result."""
+        tower, new_interactions = self.model.users, self._read_new_interactions(interactions)
+        if users is None:
+            vocabulary = tower.vocabulary if new_interactions is None else new_interactions.users
+            users = tower.restore_type(vocabulary.ids)
+        users, table = self._read_entities(tower, users, "users")
+        names = [name for name in self._context_columns if name in table.column_names]
+        per_user, shared = {name: table[name] for name in names}, {}
+        context = self._read_context(context, table.num_rows)
+        if repeated := [name for name in context if name in per_user]:
+            raise ValueError(f"{format_names(repeated)} is in both users and context")
+        for name, cells in context.items():
+            if len(cells) == 1:
+                shared[name] = pa.repeat(cells[0], table.num_rows)
+            elif len(cells) > 1:
+                per_user[name] = cells
+        contexts = pa.table(per_user | shared) if per_user or shared else None
+        queries = self._build_queries(users, contexts, new_interactions)
+        return queries, {tower.column: table[tower.column]} | per_user
+
+    def _read_context(self, context: Any, n_users: int) -> dict[str, pa.Array]:
+        """Return columns that each have one value for all users, or one for each."""
         if context is None:
             return {}
         if isinstance(context, Mapping):
-            columns = {str(name): _cells(cells, str(name)) for name, cells in context.items()}
+            columns = {str(name): _as_cells(cells, str(name)) for name, cells in context.items()}
         else:
-            table = table_of(context, "context")
+            table = as_named_table(context, "context")
             columns = {name: as_contiguous(table[name]) for name in table.column_names}
-        if unknown := [name for name in columns if name not in self.context_columns]:
+        if unknown := [name for name in columns if name not in self._context_columns]:
             raise ValueError(
                 f"{format_names(unknown)} is not a context of this model, which has "
-                f"{format_names(self.context_columns)}: name it in context (--context) when you train"
+                f"{format_names(self._context_columns)}: name it in context (--context) when you "
+                "train"
             )
         for name, cells in columns.items():
             if len(cells) not in (1, n_users):
@@ -257,9 +250,103 @@ class Request:
                 )
         return columns
 
+    def _group_by_query(
+        self, pairs: Interactions, context_columns: list[str], new_interactions: Interactions | None
+    ) -> tuple[QueryBatch, np.ndarray]:
+        """Return the distinct users and contexts among `pairs`, and each row's index in them."""
+        encoders = [
+            encoder for encoder in self._context_encoders if encoder.column in context_columns
+        ]
+        query_indices, first_rows, (user_indices, *_) = factorize_queries(pairs, encoders)
+        users = self._join_features(self.model.users, pairs.users.ids.take(user_indices))
+        contexts = pairs.table.select(context_columns).take(first_rows) if context_columns else None
+        return self._build_queries(users, contexts, new_interactions), query_indices
 
-def _cells(data: Any, name: str) -> pa.Array:
-    """One value, or any one-dimensional collection of them."""
+    def _build_queries(
+        self, users: Entities, contexts: pa.Table | None, new_interactions: Interactions | None
+    ) -> QueryBatch:
+        if new_interactions is None:
+            return QueryBatch(users, contexts, None, None)
+        new_items = self._join_features(self.model.items, new_interactions.items.ids)
+        return QueryBatch(users, contexts, new_interactions, new_items)
+
+    def _read_candidates(self, candidates: Any) -> tuple[Entities | None, pa.Array]:
+        """Return the distinct candidates, or None for the catalogue, and their ids for output."""
+        tower = self.model.items
+        if candidates is None:
+            if tower.column not in self.side_tables:
+                return None, tower.output_ids
+            ids = append_side_ids(tower.all_ids, self.side_tables[tower.column])
+            return self._join_features(tower, ids), tower.restore_type(ids)
+        items, table = self._read_entities(tower, candidates, "candidates")
+        output_ids = as_contiguous(table[tower.column])
+        if items.ids.null_count:  # features without ids
+            return items, output_ids
+        distinct = find_first_occurrences(to_keys(items.ids)[0])
+        return items.take(distinct), output_ids.take(distinct)
+
+    def _read_items(self, items: Any) -> tuple[Entities, pa.Table]:
+        tower = self.model.items
+        return self._read_entities(tower, tower.output_ids if items is None else items, "items")
+
+    def _read_entities(self, tower: Tower, data: Any, subject: str) -> tuple[Entities, pa.Table]:
+        """Read users or items from ids, or from a table of ids, features or both.
+
+        Return them with that table. If it has no ids, the row numbers are added in their place.
+        """
+        key, side_table = tower.column, tower.side_table
+        if is_path(data):
+            data = self._load_files(data, [key])
+        elif is_pandas_like_dataframe(data) and data.index.name == key and key not in data:
+            data = data.reset_index()
+        if has_column_names(data):
+            table = as_table(data)
+        else:
+            table = pa.table({key: _as_cells(data, subject)})
+        field_names = side_table.encoder.field_names if side_table else []
+        fields = {name.removeprefix(f"{key}."): name for name in field_names}
+        if not side_table or fields.keys().isdisjoint(table.column_names):
+            require_columns(table, [key], subject)
+            return self._join_features(tower, read_ids(table, key)), table
+        require_columns(table, list(fields), f"{subject} has some features, but")
+        rows = side_table.encoder.encode(table.select(list(fields)).rename_columns(fields), False)
+        features = to_feature_matrix(rows, side_table.encoder.n_features)
+        if key in table.column_names:
+            return Entities(read_ids(table, key), features), table
+        anonymous = Entities(pa.nulls(table.num_rows, pa.int64()), features)
+        return anonymous, table.append_column(key, pa.array(np.arange(table.num_rows)))
+
+    def _join_features(self, tower: Tower, ids: pa.Array) -> Entities:
+        return Entities.from_side_table(ids, self.side_tables.get(tower.column))
+
+    def _read_new_interactions(self, data: Any) -> Interactions | None:
+        return None if data is None else self._read_interactions(data, "interactions")
+
+    def _read_interactions(self, data: Any, subject: str) -> Interactions:
+        """Without the column of weights, each row has the median weight of the training data."""
+        table = as_named_table(self._load_files(data, self._id_columns), subject)
+        weight = self.weight_column if self.weight_column in table.column_names else None
+        return Interactions.from_table(table, self._id_columns, weight, subject, self.n_threads)
+
+    def _load_files(self, data: Any, id_columns: list[str]) -> Any:
+        """Read files with each column typed as it was in training. Other data passes through."""
+        if not is_files(data):
+            return data
+        towers = (self.model.users, self.model.items)
+        encoders = [*(tower.vocabulary for tower in towers), *self._context_encoders]
+        if self.weight_column:
+            encoders.append(ScaleEncoder(self.weight_column, "number", 0, 0, 0, 1))
+        for tower in towers:
+            if tower.side_table and id_columns == [tower.column]:  # its features may come with it
+                encoders += [
+                    replace(encoder, column=encoder.column.removeprefix(f"{tower.column}."))
+                    for encoder in tower.side_table.encoder.column_encoders
+                ]
+        return load_table(data, id_columns, parts=encoders)
+
+
+def _as_cells(data: Any, name: str) -> pa.Array:
+    """One value, or any one-dimensional collection of values, as an Arrow array."""
     if getattr(data, "ndim", 1) > 1:
         raise ValueError(f"{name} must be a list of values, and not an array of shape {data.shape}")
     if isinstance(data, np.ndarray):
@@ -269,45 +356,3 @@ def _cells(data: Any, name: str) -> pa.Array:
     elif isinstance(data, Set) or not hasattr(data, "__len__"):
         data = list(data)
     return as_contiguous(as_column(data, name))
-
-
-def evaluate_recommender(
-    request: Request,
-    held_out: object,
-    k: int,
-    candidates: object,
-    exclude_seen: bool,
-    known_only: bool,
-    by_context: bool,
-) -> dict[str, float]:
-    """The mean measures, and the number of `lists` that they are over."""
-    k, data = positive_count(k, "k"), request.interactions(held_out, "the held-out table")
-    ranker, (offered, _) = request.ranker, request.offered(candidates)
-    ids = ranker.items.all_ids if offered is None else offered.ids
-    if by_context and not request.context_columns:
-        raise ValueError("by_context needs a model that was fitted with contexts")
-    contexts = request.context_columns if by_context else []
-    require_columns(data.table, contexts, "the held-out table")
-    audience, queries = request.situations(data, contexts)
-    # Items that are not on offer get columns of their own: they count as misses.
-    columns, n_columns = positions_among(ids, data.items.ids), len(ids) + len(data.items.ids)
-    spare = np.arange(len(ids), n_columns) if candidates is None else -1
-    columns = np.where(columns >= 0, columns, spare)
-    if known_only:
-        columns[positions_among(ranker.items.ids.ids, data.items.ids) < 0] = -1
-        is_known = positions_among(ranker.users.ids.ids, data.users.ids) >= 0
-        queries = np.where(is_known[data.user_places], queries, -1)
-    relevant = pair_matrix(queries, columns[data.item_places], (len(audience.asked.ids), n_columns))
-    if exclude_seen:
-        seen = ranker.seen(audience, offered)
-        seen.resize(relevant.shape)
-        relevant = entries_where(relevant, values_at(seen, owners(relevant), relevant.indices) == 0)
-    if not (used := np.flatnonzero(np.diff(relevant.indptr))).size:
-        raise ValueError(
-            "no held-out pair is left to measure: each was trained on, is unknown, or is no "
-            "candidate. To count pairs that were trained on, turn exclude_seen off"
-        )
-    places = ranker.top(audience, offered, k, exclude_seen, request.n_threads).places[used]
-    relevant = rows_at(relevant, used)
-    figures = mean_measures(hits_in(places, relevant), np.diff(relevant.indptr), k)
-    return figures | {"lists": len(used)}

@@ -21,24 +21,24 @@ def textbook(items, relevant, k):
     ranks = [
         rank for rank, item in enumerate(items[:k], 1) if item in relevant - {*items[: rank - 1]}
     ]
-    n_best = min(k, len(relevant))
+    n_ideal = min(k, len(relevant))
     return [
         len(ranks) / k,
         len(ranks) / len(relevant),
-        sum(1 / log2(rank + 1) for rank in ranks) / sum(1 / log2(at + 2) for at in range(n_best)),
-        sum(n_hits / rank for n_hits, rank in enumerate(ranks, 1)) / n_best,
+        sum(1 / log2(rank + 1) for rank in ranks) / sum(1 / log2(i + 2) for i in range(n_ideal)),
+        sum(n_hits / rank for n_hits, rank in enumerate(ranks, 1)) / n_ideal,
     ]
 
 
 @given(st.lists(PAIRS), st.lists(PAIRS, min_size=1), st.integers(1, 8))
-def test_measures_are_the_textbooks(listed, held_out, k):
+def test_measures_are_the_textbooks(recommended, held_out, k):
     by_user = [
-        textbook([i for u, i in listed if u == user], {i for u, i in held_out if u == user}, k)
+        textbook([i for u, i in recommended if u == user], {i for u, i in held_out if u == user}, k)
         for user in {user for user, _ in held_out}
     ]
-    figures = ranking_measures(as_table(listed), as_table(held_out), k=k)
-    assert list(figures) == ["precision", "recall", "ndcg", "map"]
-    assert list(figures.values()) == pytest.approx(np.mean(by_user, axis=0))
+    measures = ranking_measures(as_table(recommended), as_table(held_out), k=k)
+    assert list(measures) == ["precision", "recall", "ndcg", "map"]
+    assert list(measures.values()) == pytest.approx(np.mean(by_user, axis=0))
 
 
 def log(n_rows=200):

@@ -20,7 +20,7 @@ from support.interactions import (
 from fieldwise import FMRecommender, ModelFileError, load, random_split, ranking_measures
 from fieldwise.archive import read_archive, write_archive
 
-TAKEN = lists_of(plays())
+SEEN = lists_of(plays())
 ROCK = pd.DataFrame({"user": "new", "item": [3, 7, 11]})
 
 
@@ -30,27 +30,46 @@ def plain():
 
 
 @pytest.fixture(scope="module")
-def described():
+def with_sides():
     """Its side tables also have four users and four items without interactions."""
     return recommender().fit(with_daytimes(plays()), side_tables=side_tables(204, 84))
 
 
-def test_lists_leave_out_what_was_taken_and_come_best_first(plain):
+def test_lists_leave_out_seen_items_and_come_best_first(plain):
     top = plain.recommend(["u5", "u2"])
     assert list(top.columns) == ["user", "item", "score"]
     assert top["user"].tolist() == ["u5"] * 10 + ["u2"] * 10
     for user, items in lists_of(top).items():
-        others = [item for item in plain.items_ if item not in TAKEN[user]]
+        others = [item for item in plain.items_ if item not in SEEN[user]]
         scores = plain.predict({"user": [user] * len(others), "item": others})
         assert items == np.array(others)[np.argsort(-scores)[:10]].tolist()
-    assert set(plain.recommend("u5", exclude_seen=False)["item"]) & set(TAKEN["u5"])
+    assert set(plain.recommend("u5", exclude_seen=False)["item"]) & set(SEEN["u5"])
 
 
 def test_lists_are_shorter_if_fewer_items_remain(plain):
-    assert len(plain.recommend("u0", n=10**12)) == len(plain.items_) - len(TAKEN["u0"])
-    free = min(set(plain.items_) - set(TAKEN["u0"]))
-    assert plain.recommend("u0", candidates=[*TAKEN["u0"], free, free])["item"].tolist() == [free]
+    assert len(plain.recommend("u0", n=10**12)) == len(plain.items_) - len(SEEN["u0"])
+    free = min(set(plain.items_) - set(SEEN["u0"]))
+    assert plain.recommend("u0", candidates=[*SEEN["u0"], free, free])["item"].tolist() == [free]
     assert len(plain.recommend([])) == len(plain.recommend("u0", candidates=[])) == 0
+
+
+@pytest.mark.parametrize("user", ["u0", "u7", "u202", "stranger"])  # u202 has only a side row
+@pytest.mark.parametrize("options", [{}, {"exclude_seen": False}, {"n": 1000}])
+def test_recommend_one_matches_recommend(with_sides, user, options):
+    table = with_sides.recommend(user, **options)
+    assert len(table) >= 10
+    assert with_sides.recommend_one(user, **options) == list(
+        zip(table["item"], table["score"], strict=True)
+    )
+
+
+def test_recommend_one_refuses_anything_but_one_id(with_sides):
+    with pytest.raises(TypeError, match="one id, not a list"):
+        with_sides.recommend_one(["u0"])
+    with pytest.raises(ValueError, match="the id is missing"):
+        with_sides.recommend_one(None)
+    with pytest.raises(ValueError, match="n must be"):
+        with_sides.recommend_one("u0", n=0)
 
 
 def test_it_learns_tastes(plain):
@@ -62,26 +81,24 @@ def test_it_learns_tastes(plain):
     assert (similar["item"] != similar["similar"]).all() and similar["score"].between(0.5, 1).all()
 
 
-def test_vectors_multiply_to_the_scores(described):
-    users, call = (
-        ["u1", "u202", "stranger", "new"],
-        {"context": {"daytime": "am"}, "interactions": ROCK},
-    )
-    products = described.user_vectors(users, **call) @ described.item_vectors().T
-    top = described.recommend(users, n=99, exclude_seen=False, **call)
-    scores = top.pivot(index="user", columns="item", values="score").loc[users, described.items_]
+def test_vectors_multiply_to_the_scores(with_sides):
+    users = ["u1", "u202", "stranger", "new"]
+    call = {"context": {"daytime": "am"}, "interactions": ROCK}
+    products = with_sides.user_vectors(users, **call) @ with_sides.item_vectors().T
+    top = with_sides.recommend(users, n=99, exclude_seen=False, **call)
+    scores = top.pivot(index="user", columns="item", values="score").loc[users, with_sides.items_]
     np.testing.assert_allclose(products, scores, atol=1e-5)
-    again = described.predict(top.assign(daytime="am"), interactions=ROCK)
+    again = with_sides.predict(top.assign(daytime="am"), interactions=ROCK)
     np.testing.assert_allclose(again, top["score"], atol=1e-5)
 
 
-def test_a_stranger_gets_the_popular_items(plain):
+def test_a_cold_start_user_gets_the_popular_items(plain):
     top, counts = plain.recommend("stranger", n=5), plays()["item"].value_counts()
     np.testing.assert_allclose(top["score"], counts[:5] / 200)
     assert counts[top["item"]].tolist() == counts[:5].tolist()
 
 
-def test_fresh_interactions_serve_a_new_user_with_no_refit(plain):
+def test_fold_in_serves_a_new_user_with_no_refit(plain):
     before = plain.recommend("new")
     top = plain.recommend(n=5, interactions=ROCK)
     assert set(top["user"]) == {"new"} and set(genres(top["item"])) == {"rock"}
@@ -92,51 +109,51 @@ def test_fresh_interactions_serve_a_new_user_with_no_refit(plain):
 def test_folding_in_a_history_gives_the_vector_that_training_gave():
     table = plays().assign(n=np.arange(1600) % 7 + 1)
     fitted = recommender(weight="n", max_iter=60).fit(table)
-    own = table[table["user"] == "u9"]
-    twin = fitted.user_vectors("twin", interactions=own.assign(user="twin"))
+    history = table[table["user"] == "u9"]
+    twin = fitted.user_vectors("twin", interactions=history.assign(user="twin"))
     np.testing.assert_allclose(twin, fitted.user_vectors("u9"), atol=2e-3)
     more = ROCK.assign(user="u9", n=9)
-    whole = fitted.user_vectors("twin", interactions=pd.concat([own, more]).assign(user="twin"))
+    whole = fitted.user_vectors("twin", interactions=pd.concat([history, more]).assign(user="twin"))
     np.testing.assert_allclose(fitted.user_vectors("u9", interactions=more), whole, atol=1e-5)
 
 
-def test_new_users_follow_their_features(described):
+def test_new_users_follow_their_features(with_sides):
     by_call = {"user": {"user": ["new"], "taste": ["jazz"]}}
     for top in (
-        described.recommend("u201", 5),
-        described.recommend("new", 5, side_tables=by_call),
-        described.recommend(pd.DataFrame({"taste": ["jazz"]}), 5),
+        with_sides.recommend("u201", 5),
+        with_sides.recommend("new", 5, side_tables=by_call),
+        with_sides.recommend(pd.DataFrame({"taste": ["jazz"]}), 5),
     ):
         assert set(genres(top["item"])) == {"jazz"}
     assert top["user"].tolist() == [0] * 5
-    assert described.recommend("u7", side_tables=by_call).equals(described.recommend("u7"))
+    assert with_sides.recommend("u7", side_tables=by_call).equals(with_sides.recommend("u7"))
 
 
-def test_new_items_follow_their_features(described):
+def test_new_items_follow_their_features(with_sides):
     new = pd.DataFrame({"item": [900, 901, 902, 903], "genre": genres(range(4))})
     users, stored = ["u0", "u1", "u2", "u3"], [80, 81, 82, 83]
-    assert described.recommend(users, 1, stored)["item"].tolist() == stored
-    assert described.recommend(users, 1, new)["item"].tolist() == new["item"].tolist()
-    assert described.recommend("u1", 1, new.set_index("item"))["item"].tolist() == [901]
-    assert described.recommend(users, 1, new[["genre"]])["item"].tolist() == [0, 1, 2, 3]
-    everything = described.recommend("u2", 999, side_tables={"item": new})["item"].tolist()
+    assert with_sides.recommend(users, 1, stored)["item"].tolist() == stored
+    assert with_sides.recommend(users, 1, new)["item"].tolist() == new["item"].tolist()
+    assert with_sides.recommend("u1", 1, new.set_index("item"))["item"].tolist() == [901]
+    assert with_sides.recommend(users, 1, new[["genre"]])["item"].tolist() == [0, 1, 2, 3]
+    everything = with_sides.recommend("u2", 999, side_tables={"item": new})["item"].tolist()
     assert everything.index(902) < everything.index(901) and 80 in everything
-    near = described.similar_items(901, 3, side_tables={"item": new})["similar"]
+    near = with_sides.similar_items(901, 3, side_tables={"item": new})["similar"]
     assert set(genres(near)) == {"jazz"}
-    fresh = {"user": ["new"], "item": [903]}
-    top = described.recommend("new", 999, interactions=fresh, side_tables={"item": new})["item"]
+    session = {"user": ["new"], "item": [903]}
+    top = with_sides.recommend("new", 999, interactions=session, side_tables={"item": new})["item"]
     assert set(genres(top[:5])) == {"rock"} and 903 not in set(top)
 
 
-def test_scores_by_id_use_the_stored_features(described):
+def test_scores_by_id_use_the_stored_features(with_sides):
     pairs = pd.DataFrame({"user": "u0", "item": [0, 4, 8]})
-    scores = described.predict(pairs)
+    scores = with_sides.predict(pairs)
     assert len(set(scores.round(4))) == 3
     np.testing.assert_allclose(
-        described.predict(pairs, side_tables=side_tables()), scores, atol=1e-6
+        with_sides.predict(pairs, side_tables=side_tables()), scores, atol=1e-6
     )
     changed = {"item": {"item": [0, 4, 8], "genre": ["pop"] * 3}}
-    assert (described.predict(pairs, side_tables=changed) < scores - 0.1).all()
+    assert (with_sides.predict(pairs, side_tables=changed) < scores - 0.1).all()
 
 
 def test_a_side_table_may_lack_items_and_spell_ids_otherwise():
@@ -149,20 +166,20 @@ def test_a_side_table_may_lack_items_and_spell_ids_otherwise():
         assert best["item"].tolist() == list(candidates)
 
 
-def test_the_context_steers_the_list(described):
+def test_the_context_steers_the_list(with_sides):
     users = [f"u{number}" for number in range(40)]
-    am, pm = (described.recommend(users, 3, context={"daytime": time}) for time in ("am", "pm"))
+    am, pm = (with_sides.recommend(users, 3, context={"daytime": time}) for time in ("am", "pm"))
     assert is_for_mornings(am["item"]).mean() > 0.8 > 0.2 > is_for_mornings(pm["item"]).mean()
-    each = described.recommend(pd.DataFrame({"user": "u0", "daytime": ["am", "pm"]}), 3)
+    each = with_sides.recommend(pd.DataFrame({"user": "u0", "daytime": ["am", "pm"]}), 3)
     assert list(each.columns) == ["user", "daytime", "item", "score"]
     assert each["item"].tolist() == [*am["item"][:3], *pm["item"][:3]]
-    assert described.recommend(["u0", "u0"], 3, context={"daytime": ["am", "pm"]}).equals(each)
-    assert described.recommend(users, context={"daytime": "noon"}).equals(
-        described.recommend(users)
+    assert with_sides.recommend(["u0", "u0"], 3, context={"daytime": ["am", "pm"]}).equals(each)
+    assert with_sides.recommend(users, context={"daytime": "noon"}).equals(
+        with_sides.recommend(users)
     )
 
 
-def test_a_context_counts_where_everyone_has_taken_everything():
+def test_a_context_counts_where_every_pair_is_observed():
     rng = np.random.default_rng(0)
     table = with_daytimes(
         pd.DataFrame(rng.integers([50, 8], size=(4000, 2)), columns=["user", "item"])
@@ -177,11 +194,15 @@ def test_features_help_items_with_few_interactions():
     assert with_features.score(test) > 1.2 * recommender().fit(train).score(test)
 
 
-def test_only_recurring_categories_are_taken_as_context():
+def test_only_recurring_categories_are_inferred_as_context():
     table = with_daytimes(plays()).assign(
         rating=np.arange(1600) % 5, genre=genres(plays()["item"]), order=np.arange(1600).astype(str)
     )
-    assert list(recommender(search=False).fit(table)._fit.unused) == ["rating", "genre", "order"]
+    assert list(recommender(search=False).fit(table)._fit.unused_columns) == [
+        "rating",
+        "genre",
+        "order",
+    ]
     named = recommender(context="rating", search=False).fit(table).summary()
     assert "rating   context, 5 ids" in named and "daytime  not used" in named
 
@@ -208,8 +229,8 @@ def test_the_search_finds_a_better_penalty_than_a_bad_one():
     fitted = recommender().fit(train)
     assert len(fitted.history_) > 4 and len({trial["l2"] for trial in fitted.history_}) > 2
     assert fitted.score(test) > 1.1 * recommender(l2=0.01, confidence=40).fit(train).score(test)
-    given = recommender(l2=7, confidence=2).fit(train)
-    assert (given.settings_["l2"], given.settings_["confidence"], given.history_) == (7, 2, [])
+    fixed = recommender(l2=7, confidence=2).fit(train)
+    assert (fixed.settings_["l2"], fixed.settings_["confidence"], fixed.history_) == (7, 2, [])
     assert recommender(l2=7).fit(train).settings_["l2"] == 7
 
 
@@ -297,12 +318,15 @@ def test_scikit_learn_can_search_its_settings():
     assert search.fit(plays()).best_params_ == {"l2": 10}
 
 
-def test_saving_and_pickling_keep_everything(described, tmp_path):
-    described.save(tmp_path / "m.fm")
+def test_saving_and_pickling_keep_everything(with_sides, tmp_path):
+    with_sides.save(tmp_path / "m.fm")
     call = {"users": ["u1", "u203", "new", "x"], "context": {"daytime": "pm"}, "interactions": ROCK}
-    for twin in (load(tmp_path / "m.fm"), pickle.loads(pickle.dumps(described))):
-        assert twin.recommend(**call).equals(described.recommend(**call))
-        assert (twin.get_params(), twin.summary()) == (described.get_params(), described.summary())
+    for twin in (load(tmp_path / "m.fm"), pickle.loads(pickle.dumps(with_sides))):
+        assert twin.recommend(**call).equals(with_sides.recommend(**call))
+        assert (twin.get_params(), twin.summary()) == (
+            with_sides.get_params(),
+            with_sides.summary(),
+        )
 
 
 @pytest.mark.parametrize(
@@ -318,8 +342,8 @@ def test_saving_and_pickling_keep_everything(described, tmp_path):
         ("settings", "l2", lambda value: 0),
     ],
 )
-def test_a_file_that_does_not_add_up_is_refused(described, tmp_path, part, name, damage):
-    described.save(tmp_path / "m.fm")
+def test_a_file_that_does_not_add_up_is_refused(with_sides, tmp_path, part, name, damage):
+    with_sides.save(tmp_path / "m.fm")
     content = read_archive(tmp_path / "m.fm")
     content[part][name] = damage(content[part][name])
     write_archive(tmp_path / "bad.fm", content)
@@ -371,9 +395,9 @@ def test_bad_training_input_names_its_cause(settings, changes, sides, message):
         ({"side_tables": {"item": {"item": [1], "x": [1]}}}, "lacks the column 'genre'"),
     ],
 )
-def test_a_bad_request_names_its_cause(described, call, message):
+def test_a_bad_request_names_its_cause(with_sides, call, message):
     with pytest.raises(ValueError, match=message):
-        described.recommend(**call)
+        with_sides.recommend(**call)
 
 
 def test_nothing_is_similar_to_an_unknown_item(plain):

@@ -18,21 +18,17 @@ ITEMS = pd.DataFrame({"item": [*range(10), 77], "price": [*np.geomspace(1, 4e4, 
 
 
 def assert_ranks_as_it_predicts(estimator, users=USERS, items=ITEMS, column=-1, **arguments):
-    joined = users.merge(items, how="cross")
-    if hasattr(estimator, "classes_"):
-        scores = estimator.predict_proba(joined)[:, column]
-    else:
-        scores = estimator.predict(joined)
+    def predict(rows):
+        if hasattr(estimator, "classes_"):
+            return estimator.predict_proba(rows)[:, column]
+        return estimator.predict(rows)
+
+    scores = predict(users.merge(items, how="cross"))
     best = -np.sort(-scores.reshape(len(users), len(items)))[:, :4]
     top = estimator.recommend(users, 4, items, **arguments)
     assert list(top.columns) == [*users.columns, *items.columns, "score"]
     np.testing.assert_allclose(top["score"], best.ravel(), rtol=1e-4, atol=1e-6)
-    again = (
-        estimator.predict_proba(top)[:, column]
-        if hasattr(estimator, "classes_")
-        else estimator.predict(top)
-    )
-    np.testing.assert_allclose(top["score"], again, rtol=1e-4, atol=1e-6)
+    np.testing.assert_allclose(top["score"], predict(top), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("model", TERMS)
@@ -72,7 +68,7 @@ def test_a_users_history_goes_with_the_user():
     )
 
 
-def test_crosses_within_and_across_the_halves():
+def test_crosses_within_and_between_users_and_candidates():
     fitted = regressor(max_iter=1).fit(*ratings())
     model, rng = fitted._fit.model, np.random.default_rng(0)
     offsets, parts, members = model.encoder.offsets, [], []
@@ -97,8 +93,8 @@ def fitted():
 
 def test_excluded_pairs_a_shared_context_and_copied_columns(fitted):
     users, items = pl.DataFrame({"user": ["u1", "u2", "u1"]}), ITEMS.assign(title="t")
-    taken = {"user": ["u1"] * 10 + ["u9"], "item": [str(n) for n in range(11)]}
-    top = fitted.recommend(users, 3, items, exclude=taken, context={"city": "z"})
+    seen = {"user": ["u1"] * 10 + ["u9"], "item": [str(n) for n in range(11)]}
+    top = fitted.recommend(users, 3, items, exclude=seen, context={"city": "z"})
     assert top.columns == ["user", "item", "price", "title", "score"]
     assert top["user"].to_list() == ["u1", "u2", "u2", "u2", "u1"]
     assert top["item"][0] == top["item"][4] == 77

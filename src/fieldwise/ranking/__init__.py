@@ -1,1 +1,0 @@
-"""Top-N lists: finding them, measuring them, and the models that give them."""

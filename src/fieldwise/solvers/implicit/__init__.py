@@ -1,1 +1,0 @@
-"""ALS over all pairs of users and items, for data that says only who took what."""
