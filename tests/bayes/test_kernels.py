@@ -9,16 +9,16 @@ from scipy.special import expit
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.model.crosses import Crosses
-from fieldwise.solvers.bayes import screening
 from fieldwise.solvers.bayes.design import Design, one_hot_parts
 from fieldwise.solvers.bayes.factors import Factors
 from fieldwise.solvers.bayes.keyed import KeyedWeights, Prior
-from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.likelihoods import Logistic, Working
 from fieldwise.solvers.bayes.loose import SparseWeights
 from fieldwise.solvers.bayes.noise import gamma, gamma_3, normal, uniform
 from fieldwise.solvers.bayes.parents import Parents, constant
 from fieldwise.solvers.bayes.sketch import Sketch
+from fieldwise.solvers.crosses import screening
+from fieldwise.solvers.crosses.keys import Keys
 
 N_ROWS = 400
 
@@ -34,7 +34,7 @@ def random_working(rng):
 
 
 def random_keys(rng, n_keys):
-    return Keys.of([rng.integers(n_keys, size=N_ROWS, dtype=np.int32)])
+    return Keys.from_features([rng.integers(n_keys, size=N_ROWS, dtype=np.int32)])
 
 
 def random_design(rng, n_columns, n_loose):
@@ -161,7 +161,9 @@ def test_a_crosses_promise_is_its_two_score_tests(rng):
     levels = np.log2(counts).astype(int)
     by_level = np.bincount(levels, sums) ** 2 / (np.bincount(levels, curvatures) + 5)
     expected += np.maximum(0, by_level - 2).sum() / 2
-    assert screening._gains(first, [second], rows.astype("f4")) == pytest.approx([expected], 1e-3)
+    assert screening._measure_gains(first, [second], rows.astype("f4")) == pytest.approx(
+        [expected], 1e-3
+    )
 
 
 def test_crosses_add_the_weights_of_a_rows_combinations(rng):

@@ -1,11 +1,14 @@
 """What a solver is asked to do, and what it gives back."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fieldwise.archive import ModelFileError
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.model.losses import Link
 from fieldwise.model.model import Model
@@ -33,6 +36,15 @@ class Fit:
     """The hyperparameters as they were used, for the summary and for `partial_fit`."""
     state: dict[str, np.ndarray] = field(default_factory=dict)
     """The solver's warm-start state, for `partial_fit`."""
+
+
+@contextmanager
+def reading_state() -> Iterator[None]:
+    """Report errors in reading a `Fit.state` as a damaged model file, their only possible cause."""
+    try:
+        yield
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ModelFileError(f"the model's training state is damaged: {error!r}") from None
 
 
 class WarmStart(NamedTuple):

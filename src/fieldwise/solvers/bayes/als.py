@@ -13,15 +13,10 @@ from fieldwise.solvers.bayes.export import exported
 from fieldwise.solvers.bayes.holdout import LEAST_ROWS_TO_HOLD_OUT, NO_ROWS
 from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.memory import Memory, remembered
-from fieldwise.solvers.bayes.setting_up import (
-    chosen_factors,
-    reading_state,
-    recalled,
-    report,
-)
+from fieldwise.solvers.bayes.setting_up import chosen_factors, recalled, report
 from fieldwise.solvers.bayes.sketch import as_evidence
 from fieldwise.solvers.bayes.uncertainty import spread_of
-from fieldwise.training.job import Fit, Job
+from fieldwise.training.job import Fit, Job, reading_state
 from fieldwise.training.validation import UNMEASURED, Measure, split_holdout
 
 _TOLERANCE = 3e-5

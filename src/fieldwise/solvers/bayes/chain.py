@@ -12,12 +12,11 @@ from fieldwise.solvers.bayes import parents as parent_groups
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.factors import Factors
 from fieldwise.solvers.bayes.keyed import KeyedWeights, Prior
-from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.likelihoods import Gaussian, Logistic, Working
 from fieldwise.solvers.bayes.loose import DenseWeights, DepartureWeights, SparseWeights
 from fieldwise.solvers.bayes.noise import new_seed
 from fieldwise.solvers.bayes.parents import Parents
-from fieldwise.solvers.bayes.screening import Cross
+from fieldwise.solvers.crosses.keys import Cross, Keys
 from fieldwise.training.job import Job
 
 _GROWTH_TO_CHANGE_FORM = 4

@@ -20,8 +20,8 @@ from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import Rows, unsigned, value_at
 from fieldwise.solvers.bayes import parents as parent_groups
-from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.parents import Group, Parents
+from fieldwise.solvers.crosses.keys import Keys, group_rows_by_key
 
 _MOST_DENSE = 200
 _LEAST_KEYS_FOR_COUNTS = 20
@@ -50,7 +50,7 @@ class Column:
 
     @cached_property
     def by_key(self) -> sparse.csc_array:
-        return rows_by_key(self.keys)
+        return group_rows_by_key(self.keys)
 
 
 @dataclass
@@ -80,14 +80,14 @@ class Design:
         parts: list[ColumnEncoder],
         is_one_hot: np.ndarray,
         earlier: dict[int, Keys],
-    ) -> "Design":
+    ) -> Design:
         """`earlier` has the keys, by part, that the columns had in earlier training."""
         slots = np.where(is_one_hot, np.cumsum(is_one_hot) - 1, -1).astype(np.int32)
         features = np.empty((int(is_one_hot.sum()), rows.n_rows), np.int32)
         starts, is_loose = np.zeros(rows.n_rows + 1, np.int64), np.empty(len(rows.features), bool)
         _take_columns(rows, slots[part_of], features, starts, is_loose)
         columns = [
-            Column(part, Keys.of([column], earlier.get(part)))
+            Column(part, Keys.from_features([column], earlier.get(part)))
             for part, column in zip(np.flatnonzero(is_one_hot).tolist(), features, strict=True)
         ]
         values = None if rows.values is None else rows.values[is_loose]
@@ -104,7 +104,9 @@ class Design:
 
     def cross_keys(self, parts: tuple[int, ...], earlier: Keys | None = None) -> Keys:
         by_part = {column.part: column.keys for column in self.one_hot}
-        return Keys.of([by_part[part].features() for part in parts], earlier)
+        return Keys.from_features(
+            [by_part[part].features.take(by_part[part].codes) for part in parts], earlier
+        )
 
     @cached_property
     def _by_part(self) -> tuple[np.ndarray, np.ndarray]:
@@ -181,13 +183,6 @@ class Design:
         used = np.flatnonzero(np.diff(matrix.indptr))
         by_part = np.split(used, np.flatnonzero(np.diff(self.part_of[used])) + 1)
         return [Group(matrix[:, features], 0.02, features=features) for features in by_part]
-
-
-def rows_by_key(keys: Keys) -> sparse.csc_array:
-    """A (rows, keys + 1) matrix of which only the structure matters."""
-    n_rows = len(keys.codes)
-    entries = (np.ones(n_rows, bool), keys.codes, np.arange(n_rows + 1, dtype=keys.codes.dtype))
-    return sparse.csr_array(entries, (n_rows, keys.n_keys + 1)).tocsc()
 
 
 def one_hot_parts(rows: Rows, part_of: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ from fieldwise.model.model import Model
 from fieldwise.model.weights import Weights
 from fieldwise.solvers.bayes.chain import Chain, Output
 from fieldwise.solvers.bayes.design import Column, Design
-from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.sketch import Sketch
+from fieldwise.solvers.crosses.keys import Keys
 
 
 def by_feature(design: Design, column: Column, by_key: np.ndarray, out: np.ndarray) -> None:

@@ -7,7 +7,8 @@ from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.holdout import NO_ROWS, Held
 from fieldwise.solvers.bayes.keyed import Prior
-from fieldwise.solvers.bayes.screening import Cross, Screen
+from fieldwise.solvers.crosses.keys import Cross
+from fieldwise.solvers.crosses.screening import CrossScreen
 
 SWEEPS_PER_ROUND = 5
 _CROSSES_PER_ROUND = 9
@@ -25,11 +26,13 @@ def grow_crosses(chain: Chain, n_rounds: int) -> dict[Cross, float]:
     Returns the gain that each candidate last promised.
     """
     design = chain.design
-    screen = Screen(design.one_hot, chain.job.train.targets, chain.job.n_threads)
+    screen = CrossScreen(
+        {c.part: c.keys for c in design.one_hot}, chain.job.train.targets, chain.job.n_threads
+    )
     lasting = set(chain.cross_keys) if chain.n_earlier_rows else set()
     for round_ in range(n_rounds):
         slopes = chain.likelihood.slopes(round_ % len(chain.outputs), chain.workings, chain.weights)
-        chosen = screen.best(chain.cross_keys, *slopes, _CROSSES_PER_ROUND)
+        chosen = screen.select(chain.cross_keys, *slopes, _CROSSES_PER_ROUND)
         n_before = len(chain.cross_keys)
         for cross in chosen:
             if _has_room(chain):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fieldwise.solvers.bayes.calibration import fitted_scale
 from fieldwise.solvers.bayes.chain import Chain
+from fieldwise.training.stacking import fit_calibration
 from fieldwise.training.validation import Measure
 
 LEAST_ROWS_TO_HOLD_OUT = 50
@@ -24,7 +24,7 @@ class Held:
     """Of the scores."""
 
     @classmethod
-    def watch(cls, chain: Chain, rows: np.ndarray, n_sweeps: int) -> "Held":
+    def watch(cls, chain: Chain, rows: np.ndarray, n_sweeps: int) -> Held:
         """Run `n_sweeps`, which become the chain's kept ones."""
         chain.forget_sweeps()
         scores = chances = squares = np.zeros(1)
@@ -36,7 +36,7 @@ class Held:
         variances = np.maximum(0, squares - scores**2 / n_sweeps) / max(1, n_sweeps - 1)
         return cls(rows, scores / n_sweeps, chances / n_sweeps, variances)
 
-    def joined(self, other: "Held") -> "Held":
+    def joined(self, other: Held) -> Held:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Held(*(np.concatenate(pair) for pair in pairs))
 
@@ -45,7 +45,7 @@ class Held:
         job, scores = chain.job, self.scores
         examples = job.train.take_targets(self.rows)
         if job.link.is_classifier:
-            scale, shift = fitted_scale(
+            scale, shift = fit_calibration(
                 scores, self.chances, examples.targets, examples.sample_weight
             )
             scores = scale * scores + shift

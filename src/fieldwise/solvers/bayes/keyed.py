@@ -16,11 +16,11 @@ from numba import float32
 from fieldwise.kernels.compiling import kernel, piece
 from fieldwise.kernels.elementary import log
 from fieldwise.kernels.rows import unsigned
-from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.likelihoods import Working
 from fieldwise.solvers.bayes.noise import gamma_3, normal, uniform
 from fieldwise.solvers.bayes.parents import Parents
 from fieldwise.solvers.bayes.regression import draw_coefficients
+from fieldwise.solvers.crosses.keys import Keys
 
 _OVER_RELAXATION = -0.85
 _USUAL_SCALE, _SCALE_DOUBT = 0.15, 1.3

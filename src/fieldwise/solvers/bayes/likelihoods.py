@@ -22,7 +22,7 @@ class Working:
     """0 for a row that is held out: its score is followed, but it teaches nothing."""
 
     @classmethod
-    def blank(cls, n_rows: int) -> "Working":
+    def blank(cls, n_rows: int) -> Working:
         return cls(*np.zeros((3, n_rows), np.float32))
 
     @property

@@ -18,16 +18,11 @@ from fieldwise.solvers.bayes.export import exported, new_sketch
 from fieldwise.solvers.bayes.holdout import LEAST_ROWS_TO_HOLD_OUT, NO_ROWS, Held
 from fieldwise.solvers.bayes.keyed import Prior
 from fieldwise.solvers.bayes.memory import remembered
-from fieldwise.solvers.bayes.screening import Cross
-from fieldwise.solvers.bayes.setting_up import (
-    chosen_factors,
-    reading_state,
-    recalled,
-    report,
-)
+from fieldwise.solvers.bayes.setting_up import chosen_factors, recalled, report
 from fieldwise.solvers.bayes.sketch import AlignedMean
 from fieldwise.solvers.bayes.uncertainty import fitted_scales, spread_of
-from fieldwise.training.job import Fit, Job
+from fieldwise.solvers.crosses.keys import Cross
+from fieldwise.training.job import Fit, Job, reading_state
 from fieldwise.training.validation import UNMEASURED, split_holdout
 
 _MOST_ROUNDS = 10

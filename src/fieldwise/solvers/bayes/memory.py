@@ -19,9 +19,9 @@ from fieldwise.solvers.bayes.dependents import add_side
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.export import place_vectors
 from fieldwise.solvers.bayes.keyed import Prior
-from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.likelihoods import Gaussian
 from fieldwise.solvers.bayes.state import check_state
+from fieldwise.solvers.crosses.keys import Keys
 from fieldwise.training.job import Fit, Job
 
 

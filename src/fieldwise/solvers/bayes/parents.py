@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from fieldwise.solvers.bayes.keys import Keys
 from fieldwise.solvers.bayes.regression import DOUBT, VARIANCE, Coefficients, Columns
+from fieldwise.solvers.crosses.keys import Keys
 
 _COUNT_KNOTS = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128, 512, 2048])
 _N_WAVES = 6

@@ -28,7 +28,7 @@ class Columns(NamedTuple):
     group_starts: np.ndarray
 
     @classmethod
-    def of(cls, matrix: sparse.csc_array, group_sizes: Any) -> "Columns":
+    def of(cls, matrix: sparse.csc_array, group_sizes: Any) -> Columns:
         return cls(
             matrix.indptr.astype(np.int64),
             matrix.indices.astype(np.int32, copy=False),
@@ -49,7 +49,7 @@ class Coefficients(NamedTuple):
     """(columns, 3): over kept sweeps, the value, then what `earlier` will be next."""
 
     @classmethod
-    def blank(cls, n_columns: int, variances: Any, fixed: Any) -> "Coefficients":
+    def blank(cls, n_columns: int, variances: Any, fixed: Any) -> Coefficients:
         priors = np.ones((len(variances), 4))
         priors[:, VARIANCE], priors[:, USUAL_VARIANCE] = (
             variances,

@@ -7,8 +7,7 @@ import numpy as np
 from fieldwise.model.model import Model
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.export import as_crosses
-from fieldwise.solvers.bayes.keys import Keys
-from fieldwise.solvers.bayes.screening import Cross
+from fieldwise.solvers.crosses.keys import Cross, Keys
 
 _MOST_CROSSES = 250
 _MOST_CODES = 8_000_000

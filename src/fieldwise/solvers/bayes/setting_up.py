@@ -1,29 +1,17 @@
 """What the sampler and ALS share: a chain to start from, and the report at the end."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
-from fieldwise.archive import ModelFileError
 from fieldwise.kernels.memory import require_memory
 from fieldwise.model.model import Model
 from fieldwise.solvers.bayes.chain import Chain
 from fieldwise.solvers.bayes.design import Design
 from fieldwise.solvers.bayes.layout import design_for
 from fieldwise.solvers.bayes.memory import Memory
-from fieldwise.training.job import Fit, Job
+from fieldwise.training.job import Fit, Job, reading_state
 from fieldwise.training.validation import Measure
-
-
-@contextmanager
-def reading_state() -> Iterator[None]:
-    """A state that does not fit its model can only come from a damaged file."""
-    try:
-        yield
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ModelFileError(f"the model's training state is damaged: {error!r}") from None
 
 
 def recalled(

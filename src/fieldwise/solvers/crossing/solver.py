@@ -10,10 +10,8 @@ from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.model.crosses import MAX_ARITY
 from fieldwise.model.model import Model
 from fieldwise.model.weights import Weights, invert_index_map
-from fieldwise.solvers.bayes.design import Column
-from fieldwise.solvers.bayes.keys import Keys
-from fieldwise.solvers.bayes.screening import Cross, Screen
-from fieldwise.solvers.bayes.setting_up import reading_state
+from fieldwise.solvers.crosses.keys import Cross, Keys
+from fieldwise.solvers.crosses.screening import CrossScreen
 from fieldwise.solvers.crossing.stack import Stack, read
 from fieldwise.solvers.crossing.tally import CURVATURES, SLOPES, Tally
 from fieldwise.solvers.sgd import solver as gradient
@@ -26,7 +24,7 @@ from fieldwise.solvers.sgd.epochs import (
 )
 from fieldwise.solvers.sgd.workspace import Start, init_weights
 from fieldwise.training.examples import Examples
-from fieldwise.training.job import Fit, Job
+from fieldwise.training.job import Fit, Job, reading_state
 from fieldwise.training.validation import Measure, can_hold_out
 
 _LEAST_ROWS = 20_000
@@ -132,16 +130,16 @@ def _promising(job: Job, weights: Weights, sample: Examples) -> list[Tally]:
     if not job.link.is_classifier:
         noise = np.float32(slopes @ slopes / curvatures.sum() + 1e-9)
         slopes, curvatures = slopes / noise, curvatures / noise
-    columns = [
-        Column(number, Keys.of([features[number]]))
+    columns = {
+        number: Keys.from_features([features[number]])
         for number, part in enumerate(job.encoder.column_encoders)
         if part.is_one_hot
-    ]
-    screen = Screen(columns, sample.targets, job.n_threads)
+    }
+    screen = CrossScreen(columns, sample.targets, job.n_threads)
     found: dict[Cross, Keys] = {}
     for most in (_MOST_PAIRS, _MOST_TRIPLES):
-        for cross in screen.best(found, slopes, curvatures, most):
-            found[cross] = Keys.of([features[part] for part in cross])
+        for cross in screen.select(found, slopes, curvatures, most):
+            found[cross] = Keys.from_features([features[part] for part in cross])
     room = max(_MOST_KEYS, len(job.train))
     if job.spill:
         room = min(_MOST_KEYS, len(job.train.rows.features) // _ENTRIES_PER_KEY)

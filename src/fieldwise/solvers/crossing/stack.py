@@ -13,7 +13,7 @@ from fieldwise.model.weights import Weights
 from fieldwise.solvers.crossing.tally import ROWS, Tally, inputs_of
 from fieldwise.training.examples import Examples
 from fieldwise.training.job import Job
-from fieldwise.training.stacking import correction, slopes_of
+from fieldwise.training.stacking import compute_gradients, fit_correction
 
 _CHUNK_ROWS = 1 << 18
 _LEAST_FM_SHARE = 0.05
@@ -24,7 +24,9 @@ def read(job: Job, weights: Weights, examples: Examples) -> tuple[np.ndarray, np
     assert isinstance(job.encoder, TableEncoder)
     targets, sample_weight = examples.targets, examples.sample_weight
     scores = score(weights, examples.rows, job.n_threads)[:, 0]
-    slopes = slopes_of(scores, targets, sample_weight, None if job.link.is_classifier else 1)
+    slopes = compute_gradients(
+        scores, targets, sample_weight, None if job.link.is_classifier else 1
+    )
     rows = np.column_stack([sample_weight, sample_weight * targets, *slopes])
     return features_by_column(examples.rows, job.encoder.offsets), rows
 
@@ -56,7 +58,7 @@ class Stack:
         scores = score(weights, held.rows, job.n_threads)[:, 0].astype(float)
         errors = np.average((scores - held.targets) ** 2, weights=held.sample_weight)
         noise = None if job.link.is_classifier else errors + 1e-9
-        found = correction(inputs, scores, scores, held.targets, held.sample_weight, noise)
+        found = fit_correction(inputs, scores, scores, held.targets, held.sample_weight, noise)
         if found is None or 1 + found[1] < _LEAST_FM_SHARE:
             return False
         self.coefficients = np.append(1 + found[1], found[0])

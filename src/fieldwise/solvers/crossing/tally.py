@@ -10,7 +10,7 @@ from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import unsigned
 from fieldwise.kernels.vectors import prefetch
 from fieldwise.model.crosses import MAX_ARITY, combination_key
-from fieldwise.solvers.bayes.rates import ALL_INPUTS, rate_inputs
+from fieldwise.solvers.crosses.target_encoding import ALL_INPUTS, encode_target
 
 ROWS, TARGETS, SLOPES, CURVATURES = range(N_SUMS := 4)
 _AHEAD = 16
@@ -64,7 +64,7 @@ def inputs_of(sums: np.ndarray, base_rate: float | None) -> np.ndarray:
     rows = sums[:, ROWS]
     steps = [sums[:, SLOPES] / (sums[:, CURVATURES] + ridge) for ridge in (1, 10)]
     if base_rate is not None:
-        return np.column_stack([*steps, rate_inputs(sums, rows, base_rate, ALL_INPUTS)])
+        return np.column_stack([*steps, encode_target(sums, rows, base_rate, ALL_INPUTS)])
     means = [sums[:, TARGETS] / (rows + prior) for prior in (1, 12)]
     return np.column_stack([*steps, *means, np.log1p(rows) * 0.7, rows > 0])
 

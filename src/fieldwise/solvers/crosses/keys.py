@@ -1,0 +1,68 @@
+"""Group rows by their value in a one-hot column, or by their values in a cross of such columns.
+
+A *key* is one distinct value, or one combination of values: a level of a categorical variable.
+Keys are numbered from 0. Arrays by key often have one more entry at the end, for all unseen keys.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from scipy import sparse
+
+from fieldwise.kernels.key_index import KeyIndex
+
+type Cross = tuple[int, ...]
+"""The indices of two or three column encoders, ascending."""
+
+
+@dataclass(frozen=True, eq=False)
+class Keys:
+    """A factorized column or cross."""
+
+    codes: np.ndarray
+    """int32: each row's key."""
+    members: np.ndarray
+    """int32 (keys, columns): the feature that each key has in each column."""
+    counts: np.ndarray
+    """The number of rows of each key, those of earlier calls of `partial_fit` included."""
+
+    @classmethod
+    def from_features(cls, features: list[np.ndarray], previous: Keys | None = None) -> Self:
+        """`features` has each column's feature in each row. `previous` keys keep their numbers."""
+        n_previous = previous.n_keys if previous else 0
+        if previous:
+            pairs = zip(previous.members.T, features, strict=True)
+            features = [np.concatenate(pair) for pair in pairs]
+        codes = _factorize(features)
+        counts = np.bincount(codes[n_previous:], minlength=n_previous)
+        example_rows = np.empty(len(counts), np.int64)
+        example_rows[codes] = np.arange(len(codes))
+        if previous:
+            counts[:n_previous] += previous.counts
+        members = np.column_stack([column[example_rows] for column in features]).astype(np.int32)
+        return cls(codes[n_previous:], members, counts)
+
+    @property
+    def n_keys(self) -> int:
+        return len(self.counts)
+
+    @property
+    def features(self) -> np.ndarray:
+        """Each key's feature, for the keys of a single column."""
+        return self.members[:, 0]
+
+
+def group_rows_by_key(keys: Keys) -> sparse.csc_array:
+    """The (rows, keys + 1) indicator matrix, whose columns list the rows of each key."""
+    n_rows = len(keys.codes)
+    entries = (np.ones(n_rows, bool), keys.codes, np.arange(n_rows + 1, dtype=keys.codes.dtype))
+    return sparse.csr_array(entries, (n_rows, keys.n_keys + 1)).tocsc()
+
+
+def _factorize(columns: list[np.ndarray]) -> np.ndarray:
+    """Number the distinct rows of int32 `columns`, in the order in which they first appear."""
+    keys = columns[0].astype(np.int64)
+    for position, column in enumerate(columns[1:]):
+        keys = (KeyIndex().insert(keys).astype(np.int64) if position else keys) << 32 | column
+    return KeyIndex().insert(keys)

@@ -1,0 +1,163 @@
+"""Screen candidate crosses of columns against a model's residuals.
+
+A cross is promising if the rows of one key have correlated residuals, or if residuals depend on the
+key's count. Both are score tests, which need one pass over the rows and no fit. A cross's *gain*
+estimates the log likelihood that adding it would win.
+"""
+
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from numba import float32
+
+from fieldwise.kernels.compiling import kernel
+from fieldwise.kernels.rows import unsigned
+from fieldwise.kernels.threads import run_all
+from fieldwise.kernels.vectors import broadcast, load, store
+from fieldwise.model.crosses import MAX_ARITY
+from fieldwise.solvers.crosses.keys import Cross, Keys, group_rows_by_key
+
+_MARGIN_OVER_CHANCE = 1.5
+_MIN_GAIN_PER_ROW = 2e-4
+"""A cross must pay for its time and size too."""
+_MIN_GAIN_TO_RETEST = 1.0
+_MAX_COLUMNS = 48
+_MAX_ROWS = 1_000_000
+_MAX_VISITS = 3e8
+"""Rows times candidates in one call of `select`."""
+_GRADIENT, _SQUARED_GRADIENT, _HESSIAN, _COUNT = range(4)
+"""The statistics of a row, and their sums over a key."""
+_N_COUNT_BUCKETS = 8
+"""Keys are bucketed by the base-2 logarithm of their count."""
+
+
+class CrossScreen:
+    """Forward selection of crosses among one-hot `columns`, given by their encoder's index."""
+
+    def __init__(self, columns: dict[int, Keys], targets: np.ndarray, n_threads: int) -> None:
+        usable = [column for column, keys in columns.items() if keys.n_keys > 1]
+        if len(usable) > _MAX_COLUMNS:
+            usable.sort(key=lambda column: -_measure_main_effect(columns[column], targets))
+        self.columns = {column: columns[column] for column in usable[:_MAX_COLUMNS]}
+        self.n_threads = n_threads
+        self.gains: dict[Cross, float] = {}
+        """The last gain measured for each cross."""
+
+    def select(
+        self,
+        present: dict[Cross, Keys],
+        gradients: np.ndarray,
+        hessians: np.ndarray,
+        max_crosses: int,
+    ) -> list[Cross]:
+        """The most promising crosses that are not `present`: pairs, and present pairs extended."""
+        bases = {(column,): keys for column, keys in self.columns.items()} | present
+        extensions = self._list_extensions(present)
+        candidates = [
+            cross
+            for cross in extensions
+            if cross not in present and self.gains.get(cross, np.inf) > _MIN_GAIN_TO_RETEST
+        ]
+        statistics = np.column_stack([gradients, gradients**2, hessians, np.ones_like(gradients)])
+        n_rows = min(len(statistics), _MAX_ROWS)
+        by_base: dict[Cross, list[Cross]] = {}
+        for cross in candidates[: int(_MAX_VISITS / n_rows)]:
+            by_base.setdefault(extensions[cross][0], []).append(cross)
+
+        def measure(base: Cross) -> dict[Cross, float]:
+            others = [self.columns[extensions[cross][1]] for cross in by_base[base]]
+            gains = _measure_gains(bases[base], others, statistics)
+            return dict(zip(by_base[base], gains, strict=True))
+
+        measured = {
+            cross: gain
+            for gains in run_all(measure, by_base, self.n_threads)
+            for cross, gain in gains.items()
+        }
+        self.gains |= measured
+        # The best of many tests gains about the log of their number by chance.
+        by_chance = _MARGIN_OVER_CHANCE + np.log(len(extensions) + 10)
+        threshold = max(by_chance, _MIN_GAIN_PER_ROW * n_rows)
+        ranked = sorted(measured, key=lambda cross: -measured[cross])
+        return [cross for cross in ranked[:max_crosses] if measured[cross] > threshold]
+
+    def _list_extensions(self, present: dict[Cross, Keys]) -> dict[Cross, tuple[Cross, int]]:
+        """Each possible cross as a base, which is a column or is `present`, and one more column."""
+        extensions: dict[Cross, tuple[Cross, int]] = {
+            (first, second): ((first,), second)
+            for first, second in combinations(sorted(self.columns), 2)
+        }
+        for base in present:
+            for column in self.columns if len(base) < MAX_ARITY else ():
+                if column not in base:
+                    extensions.setdefault(tuple(sorted((*base, column))), (base, column))
+        return extensions
+
+
+def _measure_main_effect(keys: Keys, targets: np.ndarray) -> float:
+    """The sum of squares that a column explains by itself, beyond chance."""
+    centred = targets - targets.mean()
+    sums, squares = (np.bincount(keys.codes, centred**power, keys.n_keys) for power in (1, 2))
+    return float(np.sum((sums**2 - squares) / keys.counts))
+
+
+def _measure_gains(base: Keys, others: list[Keys], statistics: np.ndarray) -> list[float]:
+    """The gain of crossing `base` with each of `others`; 0 where that adds hardly any keys."""
+    by_key = group_rows_by_key(base)
+    starts = by_key.indptr.astype(np.int64)
+    starts = starts[: np.searchsorted(starts, _MAX_ROWS) + 1]  # whole keys, so counts stay true
+    order = by_key.indices[: starts[-1]].astype(np.int32, copy=False)
+    ordered, key_sums = statistics.take(order, axis=0), np.empty((len(order) + 1, 4), np.float32)
+    gains = []
+    for other in others:
+        scratch = np.zeros((other.n_keys, 4), np.float32), np.empty(other.n_keys + 1, np.int32)
+        n_keys = _sum_by_key(starts, order, other.codes, ordered, *scratch, key_sums)
+        adds_keys = n_keys > max(int(np.count_nonzero(np.diff(starts))), other.n_keys) * 1.02
+        buckets = np.zeros((_N_COUNT_BUCKETS, 2))
+        gains.append(_run_score_tests(key_sums[:n_keys], buckets) if adds_keys else 0.0)
+    return gains
+
+
+@kernel
+def _sum_by_key(
+    starts: Any, order: Any, codes: Any, statistics: Any, sums: Any, seen: Any, key_sums: Any
+) -> int:
+    """Fill `key_sums` for each pair of a base key and a code, and return the number of pairs.
+
+    `statistics` are in `order`, in which `starts` delimits the rows of each base key. `sums` and
+    `seen` are scratch space.
+    """
+    n_keys = 0
+    for base_key in range(len(starts) - 1):
+        n_seen = 0
+        for at in range(starts[base_key], starts[base_key + 1]):
+            code = np.int64(codes[unsigned(order[unsigned(at)])])
+            seen[unsigned(n_seen)] = code
+            n_seen += sums[unsigned(code), _COUNT] == 0
+            store(sums, 4 * code, load(sums, 4 * code, 4) + load(statistics, 4 * at, 4))
+        for index in range(n_seen):
+            store(key_sums, 4 * (n_keys + index), load(sums, 4 * np.int64(seen[index]), 4))
+            store(sums, 4 * np.int64(seen[index]), broadcast(0, 4))
+        n_keys += n_seen
+    return n_keys
+
+
+@kernel
+def _run_score_tests(key_sums: Any, buckets: Any) -> float:
+    """Half the squared z-scores of both tests: roughly, the log likelihood to be gained."""
+    covariance = variance = float32(0)
+    for key in range(len(key_sums)):
+        hessian, count = key_sums[key, _HESSIAN], key_sums[key, _COUNT]
+        weight = float32(1) / (float32(1) + float32(0.1) * hessian) ** 2
+        covariance += weight * (key_sums[key, _GRADIENT] ** 2 - key_sums[key, _SQUARED_GRADIENT])
+        variance += (weight * hessian) ** 2 * (float32(2) - float32(2) / count)
+    for key in range(len(key_sums)):
+        exponent = (np.float32(key_sums[key, _COUNT]).view(np.int32) >> 23) - 127
+        bucket: Any = min(_N_COUNT_BUCKETS - 1, exponent)
+        buckets[unsigned(bucket), 0] += key_sums[key, _GRADIENT]
+        buckets[unsigned(bucket), 1] += key_sums[key, _HESSIAN]
+    trend = 0.0
+    for bucket in range(_N_COUNT_BUCKETS):
+        trend += max(0.0, buckets[bucket, 0] ** 2 / (buckets[bucket, 1] + 5) - 2) / 2
+    return trend + max(0, covariance) ** 2 / (variance + 1) / 2
