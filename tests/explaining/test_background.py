@@ -1,4 +1,4 @@
-"""The statistics that fits keep for explanations."""
+"""The background statistics that a fit keeps for Shapley values."""
 
 import copy
 
@@ -17,7 +17,7 @@ MORE = MORE[lambda rows: rows["city"] != "x"].replace({"user": {"u1": "new"}})
 MORE_Y = MORE_Y[MORE.index]
 
 
-def baseline_of(estimator, rows=TABLE):
+def get_baseline(estimator, rows=TABLE):
     return estimator.explain(rows[:1])["(baseline)"].item()
 
 
@@ -25,7 +25,7 @@ def baseline_of(estimator, rows=TABLE):
 def test_a_fit_keeps_what_the_training_rows_would_give(model, tmp_path):
     samples.regressor(model=model).fit(TABLE, Y).save(tmp_path / "model.fm")
     estimator = load(tmp_path / "model.fm")
-    assert baseline_of(estimator) == pytest.approx(estimator.raw_score(TABLE).mean(), abs=1e-4)
+    assert get_baseline(estimator) == pytest.approx(estimator.raw_score(TABLE).mean(), abs=1e-4)
     assert_allclose(estimator.explain(MORE), estimator.explain(MORE, background=TABLE), atol=1e-4)
 
 
@@ -36,7 +36,7 @@ def test_the_background_follows_partial_fit(model, tolerance):
     estimator = samples.regressor(model=model).fit(TABLE, Y).partial_fit(MORE, MORE_Y + 20)
     against_all = estimator.explain(MORE, background=pd.concat([TABLE, MORE]))
     assert_allclose(estimator.explain(MORE), against_all, atol=tolerance * Y.std())
-    assert abs(baseline_of(estimator) - estimator.raw_score(TABLE).mean()) > 0.05 * Y.std()
+    assert abs(get_baseline(estimator) - estimator.raw_score(TABLE).mean()) > 0.05 * Y.std()
 
 
 def test_the_counts_of_crosses_follow_partial_fit():
@@ -49,8 +49,8 @@ def test_the_counts_of_crosses_follow_partial_fit():
 
 def test_an_imported_model_takes_its_first_rows_as_background():
     estimator, _, rows = zoo.IMPORTED["libffm"]()
-    found = estimator.partial_fit(rows).partial_fit(rows).explain(rows)["(baseline)"][0]
-    assert found == pytest.approx(estimator.raw_score(rows).mean(), abs=0.03)
+    actual = estimator.partial_fit(rows).partial_fit(rows).explain(rows)["(baseline)"][0]
+    assert actual == pytest.approx(estimator.raw_score(rows).mean(), abs=0.03)
 
 
 def test_a_large_fit_takes_an_even_sample_of_sorted_rows(monkeypatch):
@@ -58,18 +58,18 @@ def test_a_large_fit_takes_an_even_sample_of_sorted_rows(monkeypatch):
     table, y = samples.ratings(8000)
     order = np.argsort(y)
     estimator = samples.regressor(max_iter=2).fit(table.iloc[order], y[order])
-    error = abs(baseline_of(estimator) - estimator.raw_score(table).mean())
+    error = abs(get_baseline(estimator) - estimator.raw_score(table).mean())
     assert 1e-4 < error < 0.03 * y.std()
     assert estimator._fit.model.background.n_rows == 8000
 
 
-def test_a_streamed_fit(tmp_path):
+def test_an_out_of_core_fit_samples_its_background(tmp_path):
     table, y = samples.ratings(60_000)
     table.assign(y=y).sort_values("y").to_parquet(tmp_path / "rows.parquet", row_group_size=1000)
     estimator = samples.regressor(max_iter=2).fit(
         Files(tmp_path / "rows.parquet", memory="1MB"), "y"
     )
-    error = abs(baseline_of(estimator) - estimator.raw_score(table).mean())
+    error = abs(get_baseline(estimator) - estimator.raw_score(table).mean())
     assert 1e-4 < error < 0.1 * y.std()
     assert estimator._fit.model.background.n_rows == 60_000
 
@@ -78,8 +78,11 @@ def test_a_streamed_fit(tmp_path):
 def test_a_background_that_does_not_fit_is_refused(name, tmp_path):
     zoo.case("fm crosses").estimator.save(path := tmp_path / "model.fm")
     content = archive.read_archive(path)
-    own = content["background"]
-    own[name] = 0 if name == "n_rows" else own[name] + 1000 if name == "strays" else own[name][1:]
+    arrays = content["background"]
+    if name == "n_rows":
+        arrays[name] = 0
+    else:
+        arrays[name] = arrays[name] + 1000 if name == "strays" else arrays[name][1:]
     archive.write_archive(path, content)
     with pytest.raises(ModelFileError, match="the background does not fit"):
         load(path)

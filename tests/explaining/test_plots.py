@@ -1,3 +1,5 @@
+"""The plots show the right numbers, and stay readable with any names."""
+
 import itertools
 from functools import cache
 
@@ -14,21 +16,21 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 
 @pytest.fixture(autouse=True)
-def without_windows():
+def use_headless_backend():
     plt.switch_backend("agg")
     yield
     plt.close("all")
 
 
 @cache
-def wide():
+def fit_wide_table():
     rng, names = np.random.default_rng(0), ODD_NAMES + [f"field {n}" for n in range(34)]
     table = pd.DataFrame({name: rng.choice(["$\\x$", "東京", "v" * 200], 200) for name in names})
     return samples.classifier(max_iter=2).fit(table, rng.choice(["$\\a$", "$\\b$"], 200)), table
 
 
 def assert_readable(ax):
-    """All is inside the figure, and no name covers another."""
+    """Everything is inside the figure, and no name covers another."""
     ax.figure.canvas.draw()
     inside, drawn = ax.figure.bbox_inches.padded(0.01), ax.figure.get_tightbbox()
     assert inside.contains(*drawn.min) and inside.contains(*drawn.max)
@@ -39,7 +41,7 @@ def assert_readable(ax):
 
 
 def test_forty_fields_with_odd_names():
-    estimator, table = wide()
+    estimator, table = fit_wide_table()
     ax = estimator.plot_interactions(table)
     assert_readable(ax)
     assert ax.get_yticklabels()[0].get_text() == ODD_NAMES[0]
@@ -51,9 +53,9 @@ def test_forty_fields_with_odd_names():
 @pytest.mark.parametrize("name", ["default", "ffm table", "fm dense", "libffm"])
 def test_a_waterfall_leads_from_the_baseline_to_the_score(name):
     estimator, _, new = zoo.case(name)
-    row, given = zoo.as_dicts(new)[1], plt.subplots()[1]
-    assert estimator.plot_waterfall(row, ax=given, n=2) is given
-    starts, widths = np.transpose([(bar.get_x(), bar.get_width()) for bar in given.patches])
+    row, ax = zoo.as_dicts(new)[1], plt.subplots()[1]
+    assert estimator.plot_waterfall(row, ax=ax, n=2) is ax
+    starts, widths = np.transpose([(bar.get_x(), bar.get_width()) for bar in ax.patches])
     ends = starts + widths
     assert len(widths) == 3 and abs(widths[0]) >= abs(widths[1])
     assert_allclose(starts[1:], ends[:-1])
@@ -61,11 +63,11 @@ def test_a_waterfall_leads_from_the_baseline_to_the_score(name):
 
 
 def test_the_learning_curve_shows_the_history():
-    estimator, given = samples.classifier().fit(*samples.clicks()), plt.subplots()[1]
-    train, validation, kept = estimator.plot_learning_curve(ax=given).lines
+    estimator, ax = samples.classifier().fit(*samples.clicks()), plt.subplots()[1]
+    train, validation, kept = estimator.plot_learning_curve(ax=ax).lines
     for line, name in [(train, "train_loss"), (validation, "validation_loss")]:
         assert_allclose(line.get_ydata(), [entry[name] for entry in estimator.history_])
-    assert (kept.get_xdata()[0], given.get_ylabel()) == (estimator.best_iteration_, "log loss")
+    assert (kept.get_xdata()[0], ax.get_ylabel()) == (estimator.best_iteration_, "log loss")
     assert zoo.case("default").estimator.plot_learning_curve().get_xlabel() == "sweep"
     with pytest.raises(ValueError, match="imported model has no history"):
         zoo.case("libffm").estimator.plot_learning_curve()

@@ -23,9 +23,9 @@ def test_a_table_comes_back_in_the_library_that_it_came_in():
         (pa.table(new[5:]), pa.Table),
         (new[5:].to_dict("records"), pd.DataFrame),
     ]:
-        found = estimator.explain(rows)
-        assert isinstance(found, kind)
-        assert_array_equal(found["item"], expected["item"])
+        actual = estimator.explain(rows)
+        assert isinstance(actual, kind)
+        assert_array_equal(actual["item"], expected["item"])
         for report in ("field_importances", "interaction_strengths", "strongest_pairs"):
             assert isinstance(getattr(estimator, report)(rows), kind)
     assert estimator.explain(new[:0]).shape == (0, 4)
@@ -34,10 +34,10 @@ def test_a_table_comes_back_in_the_library_that_it_came_in():
 def test_a_wide_matrix():
     cells = np.random.default_rng(0).normal(size=(40, 120))
     estimator = zoo.fitted("squared", cells, "fm")
-    found = estimator.explain(cells)
-    assert list(found)[-2:] == ["x119", "(baseline)"]
-    assert_allclose(found.sum(axis=1), estimator.raw_score(cells), atol=1e-2)
-    assert estimator.interaction_strengths(cells).index.tolist() == list(found)[:-1]
+    actual = estimator.explain(cells)
+    assert list(actual)[-2:] == ["x119", "(baseline)"]
+    assert_allclose(actual.sum(axis=1), estimator.raw_score(cells), atol=1e-2)
+    assert estimator.interaction_strengths(cells).index.tolist() == list(actual)[:-1]
 
 
 def test_chunks_and_threads_change_nothing(monkeypatch):
@@ -49,7 +49,7 @@ def test_chunks_and_threads_change_nothing(monkeypatch):
     assert_allclose(estimator.set_params(n_jobs=2).explain(rows, label="low"), expected, atol=1e-12)
 
 
-def test_labels():
+def test_label_selects_the_class_to_explain():
     estimator, _, new = zoo.case("ffm table")
     by_class = estimator.explain(new)
     assert list(by_class) == ["high", "low", "mid"]
@@ -62,25 +62,25 @@ def test_labels():
     assert_array_equal(estimator.explain(new, label=0), -estimator.explain(new))
 
 
-def test_side_columns_apart_and_other_side_tables():
+def test_side_columns_can_be_listed_apart_and_side_tables_replaced():
     estimator, _, new = zoo.case("fm table")
     apart, together = estimator.explain(new, by="field"), estimator.explain(new)
     assert_allclose(apart.filter(like="item").sum(axis=1), together["item"], atol=1e-5)
     assert apart["item.genres"].abs().max() > 0.01
     sides = {"item": zoo.ITEMS.assign(maker="o")}
-    found = estimator.explain(new, side_tables=sides).sum(axis=1)
-    assert_allclose(found, estimator.raw_score(new, side_tables=sides), atol=1e-5)
+    actual = estimator.explain(new, side_tables=sides).sum(axis=1)
+    assert_allclose(actual, estimator.raw_score(new, side_tables=sides), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["fm crosses", "ffm table", "fm libsvm"])
-def test_importances_are_mean_sizes(name):
+def test_importances_are_mean_absolute_shapley_values(name):
     estimator, _, new = zoo.case(name)
     values = estimator.explain(new)
     values = pd.concat(values.values()) if isinstance(values, dict) else values
     expected = values.drop(columns="(baseline)").abs().mean().sort_values(ascending=False)
-    found = estimator.field_importances(new)
-    assert found["field"].tolist() == expected.index.tolist()
-    assert_allclose(found["importance"], expected)
+    actual = estimator.field_importances(new)
+    assert actual["field"].tolist() == expected.index.tolist()
+    assert_allclose(actual["importance"], expected)
 
 
 @pytest.mark.parametrize("model", ["poly2", "fm", "ffm", "fwfm"])
@@ -88,7 +88,7 @@ def test_a_planted_pair_is_the_strongest(model):
     rng = np.random.default_rng(0)
     user, city = rng.integers(10, size=(2, 3000))
     genres = [list(rng.choice(["Drama", "War", "Noir", "Jazz"], 2, False)) for _ in user]
-    y = 5.0 * (city > 4) + 4 * (user == 7) * np.array(["Drama" in own for own in genres])
+    y = 5.0 * (city > 4) + 4 * (user == 7) * np.array(["Drama" in tags for tags in genres])
     table = pd.DataFrame({"user": user, "city": city, "genre": genres})
     estimator = samples.regressor(model=model).fit(table, y + rng.normal(0, 0.1, len(y)))
     best = estimator.strongest_pairs(table, 3).iloc[0]
@@ -99,7 +99,7 @@ def test_a_planted_pair_is_the_strongest(model):
 
 
 @pytest.mark.parametrize("model", ["poly2", "fm", "ffm", "fwfm"])
-def test_the_effect_of_two_ids_is_their_pairwise_part(model):
+def test_the_effect_of_two_ids_is_their_interaction_effect(model):
     estimator, train, _ = zoo.ids_case(model, "squared")
     effects = estimator.strongest_pairs(train, 10**6).set_index("pair")["effect"]
     row = train[train["user"] == "u1"].iloc[0]

@@ -13,8 +13,7 @@ from fieldwise.estimators.frames import to_frame_like
 from fieldwise.estimators.summary import Summary, summarise
 from fieldwise.estimators.uncertainty import predictive_interval, predictive_std
 from fieldwise.explaining import reports
-from fieldwise.explaining.reports import Output
-from fieldwise.explaining.single_row import encode_single_row, name_score
+from fieldwise.explaining.reports import Output, encode_single_row, name_score
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels.rows import Rows
 from fieldwise.progress import Progress, show_progress

@@ -1,20 +1,21 @@
-"""Split the linear and pairwise terms of rows' scores among the owners of their features.
+"""The kernel that attributes a score's linear and pairwise terms to groups of features.
 
 Let s(i, j) be the strength of a pair, m the background's mean row, and Gᵢ(x) = Σ s(i, j)xⱼ over
-j ≠ i. Up to a constant, the Shapley value of feature i is
+j ≠ i, the gradient of the pairwise terms. Up to a constant, the Shapley value of feature i is
 
     wᵢxᵢ + (xᵢ − mᵢ) Gᵢ(x + m) / 2
 
-and since no term has more than two features, an owner's value is the sum over its features.
+and since no term has more than two features, a group's value is the sum over its features.
 
-With factors, Gᵢ is the dot product of i's factors and the *pull* on its field, less i's pair with
-itself. The pull comes from the fields' sums U of xⱼ times factors: FM has one field and U itself,
-FwFM r·U, and FFM U transposed. The mᵢ of an owner's features in one field add up to one *probe*,
-so a row costs its entries and the probes, however many features there are.
+With factors vᵢ, let U hold each field's sum of xⱼvⱼ. Gᵢ is the dot product of vᵢ and the gradient
+with respect to its field's sum, less the pair of i with itself. That *field gradient* is U itself
+for FM, which has one field; r·U for FwFM; and U transposed for FFM. The mᵢvᵢ of one group in one
+field are summed beforehand, so a row costs its entries and those sums, however many features the
+mean row has.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numba import float32
@@ -37,55 +38,59 @@ from fieldwise.kernels.vectors import (
 from fieldwise.model.terms.base import NO_FLOATS
 from fieldwise.model.weights import Weights
 
-_AHEAD = 8
+_PREFETCH_DISTANCE = 8
 
 
-class Probes(NamedTuple):
+class MeanFactors(NamedTuple):
+    """The sums of mᵢvᵢ, one for each pair of a group and a field that occurs in the mean row."""
+
     vectors: np.ndarray
-    """float32 (probes, outputs, stride)"""
+    """float32 (sums, outputs, stride)"""
     fields: np.ndarray
-    owners: np.ndarray
+    groups: np.ndarray
     by_field: np.ndarray
-    """float32 (outputs, `n_sums`, stride): their sums."""
+    """float32 (outputs, `count_field_sums`, stride): `vectors` summed over the groups."""
 
     @classmethod
-    def none(cls, weights: Weights) -> "Probes":
-        """For m = 0, which splits each pair evenly."""
-        n_outputs, stride, nothing = weights.n_outputs, weights.term.stride, np.zeros(0, np.int32)
-        by_field = aligned_zeros((n_outputs, n_sums(weights), stride))
-        return cls(aligned_zeros((0, n_outputs, stride)), nothing, nothing, by_field)
+    def zeros(cls, weights: Weights) -> Self:
+        """Those of m = 0, with which each feature of a pair gets half of its term."""
+        n_outputs, stride, empty = weights.n_outputs, weights.term.stride, np.zeros(0, np.int32)
+        by_field = aligned_zeros((n_outputs, count_field_sums(weights), stride))
+        return cls(aligned_zeros((0, n_outputs, stride)), empty, empty, by_field)
 
 
-def n_sums(weights: Weights) -> int:
-    """The fields that the term tells apart, FFM's padding included."""
+def count_field_sums(weights: Weights) -> int:
+    """Count the rows of U: the fields that the term tells apart, FFM's padding included."""
     term = weights.term
     if weights.kind == "ffm":
         return term.stride // term.width
     return weights.n_fields if term.uses_fields else 1
 
 
-def add_split(
+def add_attributions(
     weights: Weights,
     rows: Rows,
-    owners: np.ndarray,
-    probes: Probes,
+    slot_groups: np.ndarray,
+    mean_factors: MeanFactors,
     out: np.ndarray,
-    first: int | None,
+    *,
+    first_row: int = 0,
+    sum_rows: bool = False,
     scale: float = 1.0,
 ) -> None:
-    """Add `scale` times the values of row r to `out[owner * outputs + output, first + r]`.
+    """Add `scale` times the values of row r to `out[group * outputs + output, first_row + r]`.
 
-    `owners` is int32 (features, slots per feature). If `first` is None, all rows add to column 0.
+    `slot_groups` is int32 (features, slots per feature). With `sum_rows`, every r counts as 0.
     """
-    term, n_rows = weights.term, n_sums(weights)
-    floats = aligned_zeros((2 * n_rows * term.stride,))
-    addresses = floats.ctypes.data + 4 * term.stride * np.arange(2 * n_rows)
+    term, n_sums = weights.term, count_field_sums(weights)
+    scratch = aligned_zeros((2 * n_sums * term.stride,))  # U, then the field gradients
+    addresses = scratch.ctypes.data + 4 * term.stride * np.arange(2 * n_sums)
     # An empty array for values of 1 spares compiling a second kernel.
     values = NO_FLOATS if rows.values is None else rows.values
     rows = Rows(*map(as_readonly, (rows.starts, rows.features, values, rows.fields)))
-    place = (first or 0, int(first is not None), float(scale))
-    run = split_rows(weights.kind, term.width)
-    run(rows, weights.tables(), as_readonly(owners), probes, floats, addresses, place, out)
+    slot_groups, placement = as_readonly(slot_groups), (first_row, int(not sum_rows), float(scale))
+    run = attribute_rows(weights.kind, term.width)
+    run(rows, weights.tables(), slot_groups, mean_factors, scratch, addresses, placement, out)
 
 
 @piece
@@ -93,27 +98,27 @@ def _value_at(rows: Any, entry: int) -> Any:
     return rows.values[unsigned(entry)] if len(rows.values) else float32(1)
 
 
-def _pull(kind: str, width: int) -> Compiled:
-    """Build the piece that turns the first half of `floats`, U, into the second, the pulls."""
+def _build_field_gradients(kind: str, width: int) -> Compiled:
+    """Build the piece that turns U, the first half of `scratch`, into the field gradients."""
     side = tile_side(width)
 
     @piece
-    def copy(tables: Any, output: int, floats: Any, addresses: Any) -> None:
-        store(floats, width, load(floats, 0, width))
+    def copy(tables: Any, output: int, scratch: Any, addresses: Any) -> None:
+        store(scratch, width, load(scratch, 0, width))
 
     @piece
-    def mix(tables: Any, output: int, floats: Any, addresses: Any) -> None:
+    def mix(tables: Any, output: int, scratch: Any, addresses: Any) -> None:
         n_fields = tables.n_fields
         padded = (n_fields + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
         for field in range(n_fields):
-            pull, row = broadcast(0, width), (output * n_fields + field) * padded
+            gradient, row = broadcast(0, width), (output * n_fields + field) * padded
             for other in range(n_fields):
                 weight = tables.shared.vectors[unsigned(row + other)]
-                pull += load(floats, other * width, width) * weight
-            store(floats, (n_fields + field) * width, pull)
+                gradient += load(scratch, other * width, width) * weight
+            store(scratch, (n_fields + field) * width, gradient)
 
     @piece
-    def transpose(tables: Any, output: int, floats: Any, addresses: Any) -> None:
+    def transpose(tables: Any, output: int, scratch: Any, addresses: Any) -> None:
         n_fields = len(addresses) // 2
         for f in range(0, n_fields, side):
             for g in range(0, n_fields, side):
@@ -123,125 +128,141 @@ def _pull(kind: str, width: int) -> Compiled:
     return {"fm": copy, "fwfm": mix, "ffm": transpose}[kind]
 
 
-def _factor_splitter(kind: str, width: int) -> Compiled:
-    pull, is_ffm, is_fwfm = _pull(kind, width), kind == "ffm", kind == "fwfm"
+def _build_factor_attribution(kind: str, width: int) -> Compiled:
+    """Build the piece that attributes one row's factorized pairs, for one output."""
+    compute_gradients = _build_field_gradients(kind, width)
+    is_ffm, is_fwfm = kind == "ffm", kind == "fwfm"
     lanes = tile_side(width) * width if is_ffm else width
 
     @piece
-    def products(left: Any, at: int, floats: Any, field_at: int, stride: int) -> Any:
-        sums = load(left, at, lanes) * load(floats, field_at, lanes)
+    def multiply(left: Any, at: int, right: Any, right_at: int, stride: int) -> Any:
+        sums = load(left, at, lanes) * load(right, right_at, lanes)
         for column in range(lanes, stride if is_ffm else 0, lanes):
-            sums += load(left, at + column, lanes) * load(floats, field_at + column, lanes)
+            sums += load(left, at + column, lanes) * load(right, right_at + column, lanes)
         return sums
 
     @piece
-    def split(
+    def attribute(
         rows: Any,
         row: int,
         tables: Any,
         output: int,
-        owners: Any,
-        probes: Any,
-        floats: Any,
+        groups: Any,
+        mean_factors: Any,
+        scratch: Any,
         addresses: Any,
         half: float,
         out: Any,
     ) -> None:
-        vectors, n_outputs, pulls = tables.features.vectors, tables.n_outputs, len(floats) // 2
+        vectors, n_outputs = tables.features.vectors, tables.n_outputs
+        n_floats = len(scratch) // 2  # of U, and so the start of the field gradients
         stride = tables.stride if is_ffm else width
         start, stop = rows.starts[row], rows.starts[row + 1]
-        for at in range(0, pulls, lanes):
-            store(floats, at, load(probes.by_field, output * pulls + at, lanes))
+        for at in range(0, n_floats, lanes):
+            store(scratch, at, load(mean_factors.by_field, output * n_floats + at, lanes))
         for entry in range(start, stop):
             field = field_at(rows.fields, entry, start) if is_ffm or is_fwfm else 0
             at = (feature_at(rows.features, entry) * n_outputs + output) * stride
-            coming = feature_at(rows.features, min(entry + _AHEAD, len(rows.features) - 1))
+            ahead = min(entry + _PREFETCH_DISTANCE, len(rows.features) - 1)
+            upcoming = feature_at(rows.features, ahead)
             for column in range(0, stride, LINE_FLOATS):
-                prefetch(vectors, (coming * n_outputs + output) * stride + column)
+                prefetch(vectors, (upcoming * n_outputs + output) * stride + column)
             for column in range(0, stride, lanes):
-                own = load(vectors, at + column, lanes) * _value_at(rows, entry)
+                scaled = load(vectors, at + column, lanes) * _value_at(rows, entry)
                 to = field * stride + column
-                store(floats, to, load(floats, to, lanes) + own)
-        pull(tables, output, floats, addresses)
+                store(scratch, to, load(scratch, to, lanes) + scaled)
+        compute_gradients(tables, output, scratch, addresses)
         for entry in range(start, stop):
             field = field_at(rows.fields, entry, start) if is_ffm or is_fwfm else 0
             feature, value = feature_at(rows.features, entry), _value_at(rows, entry)
             at = (feature * n_outputs + output) * stride
-            own = load(vectors, at + field * width * is_ffm, width)
-            itself = sum_lanes(own * own) * value
+            factors = load(vectors, at + field * width * is_ffm, width)
+            self_pair = sum_lanes(factors * factors) * value
             if is_fwfm:
                 padded = (tables.n_fields + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
-                itself *= tables.shared.vectors[(output * tables.n_fields + field) * padded + field]
-            slope = (
-                sum_lanes(products(vectors, at, floats, pulls + field * stride, stride)) - itself
-            )
-            owner = owners[unsigned(feature), unsigned(field if owners.shape[1] > 1 else 0)]
-            out[unsigned(owner * n_outputs + output)] += half * (value * slope)
-        for probe in range(len(probes.owners)):
-            at, to = (probe * n_outputs + output) * stride, pulls + probes.fields[probe] * stride
-            slope = sum_lanes(products(probes.vectors, at, floats, to, stride))
-            out[unsigned(probes.owners[probe] * n_outputs + output)] -= half * slope
+                diagonal_at = (output * tables.n_fields + field) * padded + field
+                self_pair *= tables.shared.vectors[diagonal_at]
+            gradient_at = n_floats + field * stride
+            gradient = sum_lanes(multiply(vectors, at, scratch, gradient_at, stride)) - self_pair
+            group = groups[unsigned(feature), unsigned(field if groups.shape[1] > 1 else 0)]
+            out[unsigned(group * n_outputs + output)] += half * (value * gradient)
+        for position in range(len(mean_factors.groups)):
+            at = (position * n_outputs + output) * stride
+            gradient_at = n_floats + mean_factors.fields[position] * stride
+            gradient = sum_lanes(multiply(mean_factors.vectors, at, scratch, gradient_at, stride))
+            out[unsigned(mean_factors.groups[position] * n_outputs + output)] -= half * gradient
 
-    return split
+    return attribute
 
 
 @piece
-def _pair_key(rows: Any, first: int, second: int) -> int:
+def _pair_key_at(rows: Any, first: int, second: int) -> int:
     i, j = feature_at(rows.features, first), feature_at(rows.features, second)
     return min(i, j) << 32 | max(i, j)
 
 
 @piece
-def _split_pairs(rows: Any, row: int, tables: Any, owners: Any, half: float, out: Any) -> None:
-    """Poly2's pairs, evenly: its part that has m is linear in the row, and added elsewhere."""
+def _attribute_pairs(rows: Any, row: int, tables: Any, groups: Any, half: float, out: Any) -> None:
+    """Halve each of Poly2's pairs. Its pairs with m are linear in x: `Explainer` adds them."""
     start, stop, n_outputs = rows.starts[row], rows.starts[row + 1], tables.n_outputs
     for first in range(start, stop):
         for second in range(start, first + 1 if first + 1 < stop else start):
-            prefetch_key(tables.pair_slots, _pair_key(rows, first + 1, second))
-        one = owners[unsigned(rows.features[first]), 0] * n_outputs
+            prefetch_key(tables.pair_slots, _pair_key_at(rows, first + 1, second))
+        first_at = groups[unsigned(rows.features[first]), 0] * n_outputs
         for second in range(start, first):
-            pair = find_key(tables.pair_slots, _pair_key(rows, first, second))
-            other = owners[unsigned(rows.features[second]), 0] * n_outputs
+            pair = find_key(tables.pair_slots, _pair_key_at(rows, first, second))
+            second_at = groups[unsigned(rows.features[second]), 0] * n_outputs
             value = half * _value_at(rows, first) * _value_at(rows, second)
             for output in range(n_outputs if pair >= 0 else 0):
                 share = value * tables.pairs.cells[unsigned(pair * n_outputs + output)]
-                out[unsigned(one + output)] += share
-                out[unsigned(other + output)] += share
+                out[unsigned(first_at + output)] += share
+                out[unsigned(second_at + output)] += share
 
 
 @specialised
-def split_rows(kind: str, width: int) -> Callable[..., None]:
+def attribute_rows(kind: str, width: int) -> Callable[..., None]:
     has_pairs, has_factors = kind == "poly2", width > 0
-    split_factors = _factor_splitter(kind, width) if has_factors else _pair_key
+    # Without factors it is never called, and any piece serves as a placeholder.
+    attribute_factors = _build_factor_attribution(kind, width) if has_factors else _pair_key_at
 
     def run(
         rows: Any,
         tables: Any,
-        owners: Any,
-        probes: Any,
-        floats: Any,
+        groups: Any,
+        mean_factors: Any,
+        scratch: Any,
         addresses: Any,
-        place: Any,
+        placement: Any,
         out: Any,
     ) -> None:
-        (first, step, scale), n_outputs = place, tables.n_outputs
+        (first_row, step, scale), n_outputs = placement, tables.n_outputs
+        half = scale / 2
         for row in range(len(rows.starts) - 1):
-            own, start = out[:, first + step * row], rows.starts[row]
+            row_out, start = out[:, first_row + step * row], rows.starts[row]
             for entry in range(start, rows.starts[row + 1]):
                 feature = feature_at(rows.features, entry)
-                slot = field_at(rows.fields, entry, start) if owners.shape[1] > 1 else 0
-                owner = owners[unsigned(feature), unsigned(slot)]
+                slot = field_at(rows.fields, entry, start) if groups.shape[1] > 1 else 0
+                group = groups[unsigned(feature), unsigned(slot)]
                 for output in range(n_outputs):
                     weight = tables.features.cells[unsigned(feature * n_outputs + output)]
-                    own[unsigned(owner * n_outputs + output)] += (
+                    row_out[unsigned(group * n_outputs + output)] += (
                         scale * weight * _value_at(rows, entry)
                     )
             if has_pairs:
-                _split_pairs(rows, row, tables, owners, scale / 2, own)
+                _attribute_pairs(rows, row, tables, groups, half, row_out)
             if has_factors:
                 for output in range(n_outputs):
-                    split_factors(
-                        rows, row, tables, output, owners, probes, floats, addresses, scale / 2, own
+                    attribute_factors(
+                        rows,
+                        row,
+                        tables,
+                        output,
+                        groups,
+                        mean_factors,
+                        scratch,
+                        addresses,
+                        half,
+                        row_out,
                     )
 
     return run

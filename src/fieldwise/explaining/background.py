@@ -1,4 +1,8 @@
-"""Sum rows up as a `Background`, and join the backgrounds of successive fits."""
+"""Compute the background statistics of Shapley values, and update them in incremental training.
+
+A *slot* is what a `Background` keeps statistics for: a feature, or for an imported FFM a feature
+in one field.
+"""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -7,168 +11,185 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.explaining.attribution import Probes, add_split
+from fieldwise.explaining.attribution import MeanFactors, add_attributions
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import Rows, unsigned
-from fieldwise.model.crosses import NO_COMBINATIONS, features_by_column
+from fieldwise.model.crosses import NO_COMBINATIONS, Crosses, features_by_column
 from fieldwise.model.model import Background, Model, slots_per_feature
 from fieldwise.model.terms.base import NO_FLOATS
 from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import Weights, invert_index_map
 
 
+def compute_background(model: Model, chunks: Iterable[Rows], n_rows: int) -> Background:
+    """Summarise `n_rows` rows.
+
+    `chunks` hold all of them or a uniform sample, with fields if the model's term uses them.
+    """
+    weights, slot_groups = model.weights, _make_singleton_groups(model)
+    n_slots, zero_mean = slot_groups.size, MeanFactors.zeros(weights)
+    sums, terms = np.zeros(n_slots), np.zeros((n_slots * weights.n_outputs, 1))
+    counts, unweighted_chunks, n_seen = np.zeros(model.n_combinations), [NO_COMBINATIONS], 0
+    for rows in chunks:
+        n_seen += rows.n_rows
+        values = NO_FLOATS if rows.values is None else rows.values
+        _scatter_add(as_readonly(find_slots(model, rows)), as_readonly(values), sums)
+        add_attributions(weights, rows, slot_groups, zero_mean, terms, sum_rows=True)
+        if model.crosses:
+            features = features_by_column(rows, model.encoder.offsets)
+            unweighted_chunks.append(_count_combinations(model.crosses, features, counts))
+    unweighted = np.concatenate(unweighted_chunks)
+    counts, unweighted = _append_unweighted(counts, unweighted, np.ones(len(unweighted)))
+    return Background(
+        float(n_rows),
+        (sums / n_seen).astype(np.float32),
+        (terms / n_seen).astype(np.float32).reshape(n_slots, -1),
+        (counts * (n_rows / n_seen)).astype(np.float32),
+        unweighted,
+    )
+
+
+def make_zero_background(model: Model) -> Background:
+    """Return the background of one row without any features."""
+    means = np.zeros(np.prod(get_slot_shape(model)), np.float32)
+    terms = np.zeros((len(means), model.weights.n_outputs), np.float32)
+    return Background(1.0, means, terms, NO_FLOATS, NO_COMBINATIONS)
+
+
+def _count_combinations(crosses: Crosses, features: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Count the combinations that have a weight in `counts`, and return the others."""
+    combinations = crosses.index.find(crosses.columns, features)
+    _scatter_add(as_readonly(combinations.ravel()), as_readonly(NO_FLOATS), counts)
+    cross, row = np.nonzero(combinations < 0)
+    return features[crosses.columns[cross], row[:, None]]
+
+
+def _append_unweighted(
+    counts: np.ndarray, unweighted: np.ndarray, unweighted_counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Merge equal `unweighted` combinations. Return `counts` followed by theirs, and them."""
+    if len(unweighted) == 0:
+        return counts, unweighted
+    order = np.lexsort(unweighted.T)
+    starts = np.flatnonzero(np.append(True, np.diff(unweighted[order], axis=0).any(axis=1)))
+    merged_counts = np.add.reduceat(unweighted_counts[order], starts)
+    return np.append(counts, merged_counts), unweighted[order[starts]]
+
+
+@kernel
+def _scatter_add(indices: Any, values: Any, sums: Any) -> None:
+    """`sums[indices] += values`. An index of -1 is skipped, and empty `values` stand for ones."""
+    for at in range(len(indices)):
+        if indices[at] >= 0:
+            sums[unsigned(indices[at])] += values[at] if len(values) else 1
+
+
+def merge_backgrounds(
+    model: Model, added: Background, previous: Model, new_to_old: np.ndarray
+) -> Background:
+    """Return the background of the `previous` model's rows and the `added` ones, for `model`.
+
+    The earlier rows are gone. Their means and counts carry over exactly. Their terms are those of
+    their mean row under the new weights, plus a small residual that keeps the earlier weights.
+    """
+    earlier, old_to_new = previous.background, invert_index_map(new_to_old)
+    assert earlier
+
+    def reindex(by_slot: np.ndarray) -> np.ndarray:
+        by_feature = by_slot.reshape(len(old_to_new), -1)
+        grown = np.zeros((len(new_to_old), by_feature.shape[1]), np.float32)
+        grown[old_to_new] = by_feature
+        return grown.reshape(-1, *by_slot.shape[1:])
+
+    residual = reindex(earlier.terms - _attribute_mean_row(previous, earlier.means))
+    means = reindex(earlier.means)
+    terms = _attribute_mean_row(model, means) + residual * (previous.link.scale / model.link.scale)
+    n_rows = earlier.n_rows + added.n_rows
+    fraction = np.float32(added.n_rows / n_rows)
+    merged = replace(
+        added,
+        n_rows=n_rows,
+        means=means + fraction * (added.means - means),
+        terms=(terms + fraction * (added.terms - terms)).astype(np.float32),
+    )
+    if not (model.crosses and previous.crosses):
+        return merged
+
+    old_members = np.concatenate([previous.crosses.members, earlier.unweighted])
+    members = np.append(old_to_new, -1).astype(np.int32)[old_members]  # the padding stays -1
+    combinations, n_weighted = model.crosses.index.find_combinations(members), model.n_combinations
+    counts = added.counts[:n_weighted].astype(np.float64)
+    _scatter_add(as_readonly(combinations), as_readonly(earlier.counts), counts)
+    # Those without a weight are kept if their cross is still in the model.
+    kept = np.flatnonzero(combinations < 0)
+    kept = kept[model.crosses.find_crosses(members[kept], model.encoder.offsets) >= 0]
+    counts, unweighted = _append_unweighted(
+        counts,
+        np.concatenate([added.unweighted, members[kept]]),
+        np.concatenate([added.counts[n_weighted:], earlier.counts[kept]]),
+    )
+    return replace(merged, counts=counts.astype(np.float32), unweighted=unweighted)
+
+
+def _attribute_mean_row(model: Model, means: np.ndarray) -> np.ndarray:
+    """Return the `Background.terms` of the mean row alone."""
+    weights = model.weights
+    if weights.term.has_pairs:  # far fewer pairs have a weight than the mean row holds
+        gradients = np.column_stack([pairs @ means for pairs in build_pair_matrices(weights)])
+        return means[:, None] * (weights.linear + gradients / 2)
+    if not weights.term.has_factors:
+        return means[:, None] * weights.linear
+    slots, slot_fields = np.flatnonzero(means), get_slot_fields(model)
+    slots = slots[np.argsort(slot_fields[slots], kind="stable")]
+    features, fields = get_slot_features(model, slots).astype(np.int32), slot_fields[slots]
+    terms = np.zeros((len(means), weights.n_outputs))
+    terms[slots] = means[slots, None] * weights.linear[features]
+    # A field is mostly one-hot, so no real row has a pair within it. Add the whole row, and
+    # subtract each field as a row of its own.
+    field_starts = np.searchsorted(fields, np.arange(weights.n_fields + 1))
+    slot_groups, zero_mean = _make_singleton_groups(model), MeanFactors.zeros(weights)
+    out = terms.reshape(-1, 1)
+    for starts, sign in [(field_starts[[0, -1]], 1), (field_starts, -1)]:
+        rows = Rows(starts, features, means[slots], fields)
+        add_attributions(weights, rows, slot_groups, zero_mean, out, sum_rows=True, scale=sign)
+    return terms
+
+
+def build_pair_matrices(weights: Weights) -> list[sparse.csr_array]:
+    """Return Poly2's weights as a symmetric (features, features) matrix for each output."""
+    first, second = split_keys(weights.pairs.keys())
+    indices = np.concatenate([first, second]), np.concatenate([second, first])
+    shape = (weights.n_features, weights.n_features)
+    return [
+        sparse.csr_array((np.tile(values, 2), indices), shape) for values in weights.pair_weights.T
+    ]
+
+
 def get_slot_shape(model: Model) -> tuple[int, int]:
+    """Return the number of features, and of slots per feature."""
     return model.weights.n_features, slots_per_feature(model.encoder, model.weights)
 
 
-def slot_fields(model: Model) -> np.ndarray:
+def get_slot_features(model: Model, slots: np.ndarray) -> np.ndarray:
+    return slots // get_slot_shape(model)[1]
+
+
+def get_slot_fields(model: Model) -> np.ndarray:
+    """Return the field of every slot."""
     n_features, per_feature = get_slot_shape(model)
     if per_feature == 1:
         return model.encoder.fields
     return np.tile(np.arange(per_feature, dtype=np.int16), n_features)
 
 
-def slots_of(model: Model, rows: Rows) -> np.ndarray:
+def find_slots(model: Model, rows: Rows) -> np.ndarray:
+    """Return the slot of each entry."""
     per_feature = get_slot_shape(model)[1]
     return rows.features if per_feature == 1 else rows.features * per_feature + rows.fields
 
 
-def pair_matrices(weights: Weights) -> list[sparse.csr_array]:
-    """For each output, Poly2's weights in both triangles."""
-    first, second = split_keys(weights.pairs.keys())
-    places = np.concatenate([first, second]), np.concatenate([second, first])
-    shape = (weights.n_features, weights.n_features)
-    return [sparse.csr_array((np.tile(own, 2), places), shape) for own in weights.pair_weights.T]
-
-
-def compute_background(model: Model, chunks: Iterable[Rows], n_rows: int) -> Background:
-    """`chunks` are `n_rows` rows or an even sample of them, with fields if the term uses them."""
-    weights, shape = model.weights, get_slot_shape(model)
-    selves = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
-    sums, terms = np.zeros(selves.size), np.zeros((selves.size * weights.n_outputs, 1))
-    counts, strays = np.zeros(len(model.crosses.weights) if model.crosses else 0), []
-    probes, n_seen = Probes.none(weights), 0
-    for rows in chunks:
-        n_seen += rows.n_rows
-        values = NO_FLOATS if rows.values is None else rows.values
-        _add_values(as_readonly(slots_of(model, rows)), as_readonly(values), sums)
-        add_split(weights, rows, selves, probes, terms, None)
-        if model.crosses:
-            strays.append(_count_combinations(model, rows, counts))
-    found = np.concatenate([NO_COMBINATIONS, *strays])
-    counts, found = _with_strays(counts, found, np.ones(len(found)))
-    return Background(
-        float(n_rows),
-        (sums / n_seen).astype(np.float32),
-        (terms / n_seen).astype(np.float32).reshape(selves.size, -1),
-        (counts * (n_rows / n_seen)).astype(np.float32),
-        found,
-    )
-
-
-@kernel
-def _add_values(places: Any, values: Any, sums: Any) -> None:
-    """Places of -1 are skipped, and no `values` stand for ones."""
-    for at in range(len(places)):
-        if places[at] >= 0:
-            sums[unsigned(places[at])] += values[at] if len(values) else 1
-
-
-def _count_combinations(model: Model, rows: Rows, counts: np.ndarray) -> np.ndarray:
-    """Add to `counts`, and return the combinations that have no place there."""
-    assert model.crosses and isinstance(model.encoder, TableEncoder)
-    features, parts = features_by_column(rows, model.encoder.offsets), model.crosses.columns
-    numbers = model.crosses.index.find(parts, features)
-    _add_values(as_readonly(numbers.ravel()), as_readonly(NO_FLOATS), counts)
-    cross, row = np.nonzero(numbers < 0)
-    return features[parts[cross], row[:, None]]
-
-
-def _with_strays(
-    counts: np.ndarray, strays: np.ndarray, stray_counts: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """`counts` followed by the summed counts of the distinct strays, and those."""
-    if len(strays) == 0:
-        return counts, strays
-    order = np.lexsort(strays.T)
-    firsts = np.flatnonzero(np.append(True, np.diff(strays[order], axis=0).any(axis=1)))
-    return np.append(counts, np.add.reduceat(stray_counts[order], firsts)), strays[order[firsts]]
-
-
-def empty_row(model: Model) -> Background:
-    means = np.zeros(np.prod(get_slot_shape(model)), np.float32)
-    terms = np.zeros((len(means), model.weights.n_outputs), np.float32)
-    return Background(1.0, means, terms, NO_FLOATS, NO_COMBINATIONS)
-
-
-def merge_backgrounds(
-    model: Model, added: Background, previous: Model, new_to_old: np.ndarray
-) -> Background:
-    """The background of the `previous` model's rows and the `added` ones, under the new weights.
-
-    The earlier rows are gone. Their means and counts carry over exactly. What their pairs add
-    beyond the pairs of their mean row, which is little, stays as the earlier weights had it.
-    """
-    earlier, old_to_new = previous.background, invert_index_map(new_to_old)
-    assert earlier
-
-    def renumbered(by_slot: np.ndarray) -> np.ndarray:
-        by_feature = by_slot.reshape(len(old_to_new), -1)
-        grown = np.zeros((len(new_to_old), by_feature.shape[1]), np.float32)
-        grown[old_to_new] = by_feature
-        return grown.reshape(-1, *by_slot.shape[1:])
-
-    beyond = renumbered(earlier.terms - _terms_of_mean_row(previous, earlier.means))
-    means = renumbered(earlier.means)
-    terms = _terms_of_mean_row(model, means) + beyond * (previous.link.scale / model.link.scale)
-    n_rows = earlier.n_rows + added.n_rows
-    share = np.float32(added.n_rows / n_rows)
-    added = replace(
-        added,
-        n_rows=n_rows,
-        means=means + share * (added.means - means),
-        terms=(terms + share * (added.terms - terms)).astype(np.float32),
-    )
-    if not (model.crosses and previous.crosses):
-        return added
-    assert isinstance(model.encoder, TableEncoder)
-    members = np.append(old_to_new, -1).astype(np.int32)[
-        np.concatenate([previous.crosses.members, earlier.unweighted])
-    ]
-    numbers, n_weighted = model.crosses.index.find_combinations(members), len(model.crosses.members)
-    counts = added.counts[:n_weighted].astype(np.float64)
-    _add_values(as_readonly(numbers), as_readonly(earlier.counts), counts)
-    lost = np.flatnonzero(numbers < 0)
-    lost = lost[model.crosses.find_crosses(members[lost], model.encoder.offsets) >= 0]
-    counts, strays = _with_strays(
-        counts,
-        np.concatenate([added.unweighted, members[lost]]),
-        np.concatenate([added.counts[n_weighted:], earlier.counts[lost]]),
-    )
-    return replace(added, counts=counts.astype(np.float32), unweighted=strays)
-
-
-def _terms_of_mean_row(model: Model, means: np.ndarray) -> np.ndarray:
-    weights = model.weights
-    if weights.term.has_pairs:  # far fewer pairs have a weight than the mean row holds
-        slopes = np.column_stack([pairs @ means for pairs in pair_matrices(weights)])
-        return means[:, None] * (weights.linear + slopes / 2)
-    if not weights.term.has_factors:
-        return means[:, None] * weights.linear
-    slots = np.flatnonzero(means)
-    slots = slots[np.argsort(slot_fields(model)[slots], kind="stable")]
-    features, fields = (
-        (slots // get_slot_shape(model)[1]).astype(np.int32),
-        slot_fields(model)[slots],
-    )
-    selves = np.arange(len(means), dtype=np.int32).reshape(get_slot_shape(model))
-    terms = np.zeros((len(means), weights.n_outputs))
-    terms[slots] = means[slots, None] * weights.linear[features]
-    # A field's features are mostly alternatives, which no real row pairs: take those pairs out.
-    by_field = np.searchsorted(fields, np.arange(weights.n_fields + 1))
-    for starts, sign in [(by_field[[0, -1]], 1), (by_field, -1)]:
-        rows = Rows(starts, features, means[slots], fields)
-        add_split(weights, rows, selves, Probes.none(weights), terms.reshape(-1, 1), None, sign)
-    return terms
+def _make_singleton_groups(model: Model) -> np.ndarray:
+    """Put each slot in a group of its own."""
+    shape = get_slot_shape(model)
+    return np.arange(np.prod(shape), dtype=np.int32).reshape(shape)

@@ -1,12 +1,12 @@
-"""Explain a model's crosses by tables that are looked up as the crosses are.
+"""Attribute a model's crosses to groups of features, by precomputed lookup tables.
 
-Group a cross's parts by their owner. If the groups S keep a row's values and the others take the
-background's, the cross adds on average
+Each of a cross's two or three columns belongs to a group. If the groups of a coalition S keep a
+row's values and the others take the background's, the cross adds on average
 
-    term(S) = Σ weight × (share of background rows that hold the members outside S)
+    value(S) = Σ weight × (frequency in the background of the members outside S)
 
-over the combinations that match the row within S. That is a table by one, two or three features.
-Shapley values and pairwise parts are both sums of these terms, under different *rules*.
+over the combinations that match the row within S. That is a table keyed by one, two or three
+features. Shapley values and interaction effects are both linear combinations of these values.
 """
 
 import itertools
@@ -18,216 +18,251 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import Rows, unsigned
 from fieldwise.kernels.vectors import prefetch
-from fieldwise.model.crosses import NO_COMBINATIONS, CrossIndex, features_by_column
-from fieldwise.model.model import Background, Model
+from fieldwise.model.crosses import NO_COMBINATIONS, Crosses, CrossIndex, features_by_column
+from fieldwise.model.model import Background
 from fieldwise.model.terms.poly2 import split_keys
 
-Parts = tuple[int, ...]
-Recipe = list[tuple[int, float]]
-"""The targets that a term adds to, each with its factor."""
-Rule = Callable[[list[int], Collection[int]], Recipe]
-"""From a cross's owners, ascending, and those in S."""
-_BLOCK, _AHEAD = 256, 24
+_BLOCK_ROWS = 256
+_PREFETCH_DISTANCE = 24
+
+type Columns = tuple[int, ...]
+"""Positions among the column encoders, ascending."""
+type Coefficients = list[tuple[int, float]]
+"""The results that a coalition's value adds to, each with its coefficient."""
+type Weighting = Callable[[list[int], Collection[int]], Coefficients]
+"""Gives the coefficients of a coalition, from the cross's groups (ascending) and those in it."""
 
 
-def shapley_rule(owners: list[int], kept: Collection[int]) -> Recipe:
-    n_owners, n_kept = len(owners), len(kept)
+def weigh_for_shapley(groups: list[int], coalition: Collection[int]) -> Coefficients:
+    """The Shapley weights of a coalition's value. There is a result for each group."""
+    n_groups, size = len(groups), len(coalition)
 
-    def factor(n_others: int) -> float:
-        return 1 / (n_owners * math.comb(n_owners - 1, n_others))
+    def weigh(n_others: int) -> float:
+        return 1 / (n_groups * math.comb(n_groups - 1, n_others))
 
-    return [(owner, factor(n_kept - 1) if owner in kept else -factor(n_kept)) for owner in owners]
+    return [(group, weigh(size - 1) if group in coalition else -weigh(size)) for group in groups]
 
 
-def pair_rule(n_players: int) -> Rule:
-    """Second differences, with any third owner at the row's value; targets are a flat square."""
+def weigh_for_pairs(n_groups: int, groups: list[int], coalition: Collection[int]) -> Coefficients:
+    """The signs of second differences, with any third group at the row's value.
 
-    def rule(owners: list[int], kept: Collection[int]) -> Recipe:
-        left_out = set(owners) - set(kept)
-        pairs = [pair for pair in itertools.combinations(owners, 2) if left_out <= set(pair)]
-        return [(first * n_players + second, (-1.0) ** len(left_out)) for first, second in pairs]
-
-    return rule
+    The results are the upper triangle of a flattened (`n_groups`, `n_groups`) matrix.
+    """
+    absent = set(groups) - set(coalition)
+    pairs = [pair for pair in itertools.combinations(groups, 2) if absent <= set(pair)]
+    return [(first * n_groups + second, (-1.0) ** len(absent)) for first, second in pairs]
 
 
 class _Lookup(NamedTuple):
-    first: int
+    """A table of values, and the steps `out[results[s]] += coefficients[s] * row[lanes[s]]`."""
+
+    first_key: int
     """The feature or combination that the table's first row is for."""
     table: np.ndarray
     """float32 (keys, lanes)"""
     lanes: np.ndarray
-    targets: np.ndarray
-    factors: np.ndarray
+    results: np.ndarray
+    coefficients: np.ndarray
 
 
-@dataclass(frozen=True)
-class CrossTerms:
-    model: Model
-    mean: np.ndarray
-    """(outputs,): what the crosses add to the background's mean score."""
-    constants: dict[int, np.ndarray]
-    """By target: (outputs,)"""
-    lookups: dict[Parts, _Lookup]
-    """By parts."""
-    pairs: CrossIndex
+class CrossAttribution:
+    """The lookup tables of all crosses, for one background and one `weighting`.
 
-    @classmethod
-    def of(
-        cls, model: Model, background: Background, owners: np.ndarray, rule: Rule, apart: bool
-    ) -> "CrossTerms":
-        """`owners` has one for each feature. `apart` draws each owner from a row of its own."""
-        assert model.crosses and isinstance(model.encoder, TableEncoder)
-        offsets, n_outputs = model.encoder.offsets, model.weights.n_outputs
-        mean, constants = np.zeros(n_outputs), defaultdict[int, Any](float)
-        pair_keys = defaultdict[Parts, KeyIndex](KeyIndex)
-        terms, triples = defaultdict[Parts, list[Any]](list), []
-        for parts, members, weights, shares in _each_cross(model, background):
-            mean += np.einsum("n,nc->c", shares, weights)  # BLAS would wake its threads
-            cross = _Cross(parts, members, weights, shares, offsets, pair_keys)
-            owner_of = {part: int(owners[offsets[part], 0]) for part in parts}
-            for inside, outside, recipe in _coalitions(owner_of, rule, apart):
-                if len(inside) == 3:
-                    triples.append((parts, recipe))
-                elif inside:
-                    terms[inside].append((cross.term(inside, outside), recipe))
+    `offsets` has each column encoder's first feature, and `feature_groups` each feature's group.
+    If `is_independent`, each absent group is drawn from a background row of its own; otherwise all
+    are drawn from the same row.
+    """
+
+    def __init__(
+        self,
+        crosses: Crosses,
+        offsets: np.ndarray,
+        background: Background,
+        feature_groups: np.ndarray,
+        weighting: Weighting,
+        *,
+        is_independent: bool,
+    ) -> None:
+        self._crosses, self._offsets = crosses, offsets
+        n_outputs = crosses.weights.shape[1]
+        self.mean = np.zeros(n_outputs)
+        """(outputs,): what the crosses add to the background's mean score."""
+        self.constants = defaultdict[int, Any](float)
+        """(outputs,) for each result: what the empty coalitions add to it."""
+        pair_keys = defaultdict[Columns, KeyIndex](KeyIndex)
+        tables = defaultdict[Columns, list[tuple[np.ndarray, Coefficients]]](list)
+        triples: dict[Columns, _Lookup] = {}
+        for cross in _iter_crosses(crosses, offsets, background, pair_keys):
+            # BLAS would wake its threads.
+            self.mean += np.einsum("n,nc->c", cross.frequencies, cross.weights)
+            groups = {column: int(feature_groups[offsets[column]]) for column in cross.columns}
+            for present, draws, coefficients in _iter_coalitions(groups, weighting, is_independent):
+                if len(present) == 3:  # the value is the combination's own weight
+                    triples[present] = _build_lookup(0, crosses.weights, [coefficients], n_outputs)
+                elif present:
+                    tables[present].append((cross.marginalize(present, draws), coefficients))
                 else:
-                    [constant] = cross.term(inside, outside)
-                    for target, factor in recipe:
-                        constants[target] += factor * constant
-        lookups, n_pairs, found = {}, 0, [NO_COMBINATIONS]
-        for parts, own in terms.items():
-            if len(parts) == 1:
-                first, n_keys = int(offsets[parts[0]]), int(np.diff(offsets)[parts[0]])
+                    [constant] = cross.marginalize(present, draws)
+                    for result, coefficient in coefficients:
+                        self.constants[result] += coefficient * constant
+
+        lookups, n_pairs, pair_members = {}, 0, [NO_COMBINATIONS]
+        for columns, column_tables in tables.items():
+            if len(columns) == 1:
+                first_key, n_keys = int(offsets[columns[0]]), int(np.diff(offsets)[columns[0]])
             else:
-                first, n_keys = n_pairs, pair_keys[parts].n_keys
-                keys = pair_keys[parts].keys()
-                found.append(np.column_stack([*split_keys(keys), keys * 0 - 1]).astype(np.int32))
+                keys = pair_keys[columns].keys()
+                first_key, n_keys = n_pairs, len(keys)
+                padding = np.full(n_keys, -1)
+                pair_members.append(np.column_stack([*split_keys(keys), padding]).astype(np.int32))
                 n_pairs += n_keys
-            lookups[parts] = _lookup(first, *_side_by_side(own, n_keys), n_outputs)
-        for parts, recipe in triples:
-            lookups[parts] = _lookup(0, model.crosses.weights, [recipe], n_outputs)
-        pairs = CrossIndex.build(np.concatenate(found), np.zeros(n_pairs, np.float32))
-        return cls(model, mean, dict(constants), lookups, pairs)
+            table, by_lane = _stack_tables(column_tables, n_keys)
+            lookups[columns] = _build_lookup(first_key, table, by_lane, n_outputs)
+        self._lookups = lookups | triples
+        self._pairs = CrossIndex.build(np.concatenate(pair_members), np.zeros(n_pairs, np.float32))
 
-    def add_to(self, out: np.ndarray, first: int, rows: Rows, scale: float) -> None:
-        """Add all but the constants for row r to `out[target * outputs + output, first + r]`."""
-        assert self.model.crosses and isinstance(self.model.encoder, TableEncoder)
-        features = features_by_column(rows, self.model.encoder.offsets)
-        for size, index in [(1, None), (2, self.pairs), (3, self.model.crosses.index)]:
-            chosen = [parts for parts in self.lookups if len(parts) == size]
-            padded = np.array([[*parts, -1, -1][:3] for parts in chosen], np.int32).reshape(-1, 3)
-            found = index.find(padded, features) if index else features[padded[:, 0]]
-            for parts, keys in zip(chosen, found, strict=True):
-                lookup = self.lookups[parts]
-                block = np.empty((lookup.table.shape[1], _BLOCK), np.float32)
-                _add_lookup(keys, *lookup, block, scale, out, first)
+    def add_to(self, out: np.ndarray, first_row: int, rows: Rows, scale: float) -> None:
+        """Add the values of row r to `out[result * outputs + output, first_row + r]`.
 
-
-def _coalitions(
-    owner_of: dict[int, int], rule: Rule, apart: bool
-) -> Iterator[tuple[Parts, list[Parts], Recipe]]:
-    """For each S that the rule uses: its parts, and the other parts by the row they come from."""
-    owners = sorted(set(owner_of.values()))
-
-    def parts_of(some: Collection[int]) -> Parts:
-        return tuple(part for part, owner in owner_of.items() if owner in some)
-
-    for size in range(len(owners) + 1):
-        for kept in itertools.combinations(owners, size):
-            others = [owner for owner in owners if owner not in kept]
-            draws = [[owner] for owner in others] if apart or not others else [others]
-            if recipe := rule(owners, kept):
-                yield parts_of(kept), list(map(parts_of, draws)), recipe
-
-
-def _each_cross(model: Model, background: Background) -> Iterator[tuple[Any, ...]]:
-    """Its parts, and the members, weights and shares of its combinations, strays included."""
-    crosses = model.crosses
-    assert crosses and isinstance(model.encoder, TableEncoder)
-    members, weights = crosses.members, crosses.weights
-    if len(background.unweighted):
-        members = np.concatenate([members, background.unweighted])
-        weights = np.pad(weights, ((0, len(background.unweighted)), (0, 0)))
-    numbers = crosses.find_crosses(members, model.encoder.offsets)
-    order = np.argsort(numbers, kind="stable")
-    ends = np.searchsorted(numbers[order], np.arange(len(crosses.columns) + 1, dtype=np.int32))
-    for parts, start, stop in zip(crosses.columns.tolist(), ends, ends[1:], strict=False):
-        if start < stop:
-            own = order[start:stop]
-            # A cross that `partial_fit` added has counted only the rows since.
-            shares = background.counts[own].astype(np.float64)
-            shares /= shares.sum() or 1
-            used = tuple(part for part in parts if part >= 0)
-            yield used, members.take(own, axis=0), weights.take(own, axis=0), shares
+        The caller adds the `constants`.
+        """
+        features = features_by_column(rows, self._offsets)
+        for arity, index in [(1, None), (2, self._pairs), (3, self._crosses.index)]:
+            subsets = [columns for columns in self._lookups if len(columns) == arity]
+            padded = np.array([[*columns, -1, -1][:3] for columns in subsets], np.int32)
+            padded = padded.reshape(-1, 3)
+            all_keys = index.find(padded, features) if index else features[padded[:, 0]]
+            for columns, keys in zip(subsets, all_keys, strict=True):
+                lookup = self._lookups[columns]
+                block = np.empty((lookup.table.shape[1], _BLOCK_ROWS), np.float32)
+                _add_lookup(keys, *lookup, block, scale, out, first_row)
 
 
 @dataclass(frozen=True)
 class _Cross:
-    """The combinations of one cross, summed by some of their members."""
+    """The combinations of one cross, with their frequencies in the background."""
 
-    parts: Parts
+    columns: Columns
     members: np.ndarray
     weights: np.ndarray
-    shares: np.ndarray
+    frequencies: np.ndarray
     offsets: np.ndarray
-    pair_keys: dict[Parts, KeyIndex]
-    """All crosses number the pairs of two parts alike."""
-    _keys: dict[Parts, np.ndarray] = field(default_factory=dict)
+    pair_keys: dict[Columns, KeyIndex]
+    """Shared by all crosses, so that they number the feature pairs of two columns alike."""
+    _keys: dict[Columns, np.ndarray] = field(default_factory=dict)
 
-    def keys_in(self, some: Parts) -> np.ndarray:
-        """For each combination, the number of its members in one or two parts."""
-        if some not in self._keys:
-            first, *second = (self.members[:, self.parts.index(part)] for part in some)
+    def marginalize(self, present: Columns, draws: list[Columns]) -> np.ndarray:
+        """Average the weights over the independent `draws`: (keys of `present`, outputs)."""
+        weighted = self.weights.T
+        for columns in draws:
+            weighted = weighted * self._compute_marginal_frequencies(columns)
+        if not present:
+            return weighted.sum(axis=1)[None]
+        keys = self._get_keys(present)
+        return np.column_stack([np.bincount(keys, values) for values in weighted])
+
+    def _compute_marginal_frequencies(self, columns: Columns) -> np.ndarray:
+        """Return for each combination the frequency of its members in `columns`."""
+        if columns == self.columns:
+            return self.frequencies
+        keys = self._get_keys(columns)
+        return np.bincount(keys, self.frequencies)[keys]
+
+    def _get_keys(self, columns: Columns) -> np.ndarray:
+        """Number each combination by its members in one or two columns."""
+        if columns not in self._keys:
+            first, *second = (self.members[:, self.columns.index(column)] for column in columns)
             if second:
                 pairs = first.astype(np.int64) << 32 | second[0]
-                self._keys[some] = self.pair_keys[some].insert(pairs).astype(np.int64)
+                self._keys[columns] = self.pair_keys[columns].insert(pairs).astype(np.int64)
             else:
-                self._keys[some] = first - self.offsets[some[0]]
-        return self._keys[some]
-
-    def _shares_of(self, some: Parts) -> np.ndarray:
-        """For each combination, the share of rows that hold its members in these parts."""
-        if some == self.parts:
-            return self.shares
-        return np.bincount(self.keys_in(some), self.shares)[self.keys_in(some)]
-
-    def term(self, inside: Parts, outside: list[Parts]) -> np.ndarray:
-        """(keys, outputs)"""
-        means = self.weights.T
-        for some in outside:
-            means = means * self._shares_of(some)
-        if not inside:
-            return means.sum(axis=1)[None]
-        return np.column_stack([np.bincount(self.keys_in(inside), own) for own in means])
+                self._keys[columns] = first - self.offsets[columns[0]]
+        return self._keys[columns]
 
 
-def _side_by_side(terms: list[Any], n_keys: int) -> tuple[np.ndarray, list[Recipe]]:
-    """One table of all terms, or of their sum for each target if that is narrower."""
-    tables, recipes = zip(*terms, strict=True)
-    targets = sorted({target for recipe in recipes for target, _ in recipe})
-    is_summed = len(targets) <= len(terms)
-    lanes = np.zeros((len(targets) if is_summed else len(terms), n_keys, tables[0].shape[1]))
-    for position, (table, recipe) in enumerate(terms):
-        for target, factor in recipe if is_summed else [(0, 1.0)]:
-            lanes[targets.index(target) if is_summed else position, : len(table)] += factor * table
-    joined = lanes.swapaxes(0, 1).astype(np.float32, order="C").reshape(n_keys, -1)
-    return joined, [[(target, 1.0)] for target in targets] if is_summed else list(recipes)
+def _iter_crosses(
+    crosses: Crosses,
+    offsets: np.ndarray,
+    background: Background,
+    pair_keys: dict[Columns, KeyIndex],
+) -> Iterator[_Cross]:
+    """Yield each cross, including the background's combinations that have no weight."""
+    members, weights = crosses.members, crosses.weights
+    if len(background.unweighted):
+        members = np.concatenate([members, background.unweighted])
+        weights = np.pad(weights, ((0, len(background.unweighted)), (0, 0)))
+    positions = crosses.find_crosses(members, offsets)
+    order = np.argsort(positions, kind="stable")
+    starts = np.searchsorted(positions[order], np.arange(len(crosses.columns) + 1, dtype=np.int32))
+    for padded, start, stop in zip(crosses.columns.tolist(), starts, starts[1:], strict=False):
+        if start < stop:
+            combinations = order[start:stop]
+            # Normalize by the cross's own total: one that `partial_fit` added has seen fewer rows.
+            frequencies = background.counts[combinations].astype(np.float64)
+            frequencies /= frequencies.sum() or 1
+            yield _Cross(
+                tuple(column for column in padded if column >= 0),
+                members.take(combinations, axis=0),
+                weights.take(combinations, axis=0),
+                frequencies,
+                offsets,
+                pair_keys,
+            )
 
 
-def _lookup(first: int, table: np.ndarray, recipes: list[Recipe], n_outputs: int) -> _Lookup:
+def _iter_coalitions(
+    column_groups: dict[int, int], weighting: Weighting, is_independent: bool
+) -> Iterator[tuple[Columns, list[Columns], Coefficients]]:
+    """Yield each weighted coalition's columns, the other columns by draw, and its coefficients."""
+    groups = sorted(set(column_groups.values()))
+
+    def get_columns(subset: Collection[int]) -> Columns:
+        return tuple(column for column, group in column_groups.items() if group in subset)
+
+    for size in range(len(groups) + 1):
+        for coalition in itertools.combinations(groups, size):
+            absent = [group for group in groups if group not in coalition]
+            draws = [[group] for group in absent] if is_independent or not absent else [absent]
+            if coefficients := weighting(groups, coalition):
+                yield get_columns(coalition), list(map(get_columns, draws)), coefficients
+
+
+def _stack_tables(
+    tables: list[tuple[np.ndarray, Coefficients]], n_keys: int
+) -> tuple[np.ndarray, list[Coefficients]]:
+    """Join tables with the same keys into one. Return it, and the coefficients of each lane.
+
+    It has a lane for each table, or one for each result if those are no more.
+    """
+    results = sorted({result for _, coefficients in tables for result, _ in coefficients})
+    lanes = np.zeros((min(len(results), len(tables)), n_keys, tables[0][0].shape[1]))
+    if len(results) <= len(tables):
+        for table, coefficients in tables:
+            for result, coefficient in coefficients:
+                lanes[results.index(result), : len(table)] += coefficient * table
+        by_lane = [[(result, 1.0)] for result in results]
+    else:
+        for lane, (table, _) in enumerate(tables):
+            lanes[lane, : len(table)] += table
+        by_lane = [coefficients for _, coefficients in tables]
+    return lanes.swapaxes(0, 1).astype(np.float32, order="C").reshape(n_keys, -1), by_lane
+
+
+def _build_lookup(
+    first_key: int, table: np.ndarray, by_lane: list[Coefficients], n_outputs: int
+) -> _Lookup:
     steps = [
-        (lane * n_outputs + output, target * n_outputs + output, factor)
-        for lane, recipe in enumerate(recipes)
-        for target, factor in recipe
+        (lane * n_outputs + output, result * n_outputs + output, coefficient)
+        for lane, coefficients in enumerate(by_lane)
+        for result, coefficient in coefficients
         for output in range(n_outputs)
     ]
-    return _Lookup(first, as_readonly(table), *map(np.array, zip(*steps, strict=True)))
+    return _Lookup(first_key, as_readonly(table), *map(np.array, zip(*steps, strict=True)))
 
 
 @kernel
@@ -236,23 +271,24 @@ def _add_lookup(
     first_key: int,
     table: Any,
     lanes: Any,
-    targets: Any,
-    factors: Any,
+    results: Any,
+    coefficients: Any,
     block: Any,
     scale: float,
     out: Any,
-    first: int,
+    first_row: int,
 ) -> None:
-    for start in range(0, len(keys), _BLOCK):
-        size = min(_BLOCK, len(keys) - start)
+    """Gather a block of table rows, transposed, so that each step is one contiguous loop."""
+    for start in range(0, len(keys), _BLOCK_ROWS):
+        size = min(_BLOCK_ROWS, len(keys) - start)
         for row in range(size):
-            coming = keys[unsigned(min(start + row + _AHEAD, len(keys) - 1))]
-            prefetch(table, max(coming - first_key, 0) * table.shape[1])
+            upcoming = keys[unsigned(min(start + row + _PREFETCH_DISTANCE, len(keys) - 1))]
+            prefetch(table, max(upcoming - first_key, 0) * table.shape[1])
             key = keys[unsigned(start + row)] - first_key
             for lane in range(table.shape[1]):
                 block[lane, row] = table[unsigned(max(key, 0)), lane] * np.float32(key >= 0)
         for step in range(len(lanes)):
-            source, factor = block[lanes[step]], scale * factors[step]
-            target = out[targets[step], first + start : first + start + size]
+            source, coefficient = block[lanes[step]], scale * coefficients[step]
+            target = out[results[step], first_row + start : first_row + start + size]
             for row in range(size):
-                target[row] += factor * source[row]
+                target[row] += coefficient * source[row]

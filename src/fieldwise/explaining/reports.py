@@ -1,27 +1,38 @@
-"""Explanations as plain arrays and names, for the estimators, the plots and the command line."""
+"""Explanations as named columns, for the estimators, the plots and the command line.
 
-from dataclasses import replace
+`prepared` and `background` are rows as `Encoder.prepare` returns them. A `background` of None
+stands for the training rows.
+"""
+
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.encoding.column_encoders import FIRST_ID, ColumnEncoder, Vocabulary, sample_evenly
-from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.encoding.column_encoders import sample_evenly
 from fieldwise.encoding.tables import format_names
-from fieldwise.explaining.interactions import PairParts, feature_pairs, pair_grouping
+from fieldwise.explaining.interactions import (
+    InteractionExplainer,
+    get_interaction_grouping,
+    measure_feature_pairs,
+)
 from fieldwise.explaining.shapley import (
     Explainer,
-    chosen_background,
-    encoded_chunks,
+    encode_chunks,
     get_default_grouping,
-    players_of,
+    group_features,
+    select_background,
 )
 from fieldwise.kernels.rows import Rows, concatenate_rows
+from fieldwise.model.losses import Link
 from fieldwise.model.model import Model
+from fieldwise.serving.matrix_rows import MatrixRowEncoder
 
 BASELINE, FIELD = "(baseline)", "(field)"
-_MOST_SQUARED_ROWS, _MOST_PAIRS = 10_000, 20_000_000
-"""Bounds on the sample of rows whose pairs are looked at."""
+
+_MAX_SAMPLE_PAIRS = 20_000_000
+"""Interactions are measured on a sample of rows that has about this many ordered pairs."""
+_MAX_STRENGTH_ROWS = 10_000
 
 
 class Output(NamedTuple):
@@ -33,103 +44,85 @@ class Output(NamedTuple):
 
 
 def select_output(classes: np.ndarray | None, label: Any) -> Output | None:
-    """None if the model has several scores and no label is given."""
+    """Return the output of the class `label`, or None for all outputs of a multiclass model."""
     if label is None:
         return Output(0) if classes is None or len(classes) == 2 else None
     if classes is None:
         raise ValueError("label chooses a class, and this model is a regression")
     labels = classes.tolist()
-    matches = [at for at, own in enumerate(labels) if own == label or str(own) == str(label)]
-    if not matches:
-        raise ValueError(f"label must be one of {format_names(labels)}, not {label!r}")
-    return Output(matches[0]) if len(labels) > 2 else Output(0, 2 * matches[0] - 1)
+    for position, candidate in enumerate(labels):
+        if candidate == label or str(candidate) == str(label):
+            return Output(position) if len(labels) > 2 else Output(0, sign=2 * position - 1)
+    raise ValueError(f"label must be one of {format_names(labels)}, not {label!r}")
 
 
 def get_explainer(model: Model, background: Any | None, by: str | None) -> Explainer:
-    """`background` is prepared rows. The explainer of the training rows is made once."""
-    grouping = by or get_default_grouping(model)
-
-    def make(model: Model) -> Explainer:
-        players = players_of(model, grouping)
-        return Explainer.of(model, chosen_background(model, background), players)
-
-    return model.get_or_build(("explainer", grouping), make) if background is None else make(model)
+    return _get_or_build(Explainer, model, background, by or get_default_grouping(model))
 
 
-def _pair_parts_of(model: Model, background: Any | None) -> PairParts:
-    def make(model: Model) -> PairParts:
-        players = players_of(model, pair_grouping(model))
-        return PairParts(model, chosen_background(model, background), players)
+def _get_or_build[T: (Explainer, InteractionExplainer)](
+    kind: type[T], model: Model, background: Any | None, by: str
+) -> T:
+    """Build an explainer. The model caches those of its training rows."""
 
-    return model.get_or_build("pair parts", make) if background is None else make(model)
+    def build(model: Model) -> T:
+        groups = group_features(model, by)
+        return kind(model, select_background(model, background), groups)
+
+    return model.get_or_build((kind.__name__, by), build) if background is None else build(model)
 
 
 def tabulate_shapley_values(
     explainer: Explainer, values: np.ndarray, output: Output
 ) -> dict[str, np.ndarray]:
-    """A column for each player, then the baseline."""
+    """Return a column of `values` for each group, and then the baseline."""
     if BASELINE in explainer.groups.names:
         raise ValueError(f"a column named {BASELINE!r} would hide the baseline: rename it")
-    own = values[:, output.position] if output.sign > 0 else -values[:, output.position]
+    by_group = values[:, output.position] if output.sign > 0 else -values[:, output.position]
     baseline = np.full(values.shape[2], output.sign * explainer.baseline[output.position])
-    return dict(zip(explainer.groups.names, own, strict=True)) | {BASELINE: baseline}
+    return dict(zip(explainer.groups.names, by_group, strict=True)) | {BASELINE: baseline}
 
 
 class Importances:
-    """The mean size of each player's Shapley values, over the rows added so far."""
+    """Each group's mean absolute Shapley value, over the rows added so far."""
 
     def __init__(self, explainer: Explainer, output: Output | None) -> None:
-        self.explainer, self.output = explainer, output
-        self.sums, self.n_rows = np.zeros(len(explainer.groups.names)), 0
+        self._explainer, self._output = explainer, output
+        self._sums, self._n_rows = np.zeros(len(explainer.groups.names)), 0
 
     def add(self, prepared: Any) -> None:
-        for rows in encoded_chunks(self.explainer.model, prepared, self.explainer.chunk_rows):
-            sizes = np.abs(self.explainer.explain_rows(rows)).sum(axis=2)
-            self.sums += _chosen(sizes, self.output)
-            self.n_rows += rows.n_rows
+        explainer = self._explainer
+        for rows in encode_chunks(explainer.model, prepared, explainer.chunk_rows):
+            sums = np.abs(explainer.explain_rows(rows)).sum(axis=2)
+            self._sums += _reduce_outputs(sums, self._output)
+            self._n_rows += rows.n_rows
 
     def columns(self) -> dict[str, Any]:
-        order, names = np.argsort(-self.sums, kind="stable"), self.explainer.groups.names
-        _require_rows(self.n_rows)
-        return {"field": [names[at] for at in order], "importance": self.sums[order] / self.n_rows}
-
-
-def _require_rows(n_rows: int) -> None:
-    if n_rows == 0:
-        raise ValueError("the table is empty: it has no rows")
-
-
-def _chosen(sizes: np.ndarray, output: Output | None) -> np.ndarray:
-    """From the second axis: one output's, or the mean of all."""
-    return sizes.mean(axis=1) if output is None else sizes[:, output.position]
-
-
-def _sampled(model: Model, prepared: Any, n_wanted: int) -> Rows:
-    n_rows = prepared.shape[0]
-    _require_rows(n_rows)
-    chosen, taken, first = sample_evenly(n_rows, n_wanted), [], 0
-    for rows in encoded_chunks(model, prepared):
-        start, stop = np.searchsorted(chosen, [first, first + rows.n_rows])
-        if start < stop:
-            taken.append(rows.take(chosen[start:stop] - first))
-        first += rows.n_rows
-    return concatenate_rows(taken, len(chosen))
+        """Return the groups and their importances, largest first."""
+        _require_rows(self._n_rows)
+        order, names = np.argsort(-self._sums, kind="stable"), self._explainer.groups.names
+        return {
+            "field": [names[group] for group in order],
+            "importance": self._sums[order] / self._n_rows,
+        }
 
 
 def compute_interaction_strengths(
     model: Model, prepared: Any, background: Any | None, output: Output | None
 ) -> tuple[list[str], np.ndarray]:
-    """The mean size of each pair of players' part."""
-    pairs = _pair_parts_of(model, background)
-    n_wanted = int(np.clip(_MOST_PAIRS // len(pairs.names) ** 2, 100, _MOST_SQUARED_ROWS))
-    rows = _sampled(model, prepared, n_wanted)
-    sums = np.zeros(pairs.shape[1:])
-    for parts in pairs.chunks(rows):
-        sums += _chosen(np.abs(parts), output).sum(axis=0)
-    return pairs.names, sums / rows.n_rows
+    """Return the groups' names, and the mean absolute interaction effect of each pair of them."""
+    by = get_interaction_grouping(model)
+    explainer = _get_or_build(InteractionExplainer, model, background, by)
+    n_rows = int(np.clip(_MAX_SAMPLE_PAIRS // len(explainer.names) ** 2, 100, _MAX_STRENGTH_ROWS))
+    rows = _sample_rows(model, prepared, n_rows)
+    sums = np.zeros(explainer.shape[1:])
+    for effects in explainer.explain_chunks(rows):
+        sums += _reduce_outputs(np.abs(effects), output).sum(axis=0)
+    return explainer.names, sums / rows.n_rows
 
 
 def tabulate_strengths(names: list[str], strengths: np.ndarray) -> dict[str, Any]:
+    """Return a square matrix as columns, after one that names its rows."""
     if FIELD in names:
         raise ValueError(f"a column named {FIELD!r} would hide the names of the rows: rename it")
     return {FIELD: names} | dict(zip(names, strengths, strict=True))
@@ -138,16 +131,21 @@ def tabulate_strengths(names: list[str], strengths: np.ndarray) -> dict[str, Any
 def explain_row_pairs(
     model: Model, row: Rows, background: Any | None, output: Output
 ) -> dict[str, Any]:
-    """The parts of one row's score, largest first: of pairs, and what is left to each player."""
-    explainer = get_explainer(model, background, pair_grouping(model))
+    """Split one row's score into interaction and main effects, largest first, and the baseline.
+
+    A group's main effect is its Shapley value, less half of each of its interaction effects.
+    """
+    by = get_interaction_grouping(model)
+    explainer = get_explainer(model, background, by)
     names = explainer.groups.names
-    [parts] = _pair_parts_of(model, background).chunks(row)
-    own = parts[0, output.position]
-    np.fill_diagonal(own, explainer.explain_rows(row)[:, output.position, 0] - own.sum(axis=1) / 2)
-    first, second = np.nonzero(np.triu(own != 0) | np.eye(len(names), dtype=bool))
-    order = np.argsort(-np.abs(own[first, second]), kind="stable")
+    [chunk] = _get_or_build(InteractionExplainer, model, background, by).explain_chunks(row)
+    effects = chunk[0, output.position]
+    shapley_values = explainer.explain_rows(row)[:, output.position, 0]
+    np.fill_diagonal(effects, shapley_values - effects.sum(axis=1) / 2)
+    first, second = np.nonzero(np.triu(effects != 0) | np.eye(len(names), dtype=bool))
+    order = np.argsort(-np.abs(effects[first, second]), kind="stable")
     pairs = list(zip(first[order].tolist(), second[order].tolist(), strict=True))
-    values = np.append(own[first, second][order], explainer.baseline[output.position])
+    values = np.append(effects[first, second][order], explainer.baseline[output.position])
     return {
         "first": [*(names[i] for i, _ in pairs), BASELINE],
         "second": [*(None if i == j else names[j] for i, j in pairs), None],
@@ -163,47 +161,89 @@ def find_strongest_pairs(
     min_rows: int,
     output: Output | None,
 ) -> dict[str, Any]:
+    """Return the `n` pairs of features with the largest absolute effects."""
     if n < 1:
         raise ValueError(f"n must be at least 1, not {n!r}")
     _require_rows(prepared.shape[0])
-    few = next(encoded_chunks(model, prepared, 1000))
-    pairs_per_row = 1 + np.mean(np.diff(few.starts) ** 2.0)
-    rows = _sampled(model, prepared, max(10, int(_MOST_PAIRS / pairs_per_row)))
-    pairs = feature_pairs(model, rows, min_rows)
+    head = next(encode_chunks(model, prepared, 1000))
+    pairs_per_row = 1 + np.mean(np.diff(head.starts) ** 2.0)
+    rows = _sample_rows(model, prepared, max(10, int(_MAX_SAMPLE_PAIRS / pairs_per_row)))
+    pairs = measure_feature_pairs(model, rows, min_rows)
     effects = pairs.effects if output is None else output.sign * pairs.effects[:, [output.position]]
-    chosen, outputs = np.divmod(_largest(np.abs(effects).ravel(), n), effects.shape[1])
-    names = _feature_names(model, np.concatenate([pairs.first[chosen], pairs.second[chosen]]))
+    top, outputs = np.divmod(_find_top(np.abs(effects).ravel(), n), effects.shape[1])
+    names = model.encoder.feature_names(np.concatenate([pairs.first[top], pairs.second[top]]))
     columns: dict[str, Any] = {
-        "pair": [f"{names[at]} × {names[len(chosen) + at]}" for at in range(len(chosen))]
+        "pair": [f"{names[rank]} × {names[len(top) + rank]}" for rank in range(len(top))]
     }
     if output is None and classes is not None:
         columns["class"] = classes[outputs]
-    return columns | {"effect": effects[chosen, outputs], "rows": pairs.n_rows[chosen]}
+    return columns | {"effect": effects[top, outputs], "rows": pairs.n_rows[top]}
 
 
-def _largest(sizes: np.ndarray, n: int) -> np.ndarray:
-    """The positions of up to `n` sizes above zero, largest first; sorting them all is slow."""
-    least = np.partition(sizes, -n)[-n] if n < len(sizes) else 0
-    hopeful = np.flatnonzero((sizes >= least) & (sizes > 0))
-    return hopeful[np.argsort(-sizes[hopeful], kind="stable")[:n]]
+def encode_single_row(
+    model: Model, row: Any, prepare_rows: Callable[[Any], Any]
+) -> tuple[Rows, dict[str, str]]:
+    """Encode one row, as `predict_one` takes it or as a table or matrix of one row.
+
+    Also return a table's cells as text, for a waterfall plot.
+    """
+    encoder, with_fields = model.encoder, model.weights.term.uses_fields
+    is_table_model = encoder.input_columns is not None
+    is_single = isinstance(row, Mapping) or getattr(row, "ndim", None) == 1
+    is_sequence = isinstance(row, list | tuple)
+    if not is_table_model and (is_single or (is_sequence and np.ndim(row) == 1)):
+        entries = MatrixRowEncoder(encoder, with_fields).encode(row)
+        return Rows(np.array([0, len(entries[0])]), *entries), {}
+    data = prepare_rows([dict(row)] if is_single else row)
+    if data.shape[0] != 1:
+        raise ValueError(f"expected one row, and got {data.shape[0]:,}")
+    encoded = encoder.encode_span(data, (0, 1), with_fields)
+    cells = data.to_pylist()[0] if is_table_model else {}
+    return encoded, {name: _format_cell(cell) for name, cell in cells.items()}
 
 
-def _feature_names(model: Model, features: np.ndarray) -> list[str]:
-    encoder = model.encoder
-    if not isinstance(encoder, TableEncoder):
-        return model.encoded_names[features].tolist()
-    names, parts = np.empty(len(features), object), encoder.offsets.searchsorted(features, "right")
-    for part in np.unique(parts - 1):
-        places = np.flatnonzero(parts - 1 == part)
-        names[places] = _names_at(
-            encoder.column_encoders[part], features[places] - encoder.offsets[part]
-        )
-    return names.tolist()
+def name_score(link: Link, classes: np.ndarray | None, target: str | None, output: Output) -> str:
+    """Say what the raw score of `output` measures, for a plot's axis."""
+    if classes is None:
+        name = target or "prediction"
+        return f"log of {name}" if link.loss == "poisson" else name
+    if link.n_outputs > 1:
+        return f"raw score of class {classes[output.position]}"
+    return f"{'probit' if link.is_probit else 'log odds'} of class {classes[int(output.sign > 0)]}"
 
 
-def _names_at(part: ColumnEncoder, codes: np.ndarray) -> np.ndarray:
-    if isinstance(part, Vocabulary):  # all of its names may take gigabytes
-        is_id = codes >= FIRST_ID
-        part = replace(part, ids=part.ids.take(codes[is_id] - FIRST_ID))
-        codes = np.where(is_id, FIRST_ID - 1 + np.cumsum(is_id), codes)
-    return np.array(part.names(), object)[codes]
+def _require_rows(n_rows: int) -> None:
+    if n_rows == 0:
+        raise ValueError("the table is empty: it has no rows")
+
+
+def _reduce_outputs(values: np.ndarray, output: Output | None) -> np.ndarray:
+    """Take one output from the second axis, or the mean of all."""
+    return values.mean(axis=1) if output is None else values[:, output.position]
+
+
+def _sample_rows(model: Model, prepared: Any, max_rows: int) -> Rows:
+    """Encode an evenly spaced sample."""
+    _require_rows(prepared.shape[0])
+    indices, chunks, first_row = sample_evenly(prepared.shape[0], max_rows), [], 0
+    for rows in encode_chunks(model, prepared):
+        start, stop = np.searchsorted(indices, [first_row, first_row + rows.n_rows])
+        if start < stop:
+            chunks.append(rows.take(indices[start:stop] - first_row))
+        first_row += rows.n_rows
+    return concatenate_rows(chunks, len(indices))
+
+
+def _find_top(values: np.ndarray, n: int) -> np.ndarray:
+    """Return the positions of the `n` largest positive values in order, without a full sort."""
+    threshold = np.partition(values, -n)[-n] if n < len(values) else 0
+    candidates = np.flatnonzero((values >= threshold) & (values > 0))
+    return candidates[np.argsort(-values[candidates], kind="stable")[:n]]
+
+
+def _format_cell(cell: Any) -> str:
+    if isinstance(cell, list):
+        return ", ".join(map(_format_cell, cell)) or "(missing)"
+    if cell is None or cell == "" or cell != cell:
+        return "(missing)"
+    return f"{cell:.6g}" if isinstance(cell, float) and not cell.is_integer() else str(cell)
