@@ -39,7 +39,7 @@ def jobs(monkeypatch):
 
 @pytest.mark.parametrize("most", [50, 3])
 def test_past_only_rows_hold_what_came_strictly_before_them(jobs, most, monkeypatch):
-    monkeypatch.setattr(history, "MOST_JOINED_ITEMS", most)
+    monkeypatch.setattr(history, "MAX_JOINED_ITEMS", most)
     table, y, _ = dated(200)
     names = FMRegressor(user_history=PAST_ONLY, n_factors=3).fit(table, y).encoded_names_
     matrix = jobs[0].train.rows.to_matrix(len(names)).toarray()

@@ -1,3 +1,5 @@
+"""Matrices are checked, centred and scaled alike in every form."""
+
 import itertools
 
 import numpy as np
@@ -10,36 +12,45 @@ from scipy import sparse
 from support import samples
 from support.internals import FIELDS, one_hot_matrix, ragged_matrix
 
-from fieldwise.encoding.matrix_encoder import MatrixEncoder, _survey
+from fieldwise.encoding.matrix_encoder import (
+    MatrixEncoder,
+    _count_irregular_entries,
+    add_dense_moments,
+    encode_dense,
+)
 
 MATRIX = ragged_matrix(200, FIELDS, np.random.default_rng(0)) + 5 * (FIELDS == 2)
 Y = MATRIX[:, 0] * MATRIX[:, 3] + MATRIX[:, 5]
 
 
-def with_split_and_shuffled_entries(matrix):
-    tidy = sparse.csr_array(matrix)
-    rows = np.tile(np.repeat(np.arange(len(matrix)), np.diff(tidy.indptr)), 2)
+def split_and_shuffle_entries(matrix):
+    canonical = sparse.csr_array(matrix)
+    rows = np.tile(np.repeat(np.arange(len(matrix)), np.diff(canonical.indptr)), 2)
     order = np.lexsort([np.random.default_rng(0).random(len(rows)), rows])
-    entries = np.tile(tidy.data / 2, 2)[order], np.tile(tidy.indices, 2)[order], 2 * tidy.indptr
+    entries = (
+        np.tile(canonical.data / 2, 2)[order],
+        np.tile(canonical.indices, 2)[order],
+        2 * canonical.indptr,
+    )
     return sparse.csr_array(entries, matrix.shape)
 
 
-def read_only(matrix):
+def as_read_only(matrix):
     view = matrix.view()
     view.flags.writeable = False
     return view
 
 
 @given(st.lists(st.lists(st.tuples(st.integers(-1, 5), st.sampled_from([1, 2])), max_size=4)))
-def test_the_survey_equals_its_twin(rows):
+def test_the_counts_of_irregular_entries_equal_their_twin(rows):
     starts = np.cumsum([0, *map(len, rows)])
     columns, values = np.array([entry for row in rows for entry in row], "i4").reshape(-1, 2).T
     unsorted = sum(a[0] >= b[0] for row in rows for a, b in itertools.pairwise(row))
     expected = np.sum((columns < 0) | (columns >= 5)), unsorted, np.sum(values != 1)
-    assert _survey(starts, columns.copy(), values * 1.0, 5) == expected
+    assert _count_irregular_entries(starts, columns.copy(), values * 1.0, 5) == expected
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, with_split_and_shuffled_entries])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array, split_and_shuffle_entries])
 @pytest.mark.parametrize("matrix", [MATRIX, one_hot_matrix(50, FIELDS, np.random.default_rng(0))])
 def test_rows_hold_the_centred_and_scaled_columns(form, matrix):
     encoder = MatrixEncoder.fit(form(matrix), FIELDS, centre=True)
@@ -58,10 +69,10 @@ def test_rows_hold_the_centred_and_scaled_columns(form, matrix):
         sparse.csc_array,
         sparse.coo_array,
         sparse.dok_array,
-        with_split_and_shuffled_entries,
+        split_and_shuffle_entries,
         np.asfortranarray,
         np.ndarray.tolist,
-        read_only,
+        as_read_only,
         pd.DataFrame,
     ],
 )
@@ -134,3 +145,34 @@ def test_settings_that_do_not_suit_a_sparse_matrix_are_refused(settings, message
 def test_fields_may_have_names():
     model = samples.regressor(fields=np.array(list("edcba"))[FIELDS]).fit(MATRIX, Y)
     assert [model.field_names_[field] for field in model.encoded_fields_] == list("eedddcbaa")
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("order", "CF")
+def test_the_dense_kernels_match_numpy(dtype, order):
+    rng = np.random.default_rng(0)
+    matrix = np.array(rng.integers(-2, 3, (40, 7)), dtype, order=order)
+    centres, multipliers = rng.integers(2, size=7) * 1.0, rng.uniform(0.5, 2, 7)
+    cells, moments = matrix[3:30], np.ones((7, 3))
+
+    rows = encode_dense(matrix, (3, 30), centres, multipliers)
+    assert np.allclose(rows.to_matrix(7).toarray(), (cells - centres) * multipliers)
+    assert len(rows.features) == np.count_nonzero(cells - centres)
+
+    add_dense_moments(matrix, (3, 30), moments)
+    assert (np.sum([cells != 0, cells, cells**2], axis=1) == moments.T - 1).all()
+
+
+@pytest.mark.parametrize("matrix", [np.eye(3), np.zeros((3, 3))])
+def test_ones_need_no_values(matrix):
+    assert encode_dense(matrix, (0, 3), np.zeros(3), np.ones(3)).values is None
+
+
+@pytest.mark.parametrize(("cell", "name"), [(np.nan, "NaN"), (-np.inf, "infinity")])
+def test_a_cell_that_is_not_finite_is_named_by_its_row_in_the_whole_matrix(cell, name):
+    matrix = np.ones((9, 3))
+    matrix[7, 1] = cell
+    with pytest.raises(ValueError, match=rf"{name} at \[7, 1\]"):
+        encode_dense(matrix, (5, 9), np.zeros(3), np.ones(3))
+    with pytest.raises(ValueError, match=rf"{name} at \[7, 1\]"):
+        add_dense_moments(matrix, (5, 9), np.zeros((3, 3)))

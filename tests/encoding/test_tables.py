@@ -104,12 +104,12 @@ FORMS = {
 }
 
 
-def table_of(column):
+def as_table(column):
     makers = {pd.Series: pd.DataFrame, pl.Series: pl.DataFrame, list: dict}
     return makers.get(type(column), pa.table)({"column": column})
 
 
-def fitted(table):
+def fit_linear(table):
     return samples.classifier(model="linear").fit(table, [0, 1, 1, 0])
 
 
@@ -117,10 +117,10 @@ def fitted(table):
     ("kind", "form"), [(kind, form) for kind in FORMS for form in range(1, len(FORMS[kind]))]
 )
 def test_every_form_of_a_column_trains_and_predicts_alike(kind, form):
-    plain, other = table_of(FORMS[kind][0]), table_of(FORMS[kind][form])
-    expected = fitted(plain).raw_score(plain)
+    plain, other = as_table(FORMS[kind][0]), as_table(FORMS[kind][form])
+    expected = fit_linear(plain).raw_score(plain)
     for trained_on, predicted in [(plain, other), (other, plain), (other, other)]:
-        assert_array_equal(fitted(trained_on).raw_score(predicted), expected)
+        assert_array_equal(fit_linear(trained_on).raw_score(predicted), expected)
 
 
 @pytest.mark.parametrize(
@@ -139,9 +139,9 @@ def test_every_kind_of_table_gives_the_same_model(convert):
     table, y = samples.clicks()
     table = samples.with_tags(table).mask(np.random.default_rng(0).random((len(y), 5)) < 0.1)
     expected = samples.classifier().fit(table, y).predict_proba(table)
-    found = samples.classifier().fit(convert(table), y).predict_proba(convert(table))
+    actual = samples.classifier().fit(convert(table), y).predict_proba(convert(table))
     assert np.isfinite(expected).all()
-    assert_array_equal(found, expected)
+    assert_array_equal(actual, expected)
 
 
 def test_columns_are_matched_by_name_and_others_are_ignored():

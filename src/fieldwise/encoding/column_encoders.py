@@ -1,25 +1,32 @@
-"""Parts: the runs of features that one column gives. A date has several, most columns have one.
+"""Column encoders, and the rules that choose and fit them for each column of a table.
 
-A part's first feature stands for a missing cell. Its rules are plain data, saved with the model.
+    Vocabulary     ids or lists of ids: a feature for each frequent id
+    HashEncoder    ids or lists of ids: the hashing trick
+    BinEncoder     numbers, dates or calendar units: a feature for each bin
+    ScaleEncoder   numbers or dates: one standardised real feature
 
-
-Decide how to read each column of a table, from the training rows alone."""
+Most columns have one encoder; a date has several. An encoder numbers its features from 0, and
+these numbers are its *codes*. Code 0 stands for a missing cell. An encoder's state is plain data,
+which is saved with the model.
+"""
 
 import itertools
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.ids import IdCounts, as_ids, hash_buckets, to_keys
+from fieldwise.encoding.ids import IdCounts, as_ids, concat_ids, hash_buckets, to_keys
 from fieldwise.encoding.tables import (
     CALENDAR,
     NUMBER_READERS,
+    SECONDS_PER_DAY,
     as_contiguous,
     format_names,
     is_date,
@@ -33,62 +40,77 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import as_readonly
 
 MISSING, RARE, FIRST_ID = range(3)
+"""A vocabulary's codes: for a missing cell, for all rare or unseen ids, and for its first id."""
+ROLES = ("categorical", "numeric", "continuous", "lists")
+"""The ways of reading a column that a user can declare."""
+N_BINS = 32
+SAMPLE_ROWS = 200_000
+"""Rows that suffice to estimate quantiles and to infer a column's role."""
+
+_ID_NAME = re.compile(r"(^|[\W_])(?i:ids?|key|uid|zip)$|[a-z](Id|ID)$")
+_CYCLE_DAYS = {"month": 365, "weekday": 7, "hour": 1}
 
 
 class EncodedColumn(NamedTuple):
-    """A part's features in some rows, numbered from the part's first."""
+    """The entries that one column encoder gives for some rows."""
 
     codes: np.ndarray
     values: np.ndarray | None = None
     """None if all are 1."""
     lengths: np.ndarray | None = None
-    """Entries in each row; None if each has one."""
+    """The number of entries in each row; None if each has one."""
 
 
 @dataclass(frozen=True, eq=False)
 class ColumnEncoder(ABC):
+    """Maps the cells of one column to a run of consecutive features."""
+
     column: str
 
     @property
     @abstractmethod
     def n_features(self) -> int: ...
 
-    @abstractmethod
-    def encode(self, cells: pa.Array) -> EncodedColumn: ...
-
-    @abstractmethod
-    def names(self) -> list[str]: ...
-
-    @abstractmethod
-    def describe(self) -> str: ...
-
-    def names_at(self, codes: np.ndarray) -> np.ndarray:
-        return np.array(self.names(), object)[codes]
-
-    def labels(self) -> list[Any]:
-        return [name.removeprefix(f"{self.column}=") for name in self.names()]
-
     @property
     def is_one_hot(self) -> bool:
         """Whether every row has exactly one of the features, with value 1."""
         return True
 
+    @abstractmethod
+    def encode(self, cells: pa.Array) -> EncodedColumn: ...
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def names(self) -> list[str]: ...
+
+    def names_at(self, codes: np.ndarray) -> np.ndarray:
+        return np.array(self.names(), object)[codes]
+
+    def labels(self) -> list[Any]:
+        """Label each feature within its column: by its id, or else by its name."""
+        return [name.removeprefix(f"{self.column}=") for name in self.names()]
+
+
+# Ids
+
 
 @dataclass(frozen=True, eq=False)
 class CategoricalEncoder(ColumnEncoder):
-    """Ids, or lists of them. A list is a set: order and repeats do not count."""
+    """One-hot encodes ids, or multi-hot encodes lists of them, ignoring order and repeats."""
 
     is_list: bool
-
-    @abstractmethod
-    def codes_of(self, ids: pa.Array) -> np.ndarray: ...
 
     @property
     def is_one_hot(self) -> bool:
         return not self.is_list
 
-    def ids_in(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray | None]:
-        """All the ids in `cells`, and how many each cell holds if they are lists."""
+    @abstractmethod
+    def _find_codes(self, ids: pa.Array) -> np.ndarray: ...
+
+    def read_ids(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray | None]:
+        """Return all the ids in `cells`, and how many each cell holds if they are lists."""
         if self.is_list and is_text(cells.type):
             cells = split_lists(cells)
         if not is_list(cells.type):
@@ -99,13 +121,14 @@ class CategoricalEncoder(ColumnEncoder):
         return as_ids(as_contiguous(cells.flatten()), self.column), lengths
 
     def encode(self, cells: pa.Array) -> EncodedColumn:
-        ids, lengths = self.ids_in(cells)
-        codes = self.codes_of(ids)
+        ids, lengths = self.read_ids(cells)
+        codes = self._find_codes(ids)
         if lengths is None:
             return EncodedColumn(codes)
-        owners = np.repeat(np.arange(len(cells)), lengths)[codes != MISSING]
-        empty = np.flatnonzero(np.bincount(owners, minlength=len(cells)) == 0)
-        pairs = np.sort(np.concatenate([owners << 32 | codes[codes != MISSING], empty << 32]))
+        rows = np.repeat(np.arange(len(cells)), lengths)[codes != MISSING]
+        empty_rows = np.flatnonzero(np.bincount(rows, minlength=len(cells)) == 0)
+        # Sort and deduplicate (row, code) pairs, 32 bits each. An empty row gets MISSING.
+        pairs = np.sort(np.concatenate([rows << 32 | codes[codes != MISSING], empty_rows << 32]))
         pairs = pairs[np.diff(pairs, prepend=-1) != 0]
         lengths = np.bincount(pairs >> 32, minlength=len(cells))
         return EncodedColumn((pairs & 0xFFFFFFFF).astype(np.int32), lengths=lengths)
@@ -117,83 +140,93 @@ class Vocabulary(CategoricalEncoder):
 
     ids: pa.Array
 
+    @classmethod
+    def empty(cls, column: str, is_list: bool) -> Self:
+        return cls(column, is_list, pa.array([], pa.int64()))
+
+    # TEMPORARY
+    def without_ids(self) -> Self:
+        return self.empty(self.column, self.is_list)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle without the cached index."""
+        return {"column": self.column, "is_list": self.is_list, "ids": self.ids}
+
     @property
     def n_features(self) -> int:
         return FIRST_ID + len(self.ids)
 
     @cached_property
-    def _index(self) -> KeyIndex:
+    def index(self) -> KeyIndex:
+        """Maps an id's key to its position in `ids`."""
         return KeyIndex(to_keys(self.ids)[0])
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"column": self.column, "is_list": self.is_list, "ids": self.ids}
+    def _find_codes(self, ids: pa.Array) -> np.ndarray:
+        keys, is_present = to_keys(ids)
+        return (self.index.find(keys) + FIRST_ID) * is_present  # -1, not found, becomes RARE
 
-    def without_ids(self) -> "Vocabulary":
-        return replace(self, ids=pa.array([], pa.int64()))
+    def grow(self, cells: pa.Array, min_frequency: int | None) -> Self:
+        """Return a vocabulary that also has the ids that `cells` hold often enough."""
+        id_counts = IdCounts()
+        self.count_new(cells, id_counts)
+        return self.with_counted(id_counts, min_frequency)
 
-    def codes_of(self, ids: pa.Array) -> np.ndarray:
-        keys, present = to_keys(ids)
-        return (self._index.find(keys) + FIRST_ID) * present  # -1, not found, becomes RARE
-
-    def grow(self, cells: pa.Array, min_frequency: int | None) -> "Vocabulary":
-        """Add the ids that `cells` hold often enough, the most frequent first."""
-        counted = IdCounts()
-        self.count_new(cells, counted)
-        return self.with_counted(counted, min_frequency)
-
-    def count_new(self, cells: pa.Array, counted: IdCounts) -> None:
-        ids, _ = self.ids_in(cells)
+    def count_new(self, cells: pa.Array, id_counts: IdCounts) -> None:
+        """Add to `id_counts` the ids in `cells` that the vocabulary lacks."""
+        ids, _ = self.read_ids(cells)
         keys, is_new = to_keys(ids)
         if len(self.ids):
-            is_new &= self._index.find(keys) < 0
+            is_new &= self.index.find(keys) < 0
         if not is_new.all():
             keys, ids = keys[is_new], ids.filter(is_new)
-        counted.add(keys, ids=ids)
+        id_counts.add(keys, ids=ids)
 
-    def with_counted(self, counted: IdCounts, min_frequency: int | None) -> "Vocabulary":
-        counts = counted.counts
-        by_frequency = np.argsort(-counts, kind="stable")
-        kept = by_frequency[counts[by_frequency] >= (min_frequency or choose_min_frequency(counts))]
-        if len(kept) == 0:
+    def with_counted(self, id_counts: IdCounts, min_frequency: int | None) -> Self:
+        """Append the counted ids that occur often enough, the most frequent first."""
+        counts = id_counts.counts
+        order = np.argsort(-counts, kind="stable")
+        frequent = order[counts[order] >= (min_frequency or choose_min_frequency(counts))]
+        if len(frequent) == 0:
             return self
-        both = [part for part in (self.ids, counted.ids.take(kept)) if len(part)]
-        kind = both[0].type if both[0].type == both[-1].type else pa.large_string()
-        return replace(self, ids=pa.concat_arrays([part.cast(kind) for part in both]))
+        return replace(self, ids=concat_ids([self.ids, id_counts.ids.take(frequent)]))
+
+    def describe(self) -> str:
+        return f"{'lists of ' if self.is_list else ''}{len(self.ids):,} ids"
 
     def names(self) -> list[str]:
         return [f"{self.column}={id_}" for id_ in ["(missing)", "(rare)", *self.ids.to_pylist()]]
 
     def names_at(self, codes: np.ndarray) -> np.ndarray:
-        is_id = codes >= FIRST_ID  # all the names together may take gigabytes
+        is_id = codes >= FIRST_ID  # name only these ids: all the names may take gigabytes
         names = replace(self, ids=self.ids.take(codes[is_id] - FIRST_ID)).names()
         return np.array(names, object)[np.where(is_id, FIRST_ID - 1 + np.cumsum(is_id), codes)]
 
     def labels(self) -> list[Any]:
         return ["(missing)", "(rare)", *self.ids.to_numpy(zero_copy_only=False).tolist()]
 
-    def describe(self) -> str:
-        return f"{'lists of ' if self.is_list else ''}{len(self.ids):,} ids"
+
+def choose_min_frequency(counts: np.ndarray) -> int:
+    """Return the default `min_frequency` for a column whose ids occur `counts` times.
+
+    Where many ids occur once, pooling them trains the feature that unseen ids will get, which
+    is worth more than a weight for each.
+    """
+    return 2 if (counts == 1).sum() > 100 else 1
 
 
 def clear_vocabularies(encoders: list[ColumnEncoder]) -> list[ColumnEncoder]:
     """Keep how the columns are read, but not the ids that were seen."""
     return [
-        encoder.without_ids() if isinstance(encoder, Vocabulary) else encoder
+        Vocabulary.empty(encoder.column, encoder.is_list)
+        if isinstance(encoder, Vocabulary)
+        else encoder
         for encoder in encoders
     ]
 
 
-def choose_min_frequency(counts: np.ndarray) -> int:
-    """The default `min_frequency` for a column whose ids occur `counts` times.
-
-    Where many ids occur once, they teach more together, about the unseen ids to come, than alone.
-    """
-    return 2 if (counts == 1).sum() > 100 else 1
-
-
 @dataclass(frozen=True, eq=False)
 class HashEncoder(CategoricalEncoder):
-    """A fixed number of features that ids share by their hash."""
+    """The hashing trick: ids share a fixed number of features, by their hash."""
 
     n_buckets: int
 
@@ -201,36 +234,42 @@ class HashEncoder(CategoricalEncoder):
     def n_features(self) -> int:
         return 1 + self.n_buckets
 
-    def codes_of(self, ids: pa.Array) -> np.ndarray:
-        keys, present = to_keys(ids)
+    def _find_codes(self, ids: pa.Array) -> np.ndarray:
+        keys, is_present = to_keys(ids)
         buckets = np.empty(len(keys), np.int32)
         hash_buckets(as_readonly(keys), self.n_buckets, buckets)
-        return (buckets + 1) * present
+        return (buckets + 1) * is_present
+
+    def describe(self) -> str:
+        return f"{'lists of ' if self.is_list else ''}ids in {self.n_buckets:,} hash buckets"
 
     def names(self) -> list[str]:
         buckets = (f"(hash {bucket})" for bucket in range(self.n_buckets))
         return [f"{self.column}={name}" for name in ["(missing)", *buckets]]
 
-    def describe(self) -> str:
-        return f"{'lists of ' if self.is_list else ''}ids in {self.n_buckets:,} hash buckets"
+
+# Numbers and dates
 
 
 @dataclass(frozen=True, eq=False)
 class NumericEncoder(ColumnEncoder):
-    reading: str
-    """A key of `NUMBER_READERS`."""
+    """Encodes a number that is read from each cell."""
 
-    def numbers_in(self, cells: pa.Array) -> np.ndarray:
-        return NUMBER_READERS[self.reading](cells, self.column)
+    reading: str
+    """Which number: a key of `NUMBER_READERS`."""
 
     @property
     def label(self) -> str:
+        """The column's name, followed by the calendar unit if one is read."""
         return f"{self.column}.{self.reading}" if self.reading in CALENDAR else self.column
+
+    def read_numbers(self, cells: pa.Array) -> np.ndarray:
+        return NUMBER_READERS[self.reading](cells, self.column)
 
 
 @dataclass(frozen=True, eq=False)
 class BinEncoder(NumericEncoder):
-    """A feature for each interval between `edges`; an edge belongs to the interval above it."""
+    """A feature for each interval between `edges`. An edge belongs to the interval above it."""
 
     edges: np.ndarray
 
@@ -239,34 +278,34 @@ class BinEncoder(NumericEncoder):
         return 2 + len(self.edges)
 
     def encode(self, cells: pa.Array) -> EncodedColumn:
-        numbers = self.numbers_in(cells)
+        numbers = self.read_numbers(cells)
         return EncodedColumn((assign_bins(self.edges, numbers) + 1) * ~np.isnan(numbers))
-
-    def names(self) -> list[str]:
-        bins: Any = CALENDAR.get(self.reading)
-        if bins is None:
-            edges = ["-inf", *map(self._edge_name, self.edges.tolist()), "inf"]
-            bins = [f"[{low}, {high})" for low, high in itertools.pairwise(edges)]
-        return [f"{self.label}={name}" for name in ["(missing)", *bins]]
-
-    def _edge_name(self, edge: float) -> str:
-        return str(np.datetime64(int(edge), "s")) if self.reading == "time" else f"{edge:.12g}"
 
     def describe(self) -> str:
         if self.reading in CALENDAR:
             return self.reading
         return f"{'dates' if self.reading == 'time' else 'numbers'} in {len(self.edges) + 1} bins"
 
+    def names(self) -> list[str]:
+        bins: Sequence[Any] | None = CALENDAR.get(self.reading)
+        if bins is None:
+            edges = ["-inf", *map(self._format_edge, self.edges.tolist()), "inf"]
+            bins = [f"[{low}, {high})" for low, high in itertools.pairwise(edges)]
+        return [f"{self.label}={name}" for name in ["(missing)", *bins]]
+
+    def _format_edge(self, edge: float) -> str:
+        return str(np.datetime64(int(edge), "s")) if self.reading == "time" else f"{edge:.12g}"
+
 
 def assign_bins(edges: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """How many of the few `edges` are at most each number."""
+    """`np.searchsorted(edges, numbers, "right")`, faster where the edges are few."""
     bins = np.empty(len(numbers), np.int32)
     _count_edges(as_readonly(edges), as_readonly(numbers), bins)
     return bins
 
 
 @kernel
-def _count_edges(edges: Any, numbers: Any, bins: Any) -> None:
+def _count_edges(edges: np.ndarray, numbers: np.ndarray, bins: np.ndarray) -> None:
     # Counting vectorises; a binary search mispredicts its branches and takes ten times as long.
     for cell in range(len(numbers)):
         count = 0
@@ -277,12 +316,24 @@ def _count_edges(edges: Any, numbers: Any, bins: Any) -> None:
 
 @dataclass(frozen=True, eq=False)
 class ScaleEncoder(NumericEncoder):
-    """One real feature: (the number, held within `low` and `high`, less `centre`) / `scale`."""
+    """One real feature, `(clip(x, low, high) - centre) / scale`, after the missing indicator."""
 
     low: float
     high: float
     centre: float
     scale: float
+
+    @classmethod
+    def fit(cls, column: str, reading: str, numbers: np.ndarray) -> Self:
+        """Standardise by the mean and standard deviation of some finite `numbers`."""
+        if len(numbers) == 0:
+            return cls(column, reading, -1e3, 1e3, 0, 1)
+        low, high = float(numbers.min()), float(numbers.max())
+        size = max(-low, high) or 1.0  # dividing by it keeps the squares from overflowing
+        centre, scale = size * float(np.mean(numbers / size)), size * float(np.std(numbers / size))
+        scale = scale if scale > 1e-12 * size else size
+        # Clip, since a product of two values extrapolates wildly far outside the training range.
+        return cls(column, reading, low - 4 * scale, high + 4 * scale, centre, scale)
 
     @property
     def n_features(self) -> int:
@@ -293,30 +344,25 @@ class ScaleEncoder(NumericEncoder):
         return False
 
     def encode(self, cells: pa.Array) -> EncodedColumn:
-        numbers = self.numbers_in(cells)
-        present = ~np.isnan(numbers)
+        numbers = self.read_numbers(cells)
+        is_present = ~np.isnan(numbers)
         values = (np.clip(numbers, self.low, self.high) - self.centre) / self.scale
-        return EncodedColumn(
-            present.astype(np.int32), np.where(present, values, 1).astype(np.float32)
-        )
-
-    def names(self) -> list[str]:
-        return [f"{self.column}.value=(missing)", self.column]
+        values = np.where(is_present, values, 1).astype(np.float32)
+        return EncodedColumn(is_present.astype(np.int32), values)
 
     def describe(self) -> str:
         return "a real value"
 
+    def names(self) -> list[str]:
+        return [f"{self.column}.value=(missing)", self.column]
 
-N_BINS = 32
-SAMPLE_ROWS = 200_000
-"""Rows that suffice for quantiles and for a guess."""
-_ID_NAME = re.compile(r"(^|[\W_])(?i:ids?|key|uid|zip)$|[a-z](Id|ID)$")
-ROLES = ("categorical", "numeric", "continuous", "lists")
+
+# Choosing a column's encoders, from the training rows alone
 
 
 @dataclass(frozen=True)
 class EncodingSettings:
-    """What the user said about the columns; see the estimators."""
+    """How to encode the columns. The estimators document the parameters of these names."""
 
     categorical: tuple[str, ...] = ()
     numeric: tuple[str, ...] = ()
@@ -328,6 +374,7 @@ class EncodingSettings:
     """Give a binned number its real value too, since bins alone cannot follow a line closely."""
 
     def declared_roles(self, columns: list[str]) -> dict[str, str]:
+        """Check the declared roles against a table's columns, and return them by column."""
         roles: dict[str, str] = {}
         for role in ROLES:
             for name in getattr(self, role):
@@ -343,116 +390,108 @@ class EncodingSettings:
 def fit_column(
     name: str, cells: pa.Array, role: str | None, targets: np.ndarray, settings: EncodingSettings
 ) -> list[ColumnEncoder]:
-    """The parts of one column. `targets` has a number for each row that tells of its target."""
-    reading = "time" if is_date(cells.type) else "number"
-    chosen = sample_evenly(len(cells), SAMPLE_ROWS)
+    """Choose and fit the encoders of one column.
+
+    Without a declared `role`, it is inferred from the cells and from `targets`, which are the
+    rows' targets, or a number that stands for each.
+    """
     if may_be_numeric(cells.type, role):
+        reading = "time" if is_date(cells.type) else "number"
         numbers = NUMBER_READERS[reading](cells, name)
-        finite = np.isfinite(numbers)
+        is_finite = np.isfinite(numbers)
         if role == "continuous":
-            return [_scaled(name, reading, numbers[finite])]
-        sampled = np.flatnonzero(finite)[sample_evenly(int(finite.sum()), SAMPLE_ROWS)]
-        bins = BinEncoder(name, reading, find_quantile_edges(numbers[sampled]))
-        slope = [_scaled(name, reading, numbers[finite])] if settings.with_real_values else []
-        if role == "numeric":
-            return [bins, *slope]
-        if reading == "time":
-            return [bins, *_calendar_parts(name, cells.take(chosen), numbers[sampled])]
-        is_time_span = pa.types.is_temporal(cells.type)
-        if is_time_span or is_quantity(name, numbers[sampled], targets[sampled]):
-            return [bins, *slope]
-    many = role == "lists" or is_list(cells.type)
+            return [ScaleEncoder.fit(name, reading, numbers[is_finite])]
+        sample = np.flatnonzero(is_finite)[sample_evenly(int(is_finite.sum()), SAMPLE_ROWS)]
+        bins = BinEncoder(name, reading, find_quantile_edges(numbers[sample]))
+        if reading == "time" and role is None:
+            dates = cells.take(sample_evenly(len(cells), SAMPLE_ROWS))
+            return [bins, *_fit_calendar_units(name, dates, numbers[sample])]
+        is_duration = pa.types.is_temporal(cells.type)
+        if role == "numeric" or is_duration or _is_quantity(name, numbers[sample], targets[sample]):
+            if settings.with_real_values:
+                return [bins, ScaleEncoder.fit(name, reading, numbers[is_finite])]
+            return [bins]
+    has_lists = role == "lists" or is_list(cells.type)
     if settings.hash_size:
-        return [HashEncoder(name, many, settings.hash_size)]
-    empty = Vocabulary(name, many, pa.array([], pa.int64()))
-    return [empty.grow(cells, settings.min_frequency)]
+        return [HashEncoder(name, has_lists, settings.hash_size)]
+    return [Vocabulary.empty(name, has_lists).grow(cells, settings.min_frequency)]
 
 
-def may_be_numeric(kind: pa.DataType, role: str | None) -> bool:
-    return role in ("numeric", "continuous") if role else is_number(kind) or is_date(kind)
+def may_be_numeric(dtype: pa.DataType, role: str | None) -> bool:
+    return role in ("numeric", "continuous") if role else is_number(dtype) or is_date(dtype)
 
 
-def sample_evenly(n_rows: int, n_wanted: int) -> np.ndarray:
-    """One row from each stretch: an even stride could fall in step with the data."""
-    if n_wanted >= n_rows:
+def sample_evenly(n_rows: int, n_samples: int) -> np.ndarray:
+    """Draw one row from each of `n_samples` equal strata; a fixed stride could alias the data."""
+    if n_samples >= n_rows:
         return np.arange(n_rows)
-    edges = np.arange(n_wanted + 1) * n_rows // n_wanted
+    edges = np.arange(n_samples + 1) * n_rows // n_samples
     return np.random.default_rng(0).integers(edges[:-1], edges[1:])
 
 
 def find_quantile_edges(numbers: np.ndarray, n_bins: int | None = None) -> np.ndarray:
-    """Edges of bins of about equal count, each of them halfway between two of the `numbers`."""
+    """Find the edges of bins of about equal count, each halfway between two of the `numbers`."""
     n_bins = n_bins or int(np.clip(np.sqrt(len(numbers)) / 2, 4, N_BINS))
     distinct, counts = np.unique(numbers, return_counts=True)
-    above = np.arange(1, len(distinct))
+    above = np.arange(1, len(distinct))  # the first distinct value above each edge
     if len(distinct) > n_bins:
-        # A very frequent value fills one bin, not the share of many.
+        # Cap the counts, so that a very frequent value takes one bin and not the share of many.
         counts = np.minimum(counts, max(1, len(numbers) // n_bins))
-        below = np.cumsum(counts) - counts / 2
-        above = np.unique(np.searchsorted(below, np.arange(1, n_bins) * counts.sum() / n_bins))
+        midranks = np.cumsum(counts) - counts / 2
+        above = np.unique(np.searchsorted(midranks, np.arange(1, n_bins) * counts.sum() / n_bins))
         above = above[(above > 0) & (above < len(distinct))]
     halfway = distinct[above - 1] / 2 + distinct[above] / 2
     return np.where(halfway > distinct[above - 1], halfway, distinct[above])
 
 
-def _scaled(name: str, reading: str, numbers: np.ndarray) -> ScaleEncoder:
-    if len(numbers) == 0:
-        return ScaleEncoder(name, reading, -1e3, 1e3, 0, 1)
-    low, high = float(numbers.min()), float(numbers.max())
-    size = max(-low, high) or 1.0  # so that no square overflows
-    centre, scale = size * float(np.mean(numbers / size)), size * float(np.std(numbers / size))
-    scale = scale if scale > 1e-12 * size else size
-    # Far outside the training range a product of two values is a wild guess.
-    return ScaleEncoder(name, reading, low - 4 * scale, high + 4 * scale, centre, scale)
-
-
-def _calendar_parts(name: str, cells: pa.Array, seconds: np.ndarray) -> list[ColumnEncoder]:
-    """The calendar parts that vary, and whose cycle the dates go through more than once."""
-    days = np.ptp(seconds) / 86_400 if len(seconds) else 0
-    cycle_days = {"month": 365, "weekday": 7, "hour": 1}
-    parts = [
+def _fit_calendar_units(name: str, dates: pa.Array, seconds: np.ndarray) -> list[BinEncoder]:
+    """Encode each calendar unit that varies, if the dates span more than one of its cycles."""
+    n_days = np.ptp(seconds) / SECONDS_PER_DAY if len(seconds) else 0
+    units = [
         BinEncoder(name, unit, np.array(values[1:]) - 0.5) for unit, values in CALENDAR.items()
     ]
     return [
-        part
-        for part in parts
-        if days > cycle_days[part.reading]
-        and np.count_nonzero(np.bincount(part.encode(cells).codes)[1:]) > 1
+        encoder
+        for encoder in units
+        if n_days > _CYCLE_DAYS[encoder.reading]
+        and np.count_nonzero(np.bincount(encoder.encode(dates).codes)[1:]) > 1
     ]
 
 
-def is_quantity(name: str, numbers: np.ndarray, targets: np.ndarray) -> bool:
+def _is_quantity(name: str, numbers: np.ndarray, targets: np.ndarray) -> bool:
     """Guess whether a column of numbers holds quantities rather than ids.
 
     Whole numbers are ids unless they rarely repeat, or the target follows their size and not
-    their identity. Either way, the reading chosen loses little of what the rows show.
+    their identity. Either way, the encoding loses little of what the rows show.
     """
     if (numbers != np.floor(numbers)).any():
         return True
-    distinct, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    distinct, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     if len(distinct) <= N_BINS or _ID_NAME.search(name):
         return False
     # Neighbouring quantities are about equally frequent; neighbouring ids are not.
-    steps = np.diff(np.sqrt(counts)) ** 2 / (counts[1:] + counts[:-1] + 8)
-    if np.median(counts[which]) >= 30 and np.median(steps) > 0.05:
+    jumps = np.diff(np.sqrt(counts)) ** 2 / (counts[1:] + counts[:-1] + 8)
+    typical_count = np.median(counts[inverse])
+    if typical_count >= 30 and np.median(jumps) > 0.05:
         return False
     bins = assign_bins(find_quantile_edges(numbers), numbers)
     residuals = targets - targets.mean()
-    trend = _explained(residuals, bins, n_fitted=1)
+    by_size = _measure_group_effect(residuals, bins, n_fitted=1)
     residuals -= (np.bincount(bins, residuals) / np.maximum(1, np.bincount(bins)))[bins]
-    if identity := _explained(residuals, which, n_fitted=len(np.unique(bins))):
-        return identity < 0.3 * trend
-    return bool(trend > 0 or np.median(counts[which]) <= 3)
+    if by_identity := _measure_group_effect(residuals, inverse, n_fitted=len(np.unique(bins))):
+        return by_identity < 0.3 * by_size
+    return bool(by_size > 0 or typical_count <= 3)
 
 
-def _explained(residuals: np.ndarray, groups: np.ndarray, n_fitted: int) -> float:
-    """The sum of squares that `groups` explain beyond chance, or 0 if chance could give as much.
+def _measure_group_effect(residuals: np.ndarray, groups: np.ndarray, n_fitted: int) -> float:
+    """Return the between-group sum of squares beyond chance, or 0 if it is not significant.
 
-    It sums the products of residuals within groups, which holds also where the noise is uneven.
-    `n_fitted` means are already taken out of the residuals.
+    It sums the products of residuals within groups, which holds under heteroscedastic noise too.
+    `n_fitted` means have been subtracted from the residuals.
     """
     counts = np.maximum(1, np.bincount(groups))
     sums, squares, fourths = (np.bincount(groups, residuals**power) for power in (1, 2, 4))
-    excess = np.sum((sums**2 - squares) / counts) + n_fitted * np.mean(residuals**2)
-    spread = np.sqrt(2 * np.sum(np.abs(squares**2 - fourths) / counts**2))
-    return float(excess) if excess > 3 * spread + n_fitted * np.mean(residuals**2) / 2 else 0.0
+    correction = n_fitted * np.mean(residuals**2)
+    excess = np.sum((sums**2 - squares) / counts) + correction
+    standard_error = np.sqrt(2 * np.sum(np.abs(squares**2 - fourths) / counts**2))
+    return float(excess) if excess > 3 * standard_error + correction / 2 else 0.0

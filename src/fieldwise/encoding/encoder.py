@@ -45,10 +45,10 @@ class Encoder(Protocol):
     def to_matrix(self, data: Any, /) -> sparse.csr_array:
         """Return the rows as the features of the public weights, so before any scaling."""
 
-    def grow(self, data: Any, /, settings: EncodingSettings) -> tuple["Encoder", np.ndarray]:
+    def grow(self, data: Any, /, settings: EncodingSettings) -> tuple[Encoder, np.ndarray]:
         """Return an encoder that also knows the new ids in `data`, and its `new_to_old` map."""
 
-    def with_side_tables(self, side_tables: Any) -> "Encoder":
+    def with_side_tables(self, side_tables: Any) -> Encoder:
         """Return an encoder of the same features, with some of its side tables replaced."""
 
     # Features and fields
@@ -87,6 +87,10 @@ class Encoder(Protocol):
         """The number of columns that a CSV or Parquet file must supply."""
 
     @property
+    def has_fixed_width(self) -> bool:
+        """False for libsvm and libffm rows, in which any index may occur."""
+
+    @property
     def has_fields(self) -> bool:
         """Whether an input entry's field is part of its key, as in a libffm file."""
 
@@ -107,7 +111,7 @@ class Encoder(Protocol):
     # Tables
 
     @property
-    def inputs(self) -> "Encoder":
+    def inputs(self) -> Encoder:
         """The encoder of the input columns alone, without side tables."""
 
     @property

@@ -1,13 +1,13 @@
 """A user's history as features (Rendle 2010): the items rated, the last of them, and the time.
 
-The first two are side tables by user, made from the training rows' ids and times and never from
-their targets. Every row gets its user's, so that training rows look as new ones do; with
-`past_only`, a training row gets only what came before it.
+The first two are side tables keyed by user, built from the training rows' ids and times and never
+from their targets. Every row is joined with its user's whole history, so that training rows look
+as new ones do. With `past_only`, a training row gets only the items that came before it.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -28,35 +28,37 @@ from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_contiguous, format_names, is_list
 from fieldwise.kernels.rows import Rows
 
-MOST_JOINED_ITEMS = 50
-"""Where each row carries its history, only this many of the latest items count."""
+MAX_JOINED_ITEMS = 50
+"""Where each row carries a copy of its user's history, only this many of the latest items count."""
 
 
 @dataclass(frozen=True)
 class UserHistory:
+    """The estimators' `user_history` parameter: three column names and a mode."""
+
     user: str
     item: str
     time: str | None = None
     past_only: bool = False
 
     @classmethod
-    def parse(cls, option: Any) -> "UserHistory":
-        """From the estimators' `user_history`."""
-        given = dict(option) if isinstance(option, Mapping) else {}
-        if isinstance(option, Sequence) and not isinstance(option, str) and len(option) <= 3:
-            given = dict(zip(("user", "item", "time"), option, strict=False))
-        past_only = given.pop("past_only", False)
-        names = {role: str(name) for role, name in given.items() if name is not None}
-        is_whole = {"user", "item"} <= names.keys() <= {"user", "item", "time"}
-        if not is_whole or len(set(names.values())) < len(names) or type(past_only) is not bool:
+    def parse(cls, parameter: Any) -> Self:
+        options = dict(parameter) if isinstance(parameter, Mapping) else {}
+        is_sequence = isinstance(parameter, Sequence) and not isinstance(parameter, str)
+        if is_sequence and len(parameter) <= 3:
+            options = dict(zip(("user", "item", "time"), parameter, strict=False))
+        past_only = options.pop("past_only", False)
+        names = {role: str(name) for role, name in options.items() if name is not None}
+        has_roles = {"user", "item"} <= names.keys() <= {"user", "item", "time"}
+        if not has_roles or len(set(names.values())) < len(names) or type(past_only) is not bool:
             raise ValueError(
                 "user_history must name different columns as (user, item), (user, item, time), or "
-                f"a dict with those keys and 'past_only', not {option!r}"
+                f"a dict with those keys and 'past_only', not {parameter!r}"
             )
         return cls(**names, past_only=past_only)
 
     def settings_for(self, table: Any, settings: EncodingSettings) -> EncodingSettings:
-        """Check the table, and have its user and item read as ids and its time as a quantity."""
+        """Check the table, and declare its user and item categorical and its time numeric."""
         if not isinstance(table, pa.Table) or settings.hash_size:
             raise ValueError("user_history needs a table, with exact ids: no matrix or hash_size")
         for name in filter(None, (self.user, self.item, self.time)):
@@ -66,128 +68,147 @@ class UserHistory:
             if is_list(table[name].type):
                 raise ValueError(f"user_history cannot use {name!r}, a column of lists")
         settings = replace(settings, categorical=(*settings.categorical, self.user, self.item))
-        is_open = self.time and not any(self.time in getattr(settings, role) for role in ROLES)
-        if self.time and is_open and not pa.types.is_temporal(table[self.time].type):
+        is_declared = any(self.time in getattr(settings, role) for role in ROLES)
+        if self.time and not is_declared and not pa.types.is_temporal(table[self.time].type):
             return replace(settings, numeric=(*settings.numeric, self.time))
         return settings
 
 
-class _Events(NamedTuple):
+class _Interactions(NamedTuple):
+    """All known interactions, sorted by their keys: the user's code << 32 | the rank in time."""
+
     items: np.ndarray
-    """Of the ratings, in the order of their users, then of their times."""
-    user_starts: np.ndarray
-    """Where the events of each of the user column's features start, and the last end."""
     keys: np.ndarray
-    """Of the events: the user, then the place in time, in 32 bits each."""
+    user_starts: np.ndarray
+    """For each code of the user column, its first interaction; then the number of interactions."""
     row_keys: np.ndarray
-    """The same of the table's rows."""
+    """The keys of the table's rows, in the table's order."""
 
 
 def add_history(
     encoder: Encoder, table: pa.Table, history: UserHistory, is_joined: bool
 ) -> tuple[JoinedEncoder, list[sparse.csr_array]]:
-    """The encoder with the table's ratings added to its histories; and with `past_only`, what the
-    table's rows have in the place of each. `is_joined` caps a history's length."""
-    assert isinstance(encoder, TableEncoder)
-    sides = encoder.sides
-    earlier, tables = ([side for side in sides if side.is_history is it] for it in (True, False))
-    own = encoder.inputs if earlier else _with_time(encoder.inputs, table, history)
-    users = _vocabulary(own, history.user)
-    items = _vocabulary(earlier[0].encoder) if earlier else _vocabulary(own, history.item)
+    """Add the table's interactions to the encoder's histories, which it need not have yet.
+
+    With `past_only`, also return a matrix for each history side table, in which each of the
+    table's rows has only its past. `is_joined` says that rows will carry copies of the histories.
+    """
+    stored = [side for side in encoder.sides if side.is_history]
+    sides = [side for side in encoder.sides if not side.is_history]
+    inputs = TableEncoder(list(encoder.inputs.column_encoders))
+    if not stored:
+        inputs = _add_real_time(inputs, table, history.time)
+    users = _find_vocabulary(inputs, history.user)
+    items = (
+        _find_vocabulary(stored[0].encoder) if stored else _find_vocabulary(inputs, history.item)
+    )
     items = replace(items, column=history.item, is_list=False)
-    events = _events(table, _ranks(table, own, history.time), users, items, earlier)
-    lengths = {HISTORY: MOST_JOINED_ITEMS if is_joined else len(events.items)}
-    lengths |= {LAST: 1} if history.time else {}
-    histories, pasts = [], []
-    for label, length in lengths.items():
-        part = replace(items, column=f"{history.user}.{label}", is_list=label == HISTORY)
-        starts, ends = events.user_starts[FIRST_ID - 1 : -1], events.user_starts[FIRST_ID:]
-        matrix = _windows(events.items, starts, ends, length, part.n_features)
-        histories.append(SideTable(users, TableEncoder([part]), _rows_of(matrix)))
-        if history.past_only:
-            starts = events.user_starts[events.row_keys >> 32]
-            ends = np.searchsorted(events.keys, events.row_keys)
-            pasts.append(_windows(events.items, starts, ends, length, part.n_features))
-    return JoinedEncoder.from_sides(own, tables + histories), pasts
+    times = _rank_times(table, inputs, history.time)
+    interactions = _sort_interactions(table, times, users, items, stored)
+
+    max_lengths = {HISTORY: MAX_JOINED_ITEMS if is_joined else len(interactions.items)}
+    if history.time:
+        max_lengths[LAST] = 1
+
+    def encode_ranges(starts: np.ndarray, stops: np.ndarray) -> list[sparse.csr_array]:
+        return [
+            _encode_latest(interactions.items, starts, stops, max_length, items.n_features)
+            for max_length in max_lengths.values()
+        ]
+
+    # A side table starts with a row for unknown ids. The rare code's empty range supplies it.
+    bounds = interactions.user_starts[FIRST_ID - 1 :]
+    for name, matrix in zip(max_lengths, encode_ranges(bounds[:-1], bounds[1:]), strict=True):
+        vocabulary = replace(items, column=f"{history.user}.{name}", is_list=name == HISTORY)
+        sides.append(SideTable(users, TableEncoder([vocabulary]), _as_rows(matrix)))
+    joined = JoinedEncoder.from_sides(inputs, sides)
+    if not history.past_only:
+        return joined, []
+    starts = interactions.user_starts[interactions.row_keys >> 32]
+    return joined, encode_ranges(starts, np.searchsorted(interactions.keys, interactions.row_keys))
 
 
 def append_past_histories(
     rows: Rows, pasts: list[sparse.csr_array], encoder: Encoder, with_fields: bool
 ) -> Rows:
-    """`rows` lack the histories, whose features are the encoder's last."""
-    own = rows.to_matrix(encoder.n_features - sum(past.shape[1] for past in pasts))
-    matrix = sparse.hstack([own, *pasts], format="csr")
-    return _rows_of(matrix, encoder.fields if with_fields else None)
+    """Append the matrices from `add_history` to rows that were encoded without the histories."""
+    n_other_features = encoder.n_features - sum(past.shape[1] for past in pasts)
+    matrix = sparse.hstack([rows.to_matrix(n_other_features), *pasts], format="csr")
+    return _as_rows(matrix, encoder.fields if with_fields else None)
 
 
-def _rows_of(matrix: sparse.csr_array, field_of: np.ndarray | None = None) -> Rows:
-    rows = Rows.from_matrix(matrix, field_of)
+def _as_rows(matrix: sparse.csr_array, fields: np.ndarray | None = None) -> Rows:
+    rows = Rows.from_matrix(matrix, fields)
     return rows._replace(values=None) if (matrix.data == 1).all() else rows
 
 
-def _vocabulary(encoder: TableEncoder, column: str | None = None) -> Vocabulary:
-    for part in encoder.column_encoders:
-        if isinstance(part, Vocabulary) and column in (None, part.column):
-            return part
+def _find_vocabulary(inputs: TableEncoder, column: str | None = None) -> Vocabulary:
+    """Find the vocabulary of `column`, or the first of any column."""
+    for encoder in inputs.column_encoders:
+        if isinstance(encoder, Vocabulary) and column in (None, encoder.column):
+            return encoder
     raise ValueError(f"the model has no column of ids {column!r} for user_history: use fit")
 
 
-def _with_time(encoder: TableEncoder, table: pa.Table, history: UserHistory) -> TableEncoder:
-    """Give the time column a real value too."""
-    places = [at for at, part in enumerate(encoder.column_encoders) if part.column == history.time]
-    if not history.time or any(
-        isinstance(encoder.column_encoders[at], ScaleEncoder) for at in places
-    ):
-        return encoder
-    cells, after = as_contiguous(table[history.time]), places[-1] + 1
-    value = fit_column(history.time, cells, "continuous", np.zeros(0), EncodingSettings())
-    return TableEncoder(
-        [*encoder.column_encoders[:after], *value, *encoder.column_encoders[after:]]
-    )
+def _add_real_time(inputs: TableEncoder, table: pa.Table, time: str | None) -> TableEncoder:
+    """Give the time column a real-valued feature, unless it has one."""
+    encoders = inputs.column_encoders
+    positions = [position for position, encoder in enumerate(encoders) if encoder.column == time]
+    if not time or any(isinstance(encoders[position], ScaleEncoder) for position in positions):
+        return inputs
+    cells, end = as_contiguous(table[time]), positions[-1] + 1
+    real_time = fit_column(time, cells, "continuous", np.zeros(0), EncodingSettings())
+    return TableEncoder([*encoders[:end], *real_time, *encoders[end:]])
 
 
-def _ranks(table: pa.Table, encoder: TableEncoder, time: str | None) -> np.ndarray:
-    """Each row's place in time. A missing time is last; without times, rows are in order."""
-    for part in encoder.column_encoders:
-        if isinstance(part, ScaleEncoder) and part.column == time:
-            return np.unique(part.numbers_in(as_contiguous(table[time])), return_inverse=True)[1]
+def _rank_times(table: pa.Table, inputs: TableEncoder, time: str | None) -> np.ndarray:
+    """Rank the rows by time, missing times last; without a time column, by their order."""
+    for encoder in inputs.column_encoders:
+        if isinstance(encoder, ScaleEncoder) and encoder.column == time:
+            times = encoder.read_numbers(as_contiguous(table[time]))
+            return np.unique(times, return_inverse=True)[1]
     return np.arange(table.num_rows)
 
 
-def _events(
+def _sort_interactions(
     table: pa.Table,
     times: np.ndarray,
     users: Vocabulary,
     items: Vocabulary,
-    earlier: list[SideTable],
-) -> _Events:
-    """Stored items come before all rows, the last one last."""
-    row_users, row_items = (
-        part.encode(as_contiguous(table[part.column])).codes for part in (users, items)
-    )
-    columns = [(row_users, row_items, times + len(earlier))]
-    for rank, side in enumerate(earlier):
-        owners = np.repeat(np.arange(side.rows.n_rows) + FIRST_ID - 1, np.diff(side.rows.starts))
-        columns.append((owners, side.rows.features, np.full(len(owners), rank)))
-    all_users, all_items, ranks = (np.concatenate(part) for part in zip(*columns, strict=True))
+    stored: list[SideTable],
+) -> _Interactions:
+    """Merge the table's interactions with the stored ones.
+
+    In time, a stored history comes first, then the stored last item, then all rows of the table.
+    """
+    row_users = users.encode(as_contiguous(table[users.column])).codes
+    row_items = items.encode(as_contiguous(table[items.column])).codes
+    sources = [(row_users, row_items, times + len(stored))]
+    for rank, side in enumerate(stored):
+        codes = np.repeat(np.arange(side.rows.n_rows) + FIRST_ID - 1, np.diff(side.rows.starts))
+        sources.append((codes, side.rows.features, np.full(len(codes), rank)))
+    all_users, all_items, ranks = map(np.concatenate, zip(*sources, strict=True))
     keys = all_users.astype(np.int64) << 32 | ranks
     order = np.flatnonzero((all_users >= FIRST_ID) & (all_items != MISSING))
     order = order[np.argsort(keys[order], kind="stable")]
     user_starts = np.searchsorted(all_users[order], np.arange(users.n_features + 1))
-    return _Events(all_items[order], user_starts, keys[order], keys[: table.num_rows])
+    return _Interactions(all_items[order], keys[order], user_starts, keys[: table.num_rows])
 
 
-def _windows(
-    items: np.ndarray, starts: np.ndarray, ends: np.ndarray, most: int, n_features: int
+def _encode_latest(
+    items: np.ndarray, starts: np.ndarray, stops: np.ndarray, max_length: int, n_features: int
 ) -> sparse.csr_array:
-    """A row for each stretch of `items`, with the `most` last; n distinct ones are 1/√n each."""
-    lengths = np.minimum(ends - starts, most)
+    """Multi-hot encode the last `max_length` of each range of `items`, as a row of unit norm.
+
+    An empty range gets the missing feature.
+    """
+    lengths = np.minimum(stops - starts, max_length)
     sizes = np.maximum(lengths, 1)
-    offsets = np.append(0, np.cumsum(sizes))
-    places = np.repeat(ends - lengths - offsets[:-1], sizes) + np.arange(offsets[-1])
-    codes = np.append(items, MISSING)[np.where(np.repeat(lengths, sizes) > 0, places, -1)]
-    matrix = sparse.csr_array((np.ones(len(codes), "f4"), codes, offsets), (len(ends), n_features))
+    indptr = np.append(0, np.cumsum(sizes))
+    positions = np.repeat(stops - lengths - indptr[:-1], sizes) + np.arange(indptr[-1])
+    codes = np.append(items, MISSING)[np.where(np.repeat(lengths, sizes) > 0, positions, -1)]
+    matrix = sparse.csr_array((np.ones(len(codes), "f4"), codes, indptr), (len(stops), n_features))
     matrix.sum_duplicates()
-    sizes = np.diff(matrix.indptr)
-    matrix.data[:] = np.repeat(sizes**-0.5, sizes)
+    n_distinct = np.diff(matrix.indptr)
+    matrix.data[:] = np.repeat(n_distinct**-0.5, n_distinct)
     return matrix

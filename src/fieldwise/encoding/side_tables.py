@@ -1,13 +1,13 @@
-"""Encode a table together with side tables, which describe its ids and stay in the model.
+"""Encode a table together with side tables, which describe its ids and are kept in the model.
 
-A side table is encoded once. Its columns are further fields, named like `movie.genre`, and a row
-gets the entries of its id's side row. An id without one gets missing values.
+A side table is encoded once. Its columns become further fields, named like `movie.genre`, and each
+row of the main table is joined with the side row of its id. An id without one gets missing values.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,28 +27,31 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import Rows, concatenate_rows
 
 HISTORY, LAST = "(history)", "(last)"
-"""The columns of the sides that `history.py` makes."""
+"""The column names of the side tables that hold a user's history and last item."""
+_CHUNK_ENTRIES = 1 << 21
 
 
 @dataclass(frozen=True, eq=False)
 class SideTable:
+    """An encoded side table."""
+
     ids: Vocabulary
-    """Of the side rows, under the name of the column that they join."""
+    """The ids of its rows. The vocabulary's column is the one that the table joins."""
     encoder: TableEncoder
     rows: Rows
     """A row of missing values, then one for each id."""
 
     @classmethod
-    def from_table(cls, key: str, table: pa.Table, encoder: TableEncoder) -> "SideTable":
+    def from_table(cls, key: str, table: pa.Table, encoder: TableEncoder) -> Self:
         columns = table.select(encoder.field_names)
         missing = pa.table({name: pa.nulls(1, columns[name].type) for name in columns.column_names})
-        rows = concatenate_rows(
-            [encoder.encode(part, with_fields=False) for part in (missing, columns)]
-        )
-        return cls(_checked_ids(key, table), encoder, rows)
+        chunks = [encoder.encode(chunk, with_fields=False) for chunk in (missing, columns)]
+        rows = concatenate_rows(chunks)
+        return cls(_read_unique_ids(key, table), encoder, rows)
 
     @property
     def key(self) -> str:
+        """The column that the table joins."""
         return self.ids.column
 
     @property
@@ -57,24 +60,172 @@ class SideTable:
 
     @property
     def name(self) -> str:
-        """Unique among a model's sides."""
+        """A name that is unique among a model's side tables."""
         return self.encoder.field_names[0] if self.is_history else self.key
 
     def find_rows(self, cells: pa.Array) -> np.ndarray:
-        return np.maximum(self.ids.encode(cells).codes - (FIRST_ID - 1), 0).astype(np.int64)
+        """Return each id's position in `rows`, which is 0 for a missing or unknown id."""
+        return _find_rows(self.ids, cells)
 
 
-def _side_table(key: str, data: Any, encoder: TableEncoder | None) -> pa.Table:
-    """The side table, with its columns under their fields' names."""
-    if (
-        key not in getattr(data, "columns", [key])
-        and getattr(getattr(data, "index", None), "name", None) == key
-    ):
-        data = data.reset_index()  # pandas, indexed by the id
+@dataclass(frozen=True, eq=False)
+class JoinedEncoder(TableEncoder):
+    """Its `column_encoders` are those of the main table, then those of each side table."""
+
+    sides: list[SideTable] = field()
+    left_out: tuple[str, ...] = ()
+    """The names of side tables that `encode` does not join, for a solver that reads them by id."""
+
+    @classmethod
+    def from_sides(cls, inputs: TableEncoder, sides: list[SideTable]) -> Self:
+        joined = [encoder for side in sides for encoder in side.encoder.column_encoders]
+        return cls([*inputs.column_encoders, *joined], sides)
+
+    @classmethod
+    def fit_joined(
+        cls,
+        table: pa.Table,
+        side_tables: Any,
+        targets: np.ndarray,
+        settings: EncodingSettings,
+        n_threads: int,
+    ) -> Self:
+        """Fit the encoders of `table` and of the user's `side_tables`."""
+        side_tables = _check_keys(side_tables, table.column_names)
+        side_tables = {key: _as_side_table(key, data) for key, data in side_tables.items()}
+        side_columns = [
+            name for key, side in side_tables.items() for name in side.column_names if name != key
+        ]
+        if clashes := sorted(set(side_columns) & set(table.column_names)):
+            raise ValueError(
+                f"the table has a column named like a side table's: {format_names(clashes)}"
+            )
+        settings.declared_roles(table.column_names + side_columns)
+        main_settings = _restrict_roles(settings, table.column_names)
+        main_settings = replace(
+            main_settings, categorical=(*main_settings.categorical, *side_tables)
+        )
+        inputs = TableEncoder.fit(table, targets, main_settings, n_threads)
+        sides = [
+            _fit_side_table(key, side, table[key], targets, settings, n_threads)
+            for key, side in side_tables.items()
+        ]
+        return cls.from_sides(inputs, sides)
+
+    def grow(self, table: pa.Table, settings: EncodingSettings) -> tuple[Self, np.ndarray]:
+        inputs, new_to_old = self.inputs.grow(table, settings)
+        side_features = np.arange(self.inputs.n_features, self.n_features)
+        return self.from_sides(inputs, self.sides), np.concatenate([new_to_old, side_features])
+
+    def with_side_tables(self, side_tables: Any) -> Self:
+        keys = [side.key for side in self.sides if not side.is_history]
+        side_tables, sides = _check_keys(side_tables, keys), list(self.sides)
+        for position, side in enumerate(self.sides):
+            if side.name in side_tables:
+                table = _as_side_table(side.key, side_tables[side.key], side.encoder.field_names)
+                sides[position] = SideTable.from_table(side.key, table, side.encoder)
+        return replace(self, sides=sides)
+
+    @cached_property
+    def inputs(self) -> TableEncoder:
+        n_joined = sum(len(side.encoder.column_encoders) for side in self.sides)
+        return TableEncoder(self.column_encoders[: len(self.column_encoders) - n_joined])
+
+    @cached_property
+    def _cached_fields(self) -> np.ndarray:
+        return self.fields
+
+    def chunk_rows(self, table: pa.Table) -> int:
+        entries_per_row = sum(len(side.rows.features) / side.rows.n_rows for side in self.sides)
+        return min(super().chunk_rows(table), max(1, int(_CHUNK_ENTRIES / entries_per_row)))
+
+    def encode_span(self, table: pa.Table, span: tuple[int, int], with_fields: bool) -> Rows:
+        main = self.inputs.encode_span(table, span, with_fields=False)
+        blocks, has_values = [main.to_matrix(self.inputs.n_features)], main.values is not None
+        for side in self.sides:
+            if side.name in self.left_out:
+                blocks.append(sparse.csr_array((main.n_rows, side.encoder.n_features), dtype="f4"))
+                continue
+            rows = side.rows.take(side.find_rows(as_contiguous(table[side.key][slice(*span)])))
+            blocks.append(rows.to_matrix(side.encoder.n_features))
+            has_values |= rows.values is not None
+        joined = sparse.hstack(blocks, format="csr")
+        rows = Rows.from_matrix(joined, self._cached_fields if with_fields else None)
+        return rows if has_values else rows._replace(values=None)
+
+    # TEMPORARY
+    @property
+    def tables(self) -> list[SideTable]:
+        return [side for side in self.sides if not side.is_history]
+
+    def key_part(self, side: SideTable) -> tuple[int, ColumnEncoder]:
+        return next((n, e) for n, e in enumerate(self.column_encoders) if e.column == side.key)
+
+    def by_id(self, side: SideTable) -> sparse.csr_array:
+        vocabulary = self.key_part(side)[1]
+        assert isinstance(vocabulary, Vocabulary)
+        rows = side.rows.take(np.append([0] * FIRST_ID, side.find_rows(vocabulary.ids)))
+        earlier = self.sides[: self.sides.index(side)]
+        first = self.inputs.n_features + sum(other.encoder.n_features for other in earlier)
+        return rows._replace(features=rows.features + first).to_matrix(self.n_features)
+
+
+def _fit_side_table(
+    key: str,
+    table: pa.Table,
+    key_cells: pa.ChunkedArray,
+    targets: np.ndarray,
+    settings: EncodingSettings,
+    n_threads: int,
+) -> SideTable:
+    """Fit and encode a side table. `key_cells` and `targets` belong to the main table's rows."""
+    if is_list(key_cells.type):
+        raise ValueError(f"side table {key!r} cannot join a column of lists")
+    # Each id's smoothed mean target serves to infer the roles of the side table's columns.
+    rows = _find_rows(_read_unique_ids(key, table), as_contiguous(key_cells))
+    sums, counts = (
+        np.bincount(rows, weights, table.num_rows + 1)[1:] for weights in (targets, None)
+    )
+    mean_targets = (sums + targets.mean()) / (counts + 1)
+    columns = table.drop_columns(key)
+    # The default frequency pools values that occur in one side row, and so only repeat its id.
+    settings = replace(_restrict_roles(settings, columns.column_names), min_frequency=None)
+    encoder = TableEncoder.fit(columns, mean_targets, settings, n_threads)
+    return SideTable.from_table(key, table, encoder)
+
+
+def _find_rows(ids: Vocabulary, cells: pa.Array) -> np.ndarray:
+    return np.maximum(ids.encode(cells).codes - (FIRST_ID - 1), 0).astype(np.int64)
+
+
+def _restrict_roles(settings: EncodingSettings, columns: list[str]) -> EncodingSettings:
+    """Keep only the roles that are declared for `columns`."""
+    roles: Any = {
+        role: tuple(name for name in getattr(settings, role) if name in columns) for role in ROLES
+    }
+    return replace(settings, **roles)
+
+
+def _check_keys(side_tables: Any, allowed: list[str]) -> dict[str, Any]:
+    """Check the user's dict of side tables, and return it with its keys as text."""
+    if not isinstance(side_tables, Mapping):
+        raise TypeError("side_tables must be a dict from a column's name to the table of its ids")
+    if unknown := [key for key in side_tables if str(key) not in allowed]:
+        raise ValueError(
+            f"side_tables names {format_names(unknown)}, but only {format_names(allowed)} can "
+            "have one"
+        )
+    return {str(key): data for key, data in side_tables.items()}
+
+
+def _as_side_table(key: str, data: Any, field_names: list[str] | None = None) -> pa.Table:
+    """Convert the columns of some fields, or all columns, and name them `key.column`."""
+    index_name = getattr(getattr(data, "index", None), "name", None)
+    if key not in getattr(data, "columns", [key]) and index_name == key:
+        data = data.reset_index()  # a pandas frame that is indexed by the id
+    names = field_names and [key, *(name.removeprefix(f"{key}.") for name in field_names)]
     try:
-        known = encoder.field_names if encoder else []
-        names = [key, *(name.removeprefix(f"{key}.") for name in known)]
-        table = as_table(data, names if known else None)
+        table = as_table(data, names)
     except ValueError as error:
         raise ValueError(f"side table {key!r}: {error}") from None
     if key not in table.column_names or table.num_columns < 2:
@@ -87,178 +238,18 @@ def _side_table(key: str, data: Any, encoder: TableEncoder | None) -> pa.Table:
     )
 
 
-def _checked_ids(key: str, table: pa.Table) -> Vocabulary:
-    blank = Vocabulary(key, False, pa.array([], pa.int64()))
-    ids, _ = blank.ids_in(as_contiguous(table[key]))
-    keys, present = to_keys(ids)
-    if not present.all():
+def _read_unique_ids(key: str, table: pa.Table) -> Vocabulary:
+    """Read a side table's ids, and check that each row has a different one."""
+    empty = Vocabulary.empty(key, is_list=False)
+    ids, _ = empty.read_ids(as_contiguous(table[key]))
+    keys, is_present = to_keys(ids)
+    if not is_present.all():
         raise ValueError(
-            f"side table {key!r} has no id in row {np.argmin(present) + 1:,} (counting from 1)"
+            f"side table {key!r} has no id in row {np.argmin(is_present) + 1:,} (counting from 1)"
         )
     if (repeats := np.flatnonzero(KeyIndex().insert(keys) != np.arange(len(keys)))).size:
         raise ValueError(
             f"side table {key!r} has the id {ids[repeats[0]].as_py()!r} again in row "
             f"{repeats[0] + 1:,} (counting from 1); each id needs one row"
         )
-    return replace(blank, ids=ids)
-
-
-def _roles_of(settings: EncodingSettings, columns: list[str]) -> EncodingSettings:
-    roles: Any = {
-        role: tuple(name for name in getattr(settings, role) if name in columns) for role in ROLES
-    }
-    return replace(settings, **roles)
-
-
-@dataclass(frozen=True, eq=False)
-class JoinedEncoder(TableEncoder):
-    """`parts` are the table's own, then each side's."""
-
-    sides: list[SideTable] = field()
-    left_out: tuple[str, ...] = ()
-    """The names of sides that `encode` does not join, for a solver that reads them by id."""
-
-    @classmethod
-    def from_sides(cls, own: TableEncoder, sides: list[SideTable]) -> "JoinedEncoder":
-        return cls(
-            [
-                part
-                for encoder in (own, *(side.encoder for side in sides))
-                for part in encoder.column_encoders
-            ],
-            sides,
-        )
-
-    @classmethod
-    def fit_joined(
-        cls,
-        table: pa.Table,
-        side_tables: Any,
-        targets: np.ndarray,
-        settings: EncodingSettings,
-        n_threads: int,
-    ) -> "JoinedEncoder":
-        tables = {
-            key: _side_table(key, data, None)
-            for key, data in _checked_keys(side_tables, table.column_names)
-        }
-        side_names = [
-            name for key, side in tables.items() for name in side.column_names if name != key
-        ]
-        if clashes := sorted(set(side_names) & set(table.column_names)):
-            raise ValueError(
-                f"the table has a column named like a side table's: {format_names(clashes)}"
-            )
-        settings.declared_roles(table.column_names + side_names)
-        own_settings = _roles_of(settings, table.column_names)
-        own = TableEncoder.fit(
-            table,
-            targets,
-            replace(own_settings, categorical=(*own_settings.categorical, *tables)),
-            n_threads,
-        )
-        sides = []
-        for key, side in tables.items():
-            if is_list(table[key].type):
-                raise ValueError(f"side table {key!r} cannot join a column of lists")
-            places = np.maximum(
-                _checked_ids(key, side).encode(as_contiguous(table[key])).codes - 1, 0
-            )
-            sums, counts = (
-                np.bincount(places, weights, side.num_rows + 1)[1:] for weights in (targets, None)
-            )
-            hints = (sums + targets.mean()) / (counts + 1)
-            columns = side.drop_columns(key)
-            # A value in one side row only would repeat its id.
-            side_settings = replace(_roles_of(settings, columns.column_names), min_frequency=None)
-            sides.append(
-                SideTable.from_table(
-                    key, side, TableEncoder.fit(columns, hints, side_settings, n_threads)
-                )
-            )
-        return cls.from_sides(own, sides)
-
-    @cached_property
-    def inputs(self) -> TableEncoder:
-        n_joined = sum(len(side.encoder.column_encoders) for side in self.sides)
-        return TableEncoder(self.column_encoders[: len(self.column_encoders) - n_joined])
-
-    @property
-    def tables(self) -> list[SideTable]:
-        """The sides that the user gave."""
-        return [side for side in self.sides if not side.is_history]
-
-    @property
-    def n_columns(self) -> int:
-        return self.inputs.n_columns
-
-    def prepare(self, data: Any) -> pa.Table:
-        return self.inputs.prepare(data)
-
-    def with_side_tables(self, side_tables: Any) -> "JoinedEncoder":
-        """The same features, with other side tables in the place of some."""
-        given = dict(_checked_keys(side_tables, [side.key for side in self.tables]))
-        sides = [
-            SideTable.from_table(
-                side.key, _side_table(side.key, given[side.key], side.encoder), side.encoder
-            )
-            if side.name in given
-            else side
-            for side in self.sides
-        ]
-        return replace(self, sides=sides)
-
-    def grow(
-        self, table: pa.Table, settings: EncodingSettings
-    ) -> tuple["JoinedEncoder", np.ndarray]:
-        own, new_to_old = self.inputs.grow(table, settings)
-        joined = np.arange(self.inputs.n_features, self.n_features)
-        return self.from_sides(own, self.sides), np.concatenate([new_to_old, joined])
-
-    def key_part(self, side: SideTable) -> tuple[int, ColumnEncoder]:
-        return next(
-            (number, part)
-            for number, part in enumerate(self.column_encoders)
-            if part.column == side.key
-        )
-
-    def by_id(self, side: SideTable) -> sparse.csr_array:
-        """For each feature of the side's key, which must be a vocabulary, its side features."""
-        vocabulary = self.key_part(side)[1]
-        assert isinstance(vocabulary, Vocabulary)
-        rows = side.rows.take(np.append([0] * FIRST_ID, side.find_rows(vocabulary.ids)))
-        earlier = self.sides[: self.sides.index(side)]
-        first = self.inputs.n_features + sum(other.encoder.n_features for other in earlier)
-        return rows._replace(features=rows.features + first).to_matrix(self.n_features)
-
-    def encode_span(self, table: pa.Table, span: tuple[int, int], with_fields: bool) -> Rows:
-        own = self.inputs.encode_span(table, span, with_fields=False)
-        blocks, has_values = [own.to_matrix(self.inputs.n_features)], own.values is not None
-        for side in self.sides:
-            if side.name in self.left_out:
-                blocks.append(sparse.csr_array((own.n_rows, side.encoder.n_features), dtype="f4"))
-                continue
-            rows = side.rows.take(side.find_rows(as_contiguous(table[side.key][slice(*span)])))
-            blocks.append(rows.to_matrix(side.encoder.n_features))
-            has_values |= rows.values is not None
-        joined = sparse.hstack(blocks, format="csr")
-        rows = Rows.from_matrix(joined, self._fields if with_fields else None)
-        return rows if has_values else rows._replace(values=None)
-
-    @cached_property
-    def _fields(self) -> np.ndarray:
-        return self.fields
-
-    def chunk_rows(self, table: pa.Table) -> int:
-        joined = sum(len(side.rows.features) / side.rows.n_rows for side in self.sides)
-        return min(super().chunk_rows(table), max(1, int((1 << 21) / joined)))
-
-
-def _checked_keys(side_tables: Any, known: list[str]) -> list[tuple[str, Any]]:
-    if not isinstance(side_tables, Mapping):
-        raise TypeError("side_tables must be a dict from a column's name to the table of its ids")
-    if unknown := [key for key in side_tables if str(key) not in known]:
-        raise ValueError(
-            f"side_tables names {format_names(unknown)}, but only {format_names(known)} can have one"
-        )
-    return [(str(key), data) for key, data in side_tables.items()]
+    return replace(empty, ids=ids)

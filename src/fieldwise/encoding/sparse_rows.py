@@ -1,19 +1,18 @@
-"""Rows as libsvm and libffm files hold them: real values under a field and an index.
+"""Rows as libsvm and libffm files hold them, and fast look-ups of their keys.
 
-An entry's *key* is `field << INDEX_BITS | index`; libsvm entries are all in field 0.
+An entry is a real value under the *key* `field << INDEX_BITS | index`. All libsvm entries are in
+field 0.
 
-
-Look the keys of libsvm and libffm entries up at a fraction of a hash table's cost.
-
-Files mostly number their indices densely. A table addressed by the index itself then has no
-collisions, and a slot need only hold the field to prove a match, so far more of it stays in the
-cache. Keys that collide, or whose index lies past the table, take a slower way.
+Files mostly number their indices densely, so the look-ups use direct-mapped tables, which the
+index itself addresses. Such a table has no collisions then, and a slot need only hold the field,
+its *tag*, to prove a match. Far more of it stays in the CPU's cache than of a hash table. Keys that
+do collide, or whose index lies past the table, take a slower path.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -26,11 +25,18 @@ from fieldwise.kernels.vectors import prefetch
 INDEX_BITS = 48
 MAX_INDEX = 2**INDEX_BITS - 1
 
+_MAX_SLOTS_PER_KEY = 32
+_MAX_FILTER_SLOTS = 1 << 24
+_SAMPLE_KEYS = 1 << 16
+_PREFETCH_DISTANCE = 64
+
 
 @dataclass(frozen=True, eq=False)
 class SparseRows:
+    """Rows of keys and values that have not been encoded yet."""
+
     chunks: list[Rows]
-    """With int64 keys as features, in order within each row, and float64 values."""
+    """With int64 keys as their features, sorted within each row, and float64 values."""
     has_fields: bool
 
     @cached_property
@@ -43,7 +49,7 @@ class SparseRows:
 
     @property
     def shape(self) -> tuple[int, None]:
-        """The rows have no width: any index may come."""
+        """The rows have no width, since any index may occur."""
         return len(self), None
 
     @property
@@ -56,134 +62,130 @@ class SparseRows:
         return sum(array.nbytes for chunk in self.chunks for array in chunk if array is not None)
 
     def span(self, start: int, stop: int) -> Rows:
-        """Some consecutive rows; a view if one chunk holds them."""
+        """The rows from `start` up to `stop`: a view, if one chunk holds them."""
         first = min(int(np.searchsorted(self.offsets, start, "right")), len(self.chunks)) - 1
-        last = max(int(np.searchsorted(self.offsets, stop, "left")), first + 1)
-        pairs = zip(self.chunks[first:last], self.offsets[first:last], strict=True)
-        parts = (
-            slice_rows(chunk, max(0, start - at), min(chunk.n_rows, stop - at))
-            for chunk, at in pairs
+        end = max(int(np.searchsorted(self.offsets, stop, "left")), first + 1)
+        slices = (
+            chunk.slice(max(0, start - offset), min(chunk.n_rows, stop - offset))
+            for chunk, offset in zip(self.chunks[first:end], self.offsets[first:end], strict=True)
         )
-        return concatenate_rows(parts, stop - start)
+        return concatenate_rows(slices, stop - start)
 
-    def filter(self, kept: np.ndarray) -> "SparseRows":
-        masks = np.split(kept, self.offsets[1:-1])
-        pairs = zip(self.chunks, masks, strict=True)
-        return replace(self, chunks=[chunk.take(np.flatnonzero(mask)) for chunk, mask in pairs])
-
-
-def slice_rows(rows: Rows, start: int, stop: int) -> Rows:
-    """A view of the rows from `start` up to `stop`."""
-    entries = slice(rows.starts[start], rows.starts[stop])
-    values = None if rows.values is None else rows.values[entries]
-    starts = rows.starts[start : stop + 1] - entries.start
-    return Rows(starts, rows.features[entries], values, rows.fields[entries])
+    def filter(self, mask: np.ndarray) -> Self:
+        """Keep the rows that `mask` selects."""
+        pairs = zip(self.chunks, np.split(mask, self.offsets[1:-1]), strict=True)
+        return replace(self, chunks=[chunk.take(np.flatnonzero(keep)) for chunk, keep in pairs])
 
 
-def filter_entries(rows: Rows, kept: np.ndarray) -> Rows:
-    starts = np.concatenate([[0], np.cumsum(kept)])[rows.starts]
-    values = None if rows.values is None else rows.values[kept]
-    fields = rows.fields[kept] if len(rows.fields) else rows.fields
-    return Rows(starts, rows.features[kept], values, fields)
-
-
-_MOST_SLOTS_PER_KEY = 32
-_MOST_MARKS = 1 << 24
-_SAMPLE = 1 << 16
-_LOOK_AHEAD = 64
+def filter_entries(rows: Rows, mask: np.ndarray) -> Rows:
+    """Keep all rows, but only the entries that `mask` selects."""
+    starts = np.concatenate([[0], np.cumsum(mask)])[rows.starts]
+    values = None if rows.values is None else rows.values[mask]
+    fields = rows.fields[mask] if len(rows.fields) else rows.fields
+    return Rows(starts, rows.features[mask], values, fields)
 
 
 class KeyFinder:
-    """Finds positions in some distinct keys. A slot is `tag << bits | position`."""
+    """Maps each of some distinct keys to its position. A slot holds `tag << bits | position`."""
 
     def __init__(self, keys: np.ndarray) -> None:
-        last = min(int((keys & MAX_INDEX).max(initial=0)), _MOST_SLOTS_PER_KEY * len(keys))
-        self._slots = np.zeros(1 << max(last, 2 * len(keys)).bit_length(), np.uint32)
-        self._stride, self._bits = _field_stride(keys), len(keys).bit_length()
-        is_displaced = np.empty(len(keys), bool)
-        _place(self._slots, self._stride, self._bits, as_readonly(keys), is_displaced)
-        self._displaced = np.append(np.flatnonzero(is_displaced), -1)
-        self._index = KeyIndex(keys[is_displaced])
+        max_index = min(int((keys & MAX_INDEX).max(initial=0)), _MAX_SLOTS_PER_KEY * len(keys))
+        self._slots = np.zeros(1 << max(max_index, 2 * len(keys)).bit_length(), np.uint32)
+        self._stride, self._bits = _choose_field_stride(keys), len(keys).bit_length()
+        is_overflow = np.empty(len(keys), bool)
+        _fill_slots(self._slots, self._stride, self._bits, as_readonly(keys), is_overflow)
+        # A hash table holds the keys that got no slot. Its -1 for "not found" picks the last -1.
+        self._overflow = KeyIndex(keys[is_overflow])
+        self._overflow_positions = np.append(np.flatnonzero(is_overflow), -1)
 
     def find(self, keys: np.ndarray) -> np.ndarray:
-        """The int32 position of each key, or -1."""
-        found = np.empty(len(keys), np.int32)
-        _find(self._slots, self._stride, self._bits, as_readonly(keys), found)
-        if self._index.n_keys:
-            missed = np.flatnonzero(found < 0)
-            found[missed] = self._displaced[self._index.find(keys[missed])]
-        return found
+        """Return the int32 position of each key, or -1."""
+        positions = np.empty(len(keys), np.int32)
+        _find_positions(self._slots, self._stride, self._bits, as_readonly(keys), positions)
+        if self._overflow.n_keys:
+            missed = np.flatnonzero(positions < 0)
+            positions[missed] = self._overflow_positions[self._overflow.find(keys[missed])]
+        return positions
 
 
 def find_distinct_keys(batches: Iterable[np.ndarray], n_entries: int) -> np.ndarray:
-    """In ascending order. Marks on the keys already seen thin them out before the sort."""
-    marks = np.zeros(min(2 << n_entries.bit_length(), _MOST_MARKS), np.uint16)
-    found, n_waiting, stride = [np.zeros(0, np.int64)], 0, None
+    """Return the sorted distinct keys. A table of those seen drops most repeats before the sort."""
+    seen = np.zeros(min(2 << n_entries.bit_length(), _MAX_FILTER_SLOTS), np.uint16)
+    runs, n_unmerged, stride = [np.zeros(0, np.int64)], 0, None
     for keys in filter(len, batches):
-        stride = _field_stride(keys[:_SAMPLE]) if stride is None else stride
-        kept = np.empty(len(keys), np.int64)
-        found.append(kept[: _drop_marked(marks, stride, as_readonly(keys), kept)].copy())
-        n_waiting += len(found[-1])
-        if n_waiting > len(marks) // 4 + len(found[0]):
-            found, n_waiting = [merge_keys(found)], 0
-    return merge_keys(found)
+        stride = _choose_field_stride(keys[:_SAMPLE_KEYS]) if stride is None else stride
+        unseen = np.empty(len(keys), np.int64)
+        n_unseen = _drop_seen(seen, stride, as_readonly(keys), unseen)
+        runs.append(unseen[:n_unseen].copy())
+        n_unmerged += n_unseen
+        if n_unmerged > len(seen) // 4 + len(runs[0]):
+            runs, n_unmerged = [merge_keys(runs)], 0
+    return merge_keys(runs)
 
 
-def merge_keys(parts: list[np.ndarray]) -> np.ndarray:
-    """`np.unique`, which is far slower."""
-    keys = np.concatenate(parts)
+def merge_keys(arrays: list[np.ndarray]) -> np.ndarray:
+    """Return the sorted union of some arrays of keys, far faster than `np.unique`."""
+    keys = np.concatenate(arrays)
     keys.sort()
     return keys[np.append(True, keys[1:] != keys[:-1])[: len(keys)]]
 
 
-def _field_stride(keys: np.ndarray) -> int:
-    """Fields start far apart in a table if the file numbers the indices of each from 0."""
-    is_shared = len(merge_keys([keys & MAX_INDEX])) < 0.9 * len(merge_keys([keys]))
-    return 0x9E3779B1 if is_shared else 0
+def _choose_field_stride(keys: np.ndarray) -> int:
+    """Space the fields apart in a table if they share indices, as when each counts from 0."""
+    shares_indices = len(merge_keys([keys & MAX_INDEX])) < 0.9 * len(merge_keys([keys]))
+    return 0x9E3779B1 if shares_indices else 0
 
 
 @piece
-def _slot(table: Any, stride: int, key: int) -> Any:
+def _slot(table: np.ndarray, stride: int, key: int) -> Any:
     return (key + (key >> INDEX_BITS) * stride) & (len(table) - 1)
 
 
 @piece
-def _tag(table: Any, key: int) -> Any:
-    """What tells the key from all others in its slot, from 1; or -1, which no slot holds."""
+def _tag(table: np.ndarray, key: int) -> Any:
+    """The key's field plus 1; or -1, which no slot holds, if its index lies past the table."""
     return (key >> INDEX_BITS) + 1 if key & MAX_INDEX < len(table) else -1
 
 
 @piece
-def _prefetch_later(table: Any, stride: int, keys: Any, entry: int) -> None:
-    prefetch(table, _slot(table, stride, keys[unsigned(min(entry + _LOOK_AHEAD, len(keys) - 1))]))
+def _prefetch_ahead(table: np.ndarray, stride: int, keys: np.ndarray, entry: int) -> None:
+    later = unsigned(min(entry + _PREFETCH_DISTANCE, len(keys) - 1))
+    prefetch(table, _slot(table, stride, keys[later]))
 
 
 @kernel
-def _place(slots: Any, stride: int, bits: int, keys: Any, is_displaced: Any) -> None:
+def _fill_slots(
+    slots: np.ndarray, stride: int, bits: int, keys: np.ndarray, is_overflow: np.ndarray
+) -> None:
     for position in range(len(keys)):
         slot, tag = _slot(slots, stride, keys[position]), _tag(slots, keys[position])
-        is_displaced[position] = slots[slot] != 0 or not 0 < tag < 1 << (32 - bits)
-        if not is_displaced[position]:
+        is_overflow[position] = slots[slot] != 0 or not 0 < tag < 1 << (32 - bits)
+        if not is_overflow[position]:
             slots[slot] = tag << bits | position
 
 
 @kernel
-def _find(slots: Any, stride: int, bits: int, keys: Any, found: Any) -> None:
+def _find_positions(
+    slots: np.ndarray, stride: int, bits: int, keys: np.ndarray, positions: np.ndarray
+) -> None:
     for entry in range(len(keys)):
-        _prefetch_later(slots, stride, keys, entry)
+        _prefetch_ahead(slots, stride, keys, entry)
         key = keys[entry]
-        held = np.int64(slots[unsigned(_slot(slots, stride, key))])
-        found[entry] = held & ((1 << bits) - 1) if held >> bits == _tag(slots, key) else -1
+        content = np.int64(slots[unsigned(_slot(slots, stride, key))])
+        positions[entry] = (
+            content & ((1 << bits) - 1) if content >> bits == _tag(slots, key) else -1
+        )
 
 
 @kernel
-def _drop_marked(marks: Any, stride: int, keys: Any, kept: Any) -> int:
-    n_kept = 0
+def _drop_seen(seen: np.ndarray, stride: int, keys: np.ndarray, unseen: np.ndarray) -> int:
+    """Copy to `unseen` each key whose tag is not in its slot, put it there, and count them."""
+    n_unseen = 0
     for entry in range(len(keys)):
-        _prefetch_later(marks, stride, keys, entry)
+        _prefetch_ahead(seen, stride, keys, entry)
         key = keys[entry]
-        slot, tag = unsigned(_slot(marks, stride, key)), _tag(marks, key)
-        if marks[slot] != tag:
-            marks[slot], kept[unsigned(n_kept)] = max(tag, 0), key
-            n_kept += 1
-    return n_kept
+        slot, tag = unsigned(_slot(seen, stride, key)), _tag(seen, key)
+        if seen[slot] != tag:
+            seen[slot], unseen[unsigned(n_unseen)] = max(tag, 0), key
+            n_unseen += 1
+    return n_unseen

@@ -1,106 +1,114 @@
-"""What a graph's inputs are, and users' rows in that form."""
+"""The inputs of an exported graph, and users' rows as feeds for them. This needs no `onnx`.
 
-from typing import Any, NamedTuple
+A model of tables takes one input per column. A model of matrices takes a dense `X`, or padded
+lists of `indices`, `values` and perhaps `fields`.
+"""
+
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
 from fieldwise.encoding.column_encoders import CategoricalEncoder, NumericEncoder
-from fieldwise.encoding.sparse_encoder import SparseEncoder
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
-from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_contiguous, as_numbers, as_seconds
-from fieldwise.explaining.shapley import get_default_grouping
-from fieldwise.model.model import Model
+from fieldwise.model.model import Model, slots_per_feature
+
+type InputKind = Literal["lists", "ids", "dates", "numbers"]
 
 NO_DATE = np.iinfo(np.int64).min
 """NumPy's NaT."""
+_PRECEDENCE = ["lists", "ids", "dates", "numbers"]
+"""A column that is encoded in several ways comes in as the first of their kinds."""
 
 
-class Input(NamedTuple):
+class ColumnInput(NamedTuple):
     name: str
-    kind: str
-    """"ids", "lists", "dates" or "numbers"."""
+    kind: InputKind
 
 
-def table_inputs(encoder: TableEncoder) -> dict[str, Input]:
-    """By column."""
-    kinds: dict[str, set[str]] = {name: set() for name in encoder.inputs.field_names}
-    for part in encoder.inputs.column_encoders:
-        if isinstance(part, CategoricalEncoder):
-            kinds[part.column].add("lists" if part.is_list else "ids")
-        elif isinstance(part, NumericEncoder):
-            kinds[part.column].add("numbers" if part.reading == "number" else "dates")
+def plan_table_inputs(encoder: Encoder) -> dict[str, ColumnInput]:
+    """Return the graph's input for each of a table's columns."""
+    kinds: dict[str, set[InputKind]] = {name: set() for name in encoder.inputs.field_names}
+    for column_encoder in encoder.inputs.column_encoders:
+        match column_encoder:
+            case CategoricalEncoder(column=column, is_list=is_list):
+                kinds[column].add("lists" if is_list else "ids")
+            case NumericEncoder(column=column, reading=reading):
+                kinds[column].add("numbers" if reading == "number" else "dates")
     unnamed = "unnamed"  # ONNX reads an empty name as no input
     while unnamed in kinds:
         unnamed += "_"
-    precedence = ["lists", "ids", "dates", "numbers"]
     return {
-        column: Input(column or unnamed, min(own, key=precedence.index))
-        for column, own in kinds.items()
+        column: ColumnInput(column or unnamed, min(kinds[column], key=_PRECEDENCE.index))
+        for column in kinds
     }
 
 
 def takes_lists(model: Model, sparse: bool) -> bool:
-    return sparse or isinstance(model.encoder, SparseEncoder)
+    """Whether a graph that takes no table takes lists of entries, and not a dense matrix."""
+    return sparse or not model.encoder.has_fixed_width
 
 
 def takes_fields(model: Model) -> bool:
-    return get_default_grouping(model) == "field"
+    """Whether the lists of entries include their fields."""
+    return model.encoder.has_fields or slots_per_feature(model.encoder, model.weights) > 1
 
 
 def build_feeds(model: Model, prepared: Any, sparse: bool) -> dict[str, np.ndarray]:
+    """Convert the result of `Encoder.prepare` to the graph's arrays, by input name."""
     encoder = model.encoder
-    if isinstance(encoder, TableEncoder):
+    if encoder.input_columns is not None:
         return {
-            own.name: _column(encoder, column, own.kind, as_contiguous(prepared[column]))
-            for column, own in table_inputs(encoder).items()
+            name: _convert_column(encoder, column, kind, as_contiguous(prepared[column]))
+            for column, (name, kind) in plan_table_inputs(encoder).items()
         }
-    if not takes_lists(model, sparse):
-        return {
-            "X": np.asarray(
-                prepared if isinstance(prepared, np.ndarray) else prepared.toarray(), "f8"
-            )
-        }
-    if isinstance(prepared, SparseRows):
-        starts, keys, values, _ = prepared.span(0, len(prepared))
-        if takes_fields(model) and not prepared.has_fields:
-            raise ValueError("the graph needs each entry's field: give a libffm file")
-    else:
-        matrix = csr_array(prepared)
-        starts, keys, values = matrix.indptr, matrix.indices.astype(np.int64), matrix.data
-    lengths = np.diff(starts)
-    arrays = {
-        "indices": _padded(keys & MAX_INDEX, lengths, -1),
-        "values": _padded(
-            np.ones(len(keys)) if values is None else values.astype("f8"), lengths, 0
-        ),
-    }
-    return arrays | (
-        {"fields": _padded(keys >> INDEX_BITS, lengths, 0)} if takes_fields(model) else {}
-    )
+    if takes_lists(model, sparse):
+        return _convert_entries(prepared, takes_fields(model))
+    dense = prepared if isinstance(prepared, np.ndarray) else prepared.toarray()
+    return {"X": np.asarray(dense, "f8")}
 
 
-def _column(encoder: TableEncoder, column: str, kind: str, cells: pa.Array) -> np.ndarray:
+def _convert_column(encoder: Encoder, column: str, kind: InputKind, cells: pa.Array) -> np.ndarray:
     if kind == "numbers":
         return as_numbers(cells, column)
     if kind == "dates":
         micros = np.round(as_seconds(cells, column) * 1e6)
         return np.where(np.isnan(micros), NO_DATE, np.nan_to_num(micros).astype(np.int64))
-    part = next(
-        one
-        for one in encoder.column_encoders
-        if one.column == column and isinstance(one, CategoricalEncoder)
+    ids, lengths = next(
+        column_encoder.read_ids(cells)
+        for column_encoder in encoder.column_encoders
+        if column_encoder.column == column and isinstance(column_encoder, CategoricalEncoder)
     )
-    ids, lengths = part.ids_in(cells)
     texts = ids.cast(pa.large_string()).fill_null("").to_numpy(zero_copy_only=False)
     if kind == "ids":
         return texts
-    return texts[:, None] if lengths is None else _padded(texts, lengths, "")
+    return texts[:, None] if lengths is None else _pad_lists(texts, lengths, "")
 
 
-def _padded(items: np.ndarray, lengths: np.ndarray, filler: Any) -> np.ndarray:
-    rows = np.full((len(lengths), lengths.max(initial=1)), filler, items.dtype)
+def _convert_entries(prepared: Any, with_fields: bool) -> dict[str, np.ndarray]:
+    if isinstance(prepared, SparseRows):
+        if with_fields and not prepared.has_fields:
+            raise ValueError("the graph needs each entry's field: give a libffm file")
+        starts, keys, values, _ = prepared.span(0, len(prepared))
+    else:
+        matrix = csr_array(prepared)
+        starts, keys, values = matrix.indptr, matrix.indices.astype(np.int64), matrix.data
+    lengths = np.diff(starts)
+    values = np.ones(len(keys)) if values is None else values.astype("f8")
+    feeds = {
+        "indices": _pad_lists(keys & MAX_INDEX, lengths, -1),
+        "values": _pad_lists(values, lengths, 0),
+    }
+    if with_fields:
+        feeds["fields"] = _pad_lists(keys >> INDEX_BITS, lengths, 0)
+    return feeds
+
+
+def _pad_lists(items: np.ndarray, lengths: np.ndarray, padding: Any) -> np.ndarray:
+    """Lay consecutive lists of the given `lengths` out as the rows of a matrix."""
+    rows = np.full((len(lengths), lengths.max(initial=1)), padding, items.dtype)
     rows[np.arange(rows.shape[1]) < lengths[:, None]] = items
     return rows

@@ -358,7 +358,7 @@ def is_valid_column_encoder(encoder: ColumnEncoder) -> bool:
         return False
     match encoder:
         case Vocabulary(ids=ids):
-            return isinstance(ids, pa.Array) and encoder._index.n_keys == len(ids)
+            return isinstance(ids, pa.Array) and encoder.index.n_keys == len(ids)
         case HashEncoder(n_buckets=n_buckets):
             return type(n_buckets) is int and n_buckets > 0
         case BinEncoder(edges=edges):

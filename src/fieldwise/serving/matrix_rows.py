@@ -1,74 +1,79 @@
-"""Encode one row for a model of matrices or of libsvm and libffm files."""
+"""Encode one row for a model of matrices, or of libsvm and libffm files."""
 
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
 from fieldwise.encoding.encoder import Encoder
-from fieldwise.encoding.sparse_encoder import ImportedEncoder, SparseEncoder
+from fieldwise.encoding.matrix_encoder import as_float32
+from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
-from fieldwise.serving.table_rows import Entries
+from fieldwise.serving.table_rows import EncodedRow
 
-_NAME = re.compile(r"(?:x|(\d+):)?(\d+)", re.ASCII)
+_FEATURE_NAME = re.compile(r"(?:x|(\d+):)?(\d+)", re.ASCII)
 
 
 class MatrixRowEncoder:
+    """Takes a dict from indices to values, a sequence of numbers, or a sparse matrix of one row."""
+
     has_values = True
 
     def __init__(self, encoder: Encoder, with_fields: bool) -> None:
         self._encoder, self._with_fields = encoder, with_fields
-        centred = encoder.centred
-        self._shifts = dict(
-            zip(centred.tolist(), (-encoder.centres[centred]).tolist(), strict=True)
+        self._find_features: Callable[[Rows, bool], Rows] = (
+            encoder.find_features if isinstance(encoder, SparseEncoder) else self._find_columns
         )
+        centred = encoder.centred.tolist()
+        self._centred_zeros = dict(zip(centred, (-encoder.centres[centred]).tolist(), strict=True))
 
-    def encode(self, row: Any) -> Entries:
+    def encode(self, row: Any) -> EncodedRow:
         encoder = self._encoder
-        keys, values, has_fields = self._parsed(row)
+        keys, values, has_fields = self._parse(row)
         rows = Rows(np.array([0, len(keys)]), keys, values, NO_FIELDS)
-        if isinstance(encoder, ImportedEncoder):
+        if encoder.is_imported:
             rows = encoder.encode_span(SparseRows([rows], has_fields), (0, 1), self._with_fields)
             return rows.features, rows.values, rows.fields
-        if isinstance(encoder, SparseEncoder):
-            rows = encoder.known(rows, has_fields)
-        else:  # as in files, indices past the last column are left out
-            columns = keys & MAX_INDEX
-            is_known = columns < encoder.n_features
-            rows = rows._replace(features=columns[is_known], values=values[is_known])
+        rows = self._find_features(rows, has_fields)
         assert rows.values is not None
-        sums = self._shifts.copy()
+        sums = self._centred_zeros.copy()
         for feature, value in zip(rows.features.tolist(), rows.values.tolist(), strict=True):
             sums[feature] = sums.get(feature, 0.0) + value
         features = np.fromiter(sums, np.int32, len(sums))
         scaled = np.fromiter(sums.values(), np.float64, len(sums)) * encoder.multipliers[features]
-        with np.errstate(over="ignore"):  # an infinite value gives a score that is refused
-            scaled = scaled.astype(np.float32)
-        return features, scaled, encoder.fields[features] if self._with_fields else NO_FIELDS
+        fields = encoder.fields[features] if self._with_fields else NO_FIELDS
+        return features, as_float32(scaled), fields
 
-    def _parsed(self, row: Any) -> tuple[np.ndarray, np.ndarray, bool]:
-        """Keys as `SparseRows` has them, values, and whether the keys hold fields."""
+    def _find_columns(self, rows: Rows, has_fields: bool) -> Rows:
+        """Take indices as columns. As in files, those past the last column are dropped."""
+        assert rows.values is not None
+        columns = rows.features & MAX_INDEX
+        is_known = columns < self._encoder.n_features
+        return rows._replace(features=columns[is_known], values=rows.values[is_known])
+
+    def _parse(self, row: Any) -> tuple[np.ndarray, np.ndarray, bool]:
+        """Return the keys as `SparseRows` has them, the values, and whether keys hold fields."""
         if sparse.issparse(row):
             row = _as_dict(row)
         if isinstance(row, Mapping):
-            entries = [_entry(name) for name in row]
-            with_field = {field is not None for field, _ in entries}
-            if len(with_field) > 1:
+            entries = [_parse_feature(name) for name in row]
+            has_field = {field is not None for field, _ in entries}
+            if len(has_field) > 1:
                 raise ValueError("either every entry of a row has a field, or none")
-            keys = np.array([(field or 0) << INDEX_BITS | at for field, at in entries], np.int64)
-            values, has_fields = np.array(list(row.values()), np.float64), True in with_field
+            keys = np.array([(field or 0) << INDEX_BITS | index for field, index in entries], "i8")
+            values, has_fields = np.array(list(row.values()), np.float64), True in has_field
         else:
             values, has_fields = np.array(row, np.float64), False
-            is_fixed = not isinstance(self._encoder, SparseEncoder)
-            if values.ndim != 1 or (is_fixed and len(values) != self._encoder.n_features):
+            width = self._encoder.n_features
+            if values.ndim != 1 or (self._encoder.has_fixed_width and len(values) != width):
                 raise ValueError(
-                    f"a row is a dict of indices and values, or {self._encoder.n_features:,} "
-                    f"numbers; this one has the shape {values.shape}"
+                    f"a row is a dict of indices and values, or {width:,} numbers; this one has "
+                    f"the shape {values.shape}"
                 )
             keys = np.flatnonzero(values)
             values = values[keys]
@@ -85,11 +90,11 @@ def _as_dict(row: Any) -> dict[int, float]:
     return dict(zip(entries.coords[-1].tolist(), entries.data.tolist(), strict=True))
 
 
-def _entry(name: Any) -> tuple[int | None, int]:
-    """The field, if any, and the index."""
+def _parse_feature(name: Any) -> tuple[int | None, int]:
+    """Return the field, if it is given, and the index."""
     field, index = None, -1
     if isinstance(name, str):
-        if match := _NAME.fullmatch(name):
+        if match := _FEATURE_NAME.fullmatch(name):
             field, index = None if match[1] is None else int(match[1]), int(match[2])
     elif isinstance(name, tuple):
         field, index = map(operator.index, name) if len(name) == 2 else (None, -1)

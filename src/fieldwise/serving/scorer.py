@@ -1,13 +1,27 @@
-"""A model's prediction for one row."""
+"""Predict one row at a time: a row encoder, a single call of compiled code, and the link."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fieldwise.encoding.table_encoder import TableEncoder
+from fieldwise.kernels.compiling import Compiled, compile_entry_point, specialised
+from fieldwise.kernels.rows import NO_FIELDS, Rows, unsigned
+from fieldwise.kernels.vectors import prefetch
+from fieldwise.model.crosses import (
+    NO_COMBINATIONS,
+    Crosses,
+    combination_key,
+    home_bucket,
+    look_up_position,
+    look_up_weight,
+    scatter_row,
+)
 from fieldwise.model.model import Model, ScoreError
-from fieldwise.serving.kernel import RowKernel
+from fieldwise.model.scoring import build_row_scorer
+from fieldwise.model.terms.base import NO_FLOATS, Span
 from fieldwise.serving.matrix_rows import MatrixRowEncoder
 from fieldwise.serving.table_rows import TableRowEncoder
 
@@ -21,31 +35,23 @@ class Scorer:
     """
 
     def __init__(self, model: Model, classes: np.ndarray | None) -> None:
-        encoder, with_fields = model.encoder, model.weights.term.uses_fields
-        row_encoder = (
-            TableRowEncoder(encoder, with_fields)
-            if isinstance(encoder, TableEncoder)
-            else MatrixRowEncoder(encoder, with_fields)
-        )
+        columns = model.encoder.input_columns
+        row_encoder_type = MatrixRowEncoder if columns is None else TableRowEncoder
+        row_encoder = row_encoder_type(model.encoder, model.weights.term.uses_fields)
         self.model, self.classes_ = model, classes
         self._encode = row_encoder.encode
-        self._kernel_scores = RowKernel(model, row_encoder.has_values).scores
+        self._run_kernel = _RowKernel(model, row_encoder.has_values).score
         self._link = link = model.link
+        # Imported models may have a link with a probit or bounds, which no shortcut applies.
         self._plain_loss = link.loss if link == link.as_trainable() else None
-        # Now, and not in the first request, is the time to read kernels from disk.
-        self._scores(
-            dict.fromkeys(encoder.field_names) if isinstance(encoder, TableEncoder) else {}
-        )
+        self._score(dict.fromkeys(columns or ()))  # warm up, so that no request loads a kernel
 
-    def _scores(self, row: Any) -> list[float]:
-        scores = self._kernel_scores(*self._encode(row))
-        if not math.isfinite(sum(scores)):
-            raise ScoreError(0)
-        return scores
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Scorer, (self.model, self.classes_)
 
     def raw_score_one(self, row: Any) -> Any:
-        """The score before the link: a float, or an array past two classes."""
-        scores, link = self._scores(row), self._link
+        """The score before the link: a float, or an array for more than two classes."""
+        scores, link = self._score(row), self._link
         if len(scores) > 1:
             return link.raw_scores(np.array(scores))
         return link.offset + link.scale * scores[0]
@@ -53,20 +59,100 @@ class Scorer:
     def predict_one(self, row: Any) -> Any:
         """The most probable label, or a regression's expected value."""
         if self.classes_ is not None:
-            scores = self._scores(row)
+            scores = self._score(row)
             return self.classes_[scores.index(max(scores)) if scores[1:] else int(scores[0] > 0)]
         if self._plain_loss == "squared":
             return self.raw_score_one(row)
-        return self._link.predictions(np.array([self._scores(row)])).item()
+        return self._link.predictions(np.array([self._score(row)])).item()
 
     def predict_proba_one(self, row: Any) -> np.ndarray:
         """The probability of each class, in the order of `classes_`."""
         if self._plain_loss == "logistic":  # NumPy would take longer than all the rest
-            chance = 1 / (1 + math.exp(min(-self.raw_score_one(row), 700)))
-            return np.array((1 - chance, chance))
+            probability = 1 / (1 + math.exp(min(-self.raw_score_one(row), 700)))
+            return np.array((1 - probability, probability))
         if self.classes_ is None:
             raise TypeError("a regression has no probabilities: use predict_one")
-        return self._link.predictions(np.array([self._scores(row)]))[0]
+        return self._link.predictions(np.array([self._score(row)]))[0]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Scorer, (self.model, self.classes_)
+    def _score(self, row: Any) -> list[float]:
+        scores = self._run_kernel(*self._encode(row))
+        if not math.isfinite(sum(scores)):
+            raise ScoreError(0)
+        return scores
+
+
+class _RowKernel:
+    """The kernel, bound to a model. Calls take buffers from a pool, so threads may share it."""
+
+    def __init__(self, model: Model, has_values: bool) -> None:
+        weights, offsets = model.weights, model.encoder.offsets
+        crosses = model.crosses or Crosses(NO_COMBINATIONS, NO_COMBINATIONS, weights.linear[:0])
+        self._weights, self._work_size = weights, max(len(offsets), len(crosses.columns))
+        arrays = map(np.ascontiguousarray, (crosses.columns, crosses.weights, offsets))
+        self._constants = weights.tables(), (crosses.index, *arrays)
+        kernel = _build_kernel(weights.kind, weights.term.width)
+        empty_row = np.zeros(0, np.int32), NO_FLOATS if has_values else None, NO_FIELDS
+        self._kernel = compile_entry_point(kernel, *self._constants, *self._allocate(), *empty_row)
+        self._pool: list[tuple[Compiled, np.ndarray]] = []
+
+    def _allocate(self) -> tuple[Any, np.ndarray, np.ndarray]:
+        """Allocate the kernel's `scratch`, `work` and `scores`."""
+        n_outputs = self._weights.n_outputs
+        # A cross of two columns is padded with column -1, so the last feature must stay -1.
+        work = np.full((3, self._work_size), -1, np.int64)
+        return self._weights.term.new_scratch(n_outputs), work, np.empty(n_outputs, np.float32)
+
+    def score(
+        self, features: np.ndarray, values: np.ndarray | None, fields: np.ndarray
+    ) -> list[float]:
+        """Score contiguous int32 features, float32 values and int16 fields."""
+        try:
+            run, output = pooled = self._pool.pop()
+        except IndexError:
+            buffers = self._allocate()
+            run, output = pooled = partial(self._kernel, *self._constants, *buffers), buffers[-1]
+        run(features, values, fields)
+        scores = output.tolist()
+        self._pool.append(pooled)
+        return scores
+
+
+@specialised
+def _build_kernel(kind: str, width: int) -> Callable[..., None]:
+    """Build the kernel that writes one row's scores, those of its crosses included."""
+    score_row = build_row_scorer(kind, width, None)
+
+    def run(
+        tables: Any,
+        crosses: Any,
+        scratch: Any,
+        work: Any,
+        scores: Any,
+        features: Any,
+        values: Any,
+        fields: Any,
+    ) -> None:
+        index, cross_columns, cross_weights, offsets = crosses
+        by_column, keys, buckets = work[0], work[1], work[2]
+        if len(cross_columns):
+            scatter_row(features, 0, len(features), offsets, by_column)
+        for cross in range(len(cross_columns)):  # the rest of the score hides their cache misses
+            columns = cross_columns[cross]
+            keys[cross] = combination_key(
+                by_column[columns[0]], by_column[columns[1]], by_column[columns[2]]
+            )
+            buckets[cross] = home_bucket(index, keys[cross])
+            prefetch(index.positions, buckets[cross])
+        # `offsets` only fills the place of the row starts, which `span` makes unnecessary.
+        rows, span = Rows(offsets, features, values, fields), Span(0, len(features), 0)
+        for output in range(len(scores)):
+            scores[output] = score_row(rows, span, tables, output, scratch)
+        for cross in range(len(cross_columns)):
+            if len(scores) == 1:
+                scores[0] += look_up_weight(index, keys[cross], buckets[cross])
+            else:
+                position = look_up_position(index, keys[cross], buckets[cross])
+                for output in range(len(scores) if position >= 0 else 0):
+                    scores[output] += cross_weights[unsigned(position), output]
+
+    return run

@@ -1,4 +1,4 @@
-"""A user's history is one more side table, to every way of explaining and serving."""
+"""A user's history is a side table like any other when explaining, serving and exporting."""
 
 import pandas as pd
 import pytest
@@ -24,6 +24,6 @@ def test_a_model_with_user_history(settings, tmp_path):
     assert abs(values["(baseline)"][0] - estimator.predict(table).mean()) < 0.1 * y.std()
     assert_allclose(list(map(estimator.predict_one, new.to_dict("records"))), expected, atol=1e-3)
     estimator.to_onnx(tmp_path / "model.onnx")
-    found = InferenceSession(tmp_path / "model.onnx").run(None, estimator.onnx_inputs(new))[0]
-    assert_allclose(found, expected, atol=1e-3)
+    exported = InferenceSession(tmp_path / "model.onnx").run(None, estimator.onnx_inputs(new))[0]
+    assert_allclose(exported, expected, atol=1e-3)
     assert len(estimator.strongest_pairs(new, 3)) == 3

@@ -52,8 +52,8 @@ def test_onnx_runtime_alone(tmp_path):
         session = onnxruntime.InferenceSession("model.onnx")
         print(session.run(["probabilities"], inputs)[0].tolist())
     """
-    found = run_python(script, json.dumps(new.to_dict("list")), folder=tmp_path).stdout
-    assert_allclose(json.loads(found), estimator.predict_proba(new), atol=1e-5)
+    actual = run_python(script, json.dumps(new.to_dict("list")), folder=tmp_path).stdout
+    assert_allclose(json.loads(actual), estimator.predict_proba(new), atol=1e-5)
 
 
 def test_the_example_service(tmp_path):
@@ -75,7 +75,7 @@ def test_the_example_service(tmp_path):
             refusals = [post(body) for body in ('{"user": 1}', "[1]", "{", "")]
         finally:
             service.terminate()
-    found = np.array([reply["probabilities"]["True"] for _, reply in replies])
-    assert_allclose(found, estimator.predict_proba(new)[:, 1], atol=1e-6)
+    actual = np.array([reply["probabilities"]["True"] for _, reply in replies])
+    assert_allclose(actual, estimator.predict_proba(new)[:, 1], atol=1e-6)
     assert [status for status, _ in refusals] == [400] * 4
     assert "lacks the columns 'item'" in refusals[0][1]["error"]

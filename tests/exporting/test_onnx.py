@@ -1,3 +1,5 @@
+"""ONNX Runtime predicts from an exported graph as the estimator does."""
+
 import datetime as dt
 import json
 from decimal import Decimal
@@ -16,7 +18,7 @@ from support import samples, zoo
 from fieldwise.exporting import graph
 
 
-def session_of(estimator, **options):
+def open_session(estimator, **options):
     path, settings = zoo.folder() / "model.onnx", SessionOptions()
     estimator.to_onnx(path, **options)
     onnx.checker.check_model(path, full_check=True)
@@ -36,7 +38,7 @@ def raw_scores(session, inputs):
 def test_the_runtime_predicts_as_the_estimator_does(name, sparse):
     estimator, _, new = zoo.case(name)
     session, inputs = (
-        session_of(estimator, sparse=sparse),
+        open_session(estimator, sparse=sparse),
         estimator.onnx_inputs(new, sparse=sparse),
     )
     *labels, values, raw = session.run(None, inputs)
@@ -65,7 +67,7 @@ def test_inputs_written_by_hand():
         "price": np.array([2, np.nan]),
         "tags": np.array([["a", "", "b", "a"], [""] * 4]),
     }
-    session = session_of(estimator)
+    session = open_session(estimator)
     assert_allclose(raw_scores(session, inputs), estimator.raw_score(rows), atol=1e-6)
     no_tags = raw_scores(session, inputs | {"tags": inputs["tags"][:, :0]})
     assert_allclose(no_tags[1], estimator.raw_score(rows)[1], atol=1e-6)
@@ -74,8 +76,8 @@ def test_inputs_written_by_hand():
 def test_an_index_twice_in_a_list_counts_as_their_sum():
     estimator = zoo.case("fwfm sparse").estimator
     inputs = {"indices": np.array([[3, 0, 3, 99, -1]]), "values": np.array([[1.0, 2, 3, 4, 5]])}
-    found = raw_scores(session_of(estimator, sparse=True), inputs)
-    assert_allclose(found, estimator.raw_score([[2, 0, 0, 4, 0]]), 1e-5)
+    actual = raw_scores(open_session(estimator, sparse=True), inputs)
+    assert_allclose(actual, estimator.raw_score([[2, 0, 0, 4, 0]]), 1e-5)
 
 
 IDS = ["a", "A", "é", "007", "7", "-7.0", "0", "-0", "1.5", "True", "falſe", "x.0", ".", " 7"]
@@ -92,7 +94,7 @@ id_cells = st.one_of(
 text_ids = st.none() | st.sampled_from([*IDS, "", "7.0", "new"])
 moments = st.datetimes(dt.datetime(1700, 1, 1), dt.datetime(2200, 1, 1))
 moments |= st.datetimes(dt.datetime(1969, 1, 1), dt.datetime(1973, 1, 1))
-zoned = moments.map(lambda own: own.replace(tzinfo=dt.timezone(dt.timedelta(hours=-5.5))))
+zoned = moments.map(lambda moment: moment.replace(tzinfo=dt.timezone(dt.timedelta(hours=-5.5))))
 date_cells = st.one_of(
     st.sampled_from([None, np.nan, pd.NaT, ""]),
     moments,
@@ -111,7 +113,7 @@ number_cells = st.one_of(
 
 
 @cache
-def every_rule():
+def fit_every_encoder():
     rng, n_rows = np.random.default_rng(0), 200
     table = zoo.table(n_rows, 0).assign(
         user=rng.choice(np.array(IDS, object), n_rows),
@@ -121,7 +123,7 @@ def every_rule():
     )
     settings = {"numeric": ["price"], "continuous": ["size"]}
     estimator = zoo.fitted("squared", table, "fm", {"item": zoo.ITEMS}, **settings)
-    return estimator, session_of(estimator)
+    return estimator, open_session(estimator)
 
 
 @given(
@@ -141,7 +143,7 @@ def every_rule():
     )
 )
 def test_batch_one_row_and_onnx_read_every_cell_alike(rows):
-    estimator, session = every_rule()
+    estimator, session = fit_every_encoder()
     for row in rows:
         expected = pytest.approx(estimator.raw_score([row])[0], abs=1e-4)
         assert estimator.raw_score_one(row) == expected
@@ -149,7 +151,7 @@ def test_batch_one_row_and_onnx_read_every_cell_alike(rows):
 
 
 def test_every_month_of_four_centuries():
-    estimator, session = every_rule()
+    estimator, session = fit_every_encoder()
     firsts = pd.date_range("1800", "2201", freq="MS", unit="us")
     days = firsts.append(firsts - pd.Timedelta(1, "s"))
     rows = pd.DataFrame({"day": days}).assign(user="a", item=1, price=1, size=1, tags=None)
@@ -162,22 +164,18 @@ def test_columns_named_like_the_graphs_own_values():
     table, y = samples.clicks(100)
     table.columns = ["label", "", "constant_5", "$ 价格"]
     estimator = samples.classifier().fit(table, y.astype(bool))
-    session = session_of(estimator)
-    assert [own.name for own in session.get_inputs()] == [
-        "label",
-        "unnamed",
-        "constant_5",
-        "$ 价格",
-    ]
+    session = open_session(estimator)
+    input_names = [value.name for value in session.get_inputs()]
+    assert input_names == ["label", "unnamed", "constant_5", "$ 价格"]
     [labels] = session.run(["label_"], estimator.onnx_inputs(table))
     assert_array_equal(labels, estimator.predict(table), strict=True)
 
 
 def test_keys_of_triples_that_would_overflow(monkeypatch):
     estimator, _, new = zoo.case("fm crosses")
-    monkeypatch.setattr("fieldwise.exporting.terms._KEY_END", 100_000)
-    found = raw_scores(session_of(estimator), estimator.onnx_inputs(new))
-    assert_allclose(found, estimator.raw_score(new), atol=1e-4)
+    monkeypatch.setattr("fieldwise.exporting.export._KEY_END", 100_000)
+    actual = raw_scores(open_session(estimator), estimator.onnx_inputs(new))
+    assert_allclose(actual, estimator.raw_score(new), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +193,7 @@ def test_a_graph_past_the_size_limit_is_refused_by_its_largest_column(tmp_path, 
     estimator, path = samples.regressor().fit(table, np.arange(1000.0)), tmp_path / "model.onnx"
     estimator.to_onnx(path)
     whole = path.read_bytes()
-    monkeypatch.setattr(graph, "MOST_BYTES", len(whole) - 1)
+    monkeypatch.setattr(graph, "MAX_BYTES", len(whole) - 1)
     with pytest.raises(ValueError, match=r"ONNX's limit.*for the column 'session'"):
         estimator.to_onnx(path)
     assert path.read_bytes() == whole

@@ -1,3 +1,5 @@
+"""Scoring one row equals scoring a batch, from any thread, with no file and few imports."""
+
 import pickle
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ from scipy import sparse
 from support import samples, zoo
 from support.processes import run_python
 
-from fieldwise import load, load_scorer
+from fieldwise import FMClassifier, load, load_scorer
 
 ROW = {"user": "u1", "item": 3, "day": "2020-02-29", "price": 2.5, "tags": ["a"]}
 
@@ -24,16 +26,16 @@ def test_one_row_equals_the_batch(name, tmp_path):
     for scorer in (estimator, load_scorer(tmp_path / "model.fm", memory_map=True)):
         rows = zoo.as_dicts(new)
         assert_allclose(list(map(scorer.raw_score_one, rows)), estimator.raw_score(new), **close)
-        found = list(map(scorer.predict_one, rows))
+        actual = list(map(scorer.predict_one, rows))
         if hasattr(estimator, "classes_"):
-            assert_array_equal(found, estimator.predict(new))
-            found = list(map(scorer.predict_proba_one, rows))
-        assert_allclose(found, zoo.predictions(estimator, new), **close)
+            assert_array_equal(actual, estimator.predict(new))
+            actual = list(map(scorer.predict_proba_one, rows))
+        assert_allclose(actual, zoo.predictions(estimator, new), **close)
 
 
 def test_the_forms_of_a_row():
     estimator, _, new = zoo.case("fm dense")
-    named = {f"x{at}": value for at, value in enumerate(new[0]) if value}
+    named = {f"x{index}": value for index, value in enumerate(new[0]) if value}
     matrix = sparse.csr_array(new)
     for row in (new[0], list(new[0]), matrix[[0]], named, named | {"x99": 1.0}):
         assert_allclose(estimator.raw_score_one(row), estimator.raw_score(new[:1])[0], atol=1e-6)
@@ -102,7 +104,7 @@ def test_the_rows_of_a_frame_of_unusual_types():
         assert_allclose(list(map(estimator.predict_one, rows)), estimator.predict(table), 1e-5)
 
 
-def test_one_row_follows_further_training():
+def test_one_row_follows_incremental_training():
     (table, y), row = samples.ratings(200), {"user": "new", "item": 1, "city": "x", "price": 3.0}
     estimator = samples.regressor().fit(table, y)
     before = estimator.predict_one(row)
@@ -112,7 +114,7 @@ def test_one_row_follows_further_training():
 
 def test_unseen_ids_take_no_memory():
     estimator = zoo.case("fm ids").estimator
-    users = estimator._get_scorer()._encode.__self__._finders[0]
+    users = estimator._get_scorer()._encode.__self__._lookups[0]
     n_known = len(users)
     scores = {estimator.raw_score_one(ROW | {"user": f"new {number}"}) for number in range(100)}
     assert (len(scores), len(users)) == (1, n_known)
@@ -151,3 +153,15 @@ def test_a_model_without_its_training_state(tmp_path):
     assert_array_equal(small.explain(new), estimator.explain(new))
     with pytest.raises(ValueError, match="saved without its training state"):
         small.partial_fit(train, train["user"] > 3)
+
+
+def test_a_scorer_starts_without_the_slowest_imports(tmp_path):
+    table = {"shop_id": np.arange(60) % 5, "city": ["a", "b", "c"] * 20, "price": np.arange(60) / 7}
+    FMClassifier("fm", solver="adagrad").fit(table, np.arange(60) % 2).save(path := tmp_path / "m")
+    load_scorer(path)  # compiling would import more
+    script = """
+        import sys, fieldwise
+        fieldwise.load_scorer(sys.argv[1]).predict_proba_one(dict(shop_id=1, city="z", price=2.5))
+        print(*{"pandas", "scipy.special", "sklearn"} & set(sys.modules))
+    """
+    assert run_python(script, path).stdout.split() == []
