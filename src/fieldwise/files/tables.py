@@ -36,11 +36,11 @@ def load_table(
     data: Any,
     ids: Sequence[str] = (),
     settings: EncodingSettings | None = None,
-    parts: Sequence[ColumnEncoder] = (),
+    column_encoders: Sequence[ColumnEncoder] = (),
 ) -> Any:
     """Load the table that `data` names, which must have the columns `ids`. Other data is returned.
 
-    A column that has a fitted encoder in `parts` is read as it was in training. Other text is
+    The columns of fitted `column_encoders` are read as they were in training. Other text is
     trimmed.
     """
     if not is_files(data):
@@ -53,7 +53,7 @@ def load_table(
         reader = Reader(data_files, files, request)
         declared = reader.type_inference.specs
         specs = {name: spec._replace(trim=True) for name, spec in declared.items()}
-        specs |= derive_fitted_specs(parts)
+        specs |= derive_fitted_specs(column_encoders)
         reader.type_inference = TypeInference(files, specs, ColumnSpec(ColumnKind.ANY, trim=True))
         table = _read_whole(reader, "a table")
     # A header may differ from the model's names in letter case and spacing.

@@ -342,7 +342,7 @@ class Request:
                     replace(encoder, column=encoder.column.removeprefix(f"{tower.column}."))
                     for encoder in tower.side_table.encoder.column_encoders
                 ]
-        return load_table(data, id_columns, parts=encoders)
+        return load_table(data, id_columns, column_encoders=encoders)
 
 
 def _as_cells(data: Any, name: str) -> pa.Array:

@@ -62,7 +62,9 @@ def rank_by_prediction(
         raise ValueError("recommend needs a model that was fitted on a table, and not on a matrix")
 
     def read_table(data: Any, subject: str) -> pa.Table:
-        return as_named_table(load_table(data, parts=model.encoder.inputs.column_encoders), subject)
+        return as_named_table(
+            load_table(data, column_encoders=model.encoder.inputs.column_encoders), subject
+        )
 
     users, candidates = read_table(users, "users"), read_table(candidates, "candidates")
     _check_columns(names, users, candidates, context)
