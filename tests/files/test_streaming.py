@@ -177,7 +177,7 @@ def test_counting_forgets_the_rarest_ids_to_stay_within_its_room():
                 pa.table({"id": [*map(str, range(first, first + 500)), "often", "often", *late]}), 1
             )
             assert len(census.counts[0]) <= 1000
-    names = census.result(EncodingSettings())[0].names()
+    names = census.build_encoder(EncodingSettings())[0].feature_names()
     assert names[2:] == ["id=often", *(f"id=late {number}" for number in range(4))]
 
 

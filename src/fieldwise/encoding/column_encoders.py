@@ -83,14 +83,15 @@ class ColumnEncoder(ABC):
     def describe(self) -> str: ...
 
     @abstractmethod
-    def names(self) -> list[str]: ...
+    def feature_names(self) -> list[str]: ...
 
-    def names_at(self, codes: np.ndarray) -> np.ndarray:
-        return np.array(self.names(), object)[codes]
+    def name_codes(self, codes: np.ndarray) -> np.ndarray:
+        """Return the feature name of each of `codes`."""
+        return np.array(self.feature_names(), object)[codes]
 
-    def labels(self) -> list[Any]:
+    def feature_labels(self) -> list[Any]:
         """Label each feature within its column: by its id, or else by its name."""
-        return [name.removeprefix(f"{self.column}=") for name in self.names()]
+        return [name.removeprefix(f"{self.column}=") for name in self.feature_names()]
 
 
 # Ids
@@ -193,15 +194,15 @@ class Vocabulary(CategoricalEncoder):
     def describe(self) -> str:
         return f"{'lists of ' if self.is_list else ''}{len(self.ids):,} ids"
 
-    def names(self) -> list[str]:
+    def feature_names(self) -> list[str]:
         return [f"{self.column}={id_}" for id_ in ["(missing)", "(rare)", *self.ids.to_pylist()]]
 
-    def names_at(self, codes: np.ndarray) -> np.ndarray:
+    def name_codes(self, codes: np.ndarray) -> np.ndarray:
         is_id = codes >= FIRST_ID  # name only these ids: all the names may take gigabytes
-        names = replace(self, ids=self.ids.take(codes[is_id] - FIRST_ID)).names()
+        names = replace(self, ids=self.ids.take(codes[is_id] - FIRST_ID)).feature_names()
         return np.array(names, object)[np.where(is_id, FIRST_ID - 1 + np.cumsum(is_id), codes)]
 
-    def labels(self) -> list[Any]:
+    def feature_labels(self) -> list[Any]:
         return ["(missing)", "(rare)", *self.ids.to_numpy(zero_copy_only=False).tolist()]
 
 
@@ -243,7 +244,7 @@ class HashEncoder(CategoricalEncoder):
     def describe(self) -> str:
         return f"{'lists of ' if self.is_list else ''}ids in {self.n_buckets:,} hash buckets"
 
-    def names(self) -> list[str]:
+    def feature_names(self) -> list[str]:
         buckets = (f"(hash {bucket})" for bucket in range(self.n_buckets))
         return [f"{self.column}={name}" for name in ["(missing)", *buckets]]
 
@@ -286,7 +287,7 @@ class BinEncoder(NumericEncoder):
             return self.reading
         return f"{'dates' if self.reading == 'time' else 'numbers'} in {len(self.edges) + 1} bins"
 
-    def names(self) -> list[str]:
+    def feature_names(self) -> list[str]:
         bins: Sequence[Any] | None = CALENDAR.get(self.reading)
         if bins is None:
             edges = ["-inf", *map(self._format_edge, self.edges.tolist()), "inf"]
@@ -353,7 +354,7 @@ class ScaleEncoder(NumericEncoder):
     def describe(self) -> str:
         return "a real value"
 
-    def names(self) -> list[str]:
+    def feature_names(self) -> list[str]:
         return [f"{self.column}.value=(missing)", self.column]
 
 
@@ -373,7 +374,7 @@ class EncodingSettings:
     with_real_values: bool = False
     """Give a binned number its real value too, since bins alone cannot follow a line closely."""
 
-    def declared_roles(self, columns: list[str]) -> dict[str, str]:
+    def check_roles(self, columns: list[str]) -> dict[str, str]:
         """Check the declared roles against a table's columns, and return them by column."""
         roles: dict[str, str] = {}
         for role in ROLES:

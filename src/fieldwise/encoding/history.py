@@ -57,7 +57,7 @@ class UserHistory:
             )
         return cls(**names, past_only=past_only)
 
-    def settings_for(self, table: Any, settings: EncodingSettings) -> EncodingSettings:
+    def declare_roles(self, table: Any, settings: EncodingSettings) -> EncodingSettings:
         """Check the table, and declare its user and item categorical and its time numeric."""
         if not isinstance(table, pa.Table) or settings.hash_size:
             raise ValueError("user_history needs a table, with exact ids: no matrix or hash_size")

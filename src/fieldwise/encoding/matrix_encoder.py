@@ -196,10 +196,6 @@ class MatrixEncoder:
         texts = [f"{count:,} real values" if count != 1 else "a real value" for count in counts]
         return dict(zip(self.field_names, texts, strict=True))
 
-    # TEMPORARY
-    def names(self) -> list[str]:
-        return self.feature_names()
-
 
 def as_matrix(data: Any) -> Matrix:
     """Convert `data` to a dense or CSR matrix of floats, with no copy if it is one."""

@@ -100,7 +100,7 @@ class JoinedEncoder(TableEncoder):
             raise ValueError(
                 f"the table has a column named like a side table's: {format_names(clashes)}"
             )
-        settings.declared_roles(table.column_names + side_columns)
+        settings.check_roles(table.column_names + side_columns)
         main_settings = _restrict_roles(settings, table.column_names)
         main_settings = replace(
             main_settings, categorical=(*main_settings.categorical, *side_tables)
@@ -154,10 +154,6 @@ class JoinedEncoder(TableEncoder):
         return rows if has_values else rows._replace(values=None)
 
     # TEMPORARY
-    @property
-    def tables(self) -> list[SideTable]:
-        return [side for side in self.sides if not side.is_history]
-
     def key_part(self, side: SideTable) -> tuple[int, ColumnEncoder]:
         return next((n, e) for n, e in enumerate(self.column_encoders) if e.column == side.key)
 

@@ -50,18 +50,16 @@ class SparseEncoder(MatrixEncoder):
     has_fixed_width = False
 
     @classmethod
-    def blank(cls, has_fields: bool, settings: EncodingSettings) -> Self:
+    def empty(cls, has_fields: bool, settings: EncodingSettings) -> Self:
         """Return an encoder without features."""
         if declared := [role for role in ROLES if getattr(settings, role)]:
             raise ValueError(f"{declared[0]} is for tables; libsvm and libffm files are encoded")
-        empty, keys = np.zeros(0), np.zeros(0, np.int64)
-        return cls(NO_FIELDS, [], empty, empty, keys, has_fields, settings.hash_size)
+        zeros, keys = np.zeros(0), np.zeros(0, np.int64)
+        return cls(NO_FIELDS, [], zeros, zeros, keys, has_fields, settings.hash_size)
 
     @classmethod
     def from_matrix_encoder(cls, encoder: MatrixEncoder) -> Self:
         """Return the same features, for files whose indices are the matrix's columns."""
-        if isinstance(encoder, cls):  # TEMPORARY
-            return encoder
         members = (encoder.fields, encoder.field_names, encoder.centres, encoder.scales)
         return cls(*members, np.arange(encoder.n_features), has_fields=False)
 
@@ -270,18 +268,6 @@ class SparseEncoder(MatrixEncoder):
         if not self.has_fields:
             return [f"x{key}" for key in keys]
         return [f"{key >> INDEX_BITS}:{key & MAX_INDEX}" for key in keys]
-
-    # TEMPORARY
-    def matrix(self, data: SparseRows) -> sparse.csr_array:
-        return self.to_matrix(data)
-
-    def is_sound(self) -> bool:
-        keys, size = self.keys, self.hash_size
-        is_listed = keys.dtype == np.int64 and keys.shape == self.fields.shape
-        is_size = size is None or (type(size) is int and size > 0)
-        is_named = not self.has_fields or all(name.isdecimal() for name in self.field_names)
-        is_named = is_named and getattr(self, "normalization", "none") in NORMALIZATIONS
-        return is_listed and is_size and is_named and bool((np.diff(keys, prepend=-1) > 0).all())
 
 
 def _fill_gaps(indices: np.ndarray, fields: Any) -> np.ndarray:

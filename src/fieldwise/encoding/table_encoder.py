@@ -56,7 +56,7 @@ class TableEncoder:
     ) -> TableEncoder:
         """Fit the encoders of each column; `fit_column` says what `targets` are for."""
         check_column_count(table.num_columns)
-        roles = settings.declared_roles(table.column_names)
+        roles = settings.check_roles(table.column_names)
 
         def fit_named(name: str) -> list[ColumnEncoder]:
             default_role = "categorical" if pa.types.is_dictionary(table[name].type) else None
@@ -181,18 +181,18 @@ class TableEncoder:
 
     def feature_names(self, features: np.ndarray | None = None) -> list[str]:
         if features is None:
-            return [name for encoder in self.column_encoders for name in encoder.names()]
+            return [name for encoder in self.column_encoders for name in encoder.feature_names()]
         names = np.empty(len(features), object)
         positions = self.offsets.searchsorted(features, "right") - 1
         for position in np.unique(positions):
             selected = np.flatnonzero(positions == position)
             codes = features[selected] - self.offsets[position]
-            names[selected] = self.column_encoders[position].names_at(codes)
+            names[selected] = self.column_encoders[position].name_codes(codes)
         return names.tolist()
 
     def feature_labels(self, field: str) -> list[Any]:
         encoders = [encoder for encoder in self.column_encoders if encoder.column == field]
-        return [label for encoder in encoders for label in encoder.labels()]
+        return [label for encoder in encoders for label in encoder.feature_labels()]
 
     def describe(self) -> dict[str, str]:
         descriptions: dict[str, list[str]] = {name: [] for name in self.field_names}
@@ -226,11 +226,3 @@ class TableEncoder:
 
     def feature_sources(self) -> tuple[list[str], np.ndarray]:
         return self.input_columns, self.field_sources[self.fields]
-
-    # TEMPORARY
-    @property
-    def parts(self) -> list[ColumnEncoder]:
-        return self.column_encoders
-
-    def names(self) -> list[str]:
-        return self.feature_names()

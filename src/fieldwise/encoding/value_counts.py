@@ -1,6 +1,6 @@
 """Fit an encoder out of core: count ids batch by batch, in bounded memory.
 
-Call `add` with each batch, then `result` for the encoder and its `new_to_old` map.
+Call `add` with each batch, then `build_encoder` for the encoder and its `new_to_old` map.
 """
 
 import warnings
@@ -59,7 +59,7 @@ class TableValueCounts(_BoundedCounts):
         run_all(count, range(len(self.counts)), n_threads)
         self._evict()
 
-    def result(self, settings: EncodingSettings) -> tuple[TableEncoder, np.ndarray]:
+    def build_encoder(self, settings: EncodingSettings) -> tuple[TableEncoder, np.ndarray]:
         grown = [
             encoder.with_counted(counts, settings.min_frequency)
             if isinstance(encoder, Vocabulary)
@@ -87,7 +87,7 @@ class SparseValueCounts(_BoundedCounts):
             self.counts[0].add(keys, chunk.values)
         self._evict()
 
-    def result(self, settings: EncodingSettings) -> tuple[SparseEncoder, np.ndarray]:
+    def build_encoder(self, settings: EncodingSettings) -> tuple[SparseEncoder, np.ndarray]:
         [counts] = self.counts
         scales = np.sqrt(np.maximum(counts.mean_squares, 0))
         encoder, new_to_old = self.encoder.with_keys(

@@ -84,7 +84,7 @@ def fit_recommender(
             if ids.column in side_tables
         }
         side_columns = [name for side in sides.values() for name in side.encoder.field_names]
-        settings.encoding.declared_roles([*id_columns, *context_columns, *side_columns])
+        settings.encoding.check_roles([*id_columns, *context_columns, *side_columns])
         regressions = {side: _build_regression(sides[side], vocabularies[side]) for side in sides}
         if context_columns:
             context_encoder = _fit_context_encoder(interactions, context_columns, problem, settings)

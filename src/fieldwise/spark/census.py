@@ -58,7 +58,7 @@ def fitted_encoder(data: Labelled, settings: EncodingSettings) -> TableEncoder:
 
 def _planned(data: Labelled, settings: EncodingSettings) -> list[ColumnEncoder]:
     """Each column's parts, with no ids yet."""
-    roles = settings.declared_roles(data.inputs)
+    roles = settings.check_roles(data.inputs)
     kinds = {name: to_arrow_type(data.frame.schema[name].dataType) for name in data.inputs}
     sampled = [name for name, kind in kinds.items() if may_be_numeric(kind, roles.get(name))]
     plans = dict(_planned_from_sample(data, sampled, roles, settings)) if sampled else {}

@@ -39,7 +39,7 @@ def fit_on_spark(
     context, settings = context_of(frame), _get_settings(estimator)
     if not 0 < len(names.inputs) <= MAX_FIELDS:
         raise ValueError(f"there are {len(names.inputs):,} input columns, not 1 to {MAX_FIELDS:,}")
-    settings.encoding.declared_roles(names.inputs)
+    settings.encoding.check_roles(names.inputs)
     with plain_refusals(), show_progress(estimator.verbose) as progress:
         data = labelled(frame, names, settings)
         encoder, task = fitted_encoder(data, settings.encoding), data.targets.task

@@ -181,7 +181,7 @@ def _adapt_encoding(settings: Settings, data: Data) -> Settings:
         min_frequency = encoding.min_frequency or 1
         encoding = replace(encoding, min_frequency=min_frequency, with_real_values=with_real_values)
     if settings.user_history:
-        encoding = settings.user_history.settings_for(data, encoding)
+        encoding = settings.user_history.declare_roles(data, encoding)
     return replace(settings, encoding=encoding)
 
 

@@ -168,7 +168,7 @@ def create_sparse_encoder(data: SparseRows, settings: Settings) -> SparseEncoder
     """An encoder for libsvm or libffm rows that knows no index yet."""
     if settings.model == "ffm" and settings.fields is None and not data.has_fields:
         raise ValueError("model='ffm' needs a libffm file, or fields=, the field of each index")
-    return SparseEncoder.blank(data.has_fields, settings.encoding)
+    return SparseEncoder.empty(data.has_fields, settings.encoding)
 
 
 @contextmanager

@@ -59,7 +59,7 @@ def count_rows(
     totals = apply_class_weights(totals, class_weights, classes)
     if not (n_rows := int(counts[totals > 0].sum())):
         raise ValueError("every row has a weight of zero")
-    encoder, new_to_old = counter.result(settings.encoding)
+    encoder, new_to_old = counter.build_encoder(settings.encoding)
     return RowCounts(encoder, new_to_old, class_weights, n_rows, totals.sum() / n_rows)
 
 
