@@ -259,11 +259,11 @@ class FMEstimator(Predictor):
         return {label: tabulate(Output(position)) for position, label in enumerate(labels)}
 
     def explain_pairs(self, row: Any, *, background: Any = None, label: Any = None) -> Any:
-        """The parts of one row's raw score, largest first: a table of `first`, `second`, `value`.
+        """One row's main and interaction effects, largest first: `first`, `second`, `value`.
 
-        A pair's part is what its two columns add together beyond what each adds alone. Lines with
-        no `second` hold the rest of a column's Shapley value, and lastly the baseline. Past two
-        classes, `label` defaults to the predicted one.
+        An interaction effect is what two columns add together beyond what each adds alone. Lines
+        with no `second` hold a column's main effect, and lastly the baseline. Past two classes,
+        `label` defaults to the predicted one.
         """
         encoded, _, output = self._encode_one_row(row, label)
         model = self._fitted.model
@@ -287,7 +287,7 @@ class FMEstimator(Predictor):
         return to_frame_like(X, importances.columns())
 
     def interaction_strengths(self, X: Any, *, background: Any = None, label: Any = None) -> Any:
-        """The mean size of each pair of columns' part in `X`: see `explain_pairs`.
+        """The mean absolute interaction effect of each pair of columns in `X`: see `explain_pairs`.
 
         A square table, whose first column "(field)" names the rows; in pandas that is the index.
         """
