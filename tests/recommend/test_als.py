@@ -6,7 +6,7 @@ from scipy import sparse
 
 from fieldwise.recommend.als import ITEMS, USERS, FeatureRegression, Hyperparameters, Problem, State
 from fieldwise.recommend.contexts import ContextProblem, QueryTable
-from fieldwise.recommend.interactions import build_matrix
+from fieldwise.recommend.indexing import build_matrix
 from fieldwise.recommend.kernel import (
     LeastSquares,
     as_frozen_rows,

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from fieldwise.recommend.interactions import build_matrix, take_rows
+from fieldwise.recommend.indexing import build_matrix, take_rows
 from fieldwise.recommend.top_n import Candidates, Queries, find_top_n, find_top_n_in_batches
 
 

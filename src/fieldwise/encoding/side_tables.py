@@ -91,7 +91,7 @@ class JoinedEncoder(TableEncoder):
         n_threads: int,
     ) -> Self:
         """Fit the encoders of `table` and of the user's `side_tables`."""
-        side_tables = _check_keys(side_tables, table.column_names)
+        side_tables = check_side_table_keys(side_tables, table.column_names)
         side_tables = {key: _as_side_table(key, data) for key, data in side_tables.items()}
         side_columns = [
             name for key, side in side_tables.items() for name in side.column_names if name != key
@@ -101,7 +101,7 @@ class JoinedEncoder(TableEncoder):
                 f"the table has a column named like a side table's: {format_names(clashes)}"
             )
         settings.check_roles(table.column_names + side_columns)
-        main_settings = _restrict_roles(settings, table.column_names)
+        main_settings = restrict_roles(settings, table.column_names)
         main_settings = replace(
             main_settings, categorical=(*main_settings.categorical, *side_tables)
         )
@@ -119,7 +119,7 @@ class JoinedEncoder(TableEncoder):
 
     def with_side_tables(self, side_tables: Any) -> Self:
         keys = [side.key for side in self.sides if not side.is_history]
-        side_tables, sides = _check_keys(side_tables, keys), list(self.sides)
+        side_tables, sides = check_side_table_keys(side_tables, keys), list(self.sides)
         for position, side in enumerate(self.sides):
             if side.name in side_tables:
                 table = _as_side_table(side.key, side_tables[side.key], side.encoder.field_names)
@@ -185,7 +185,7 @@ def _fit_side_table(
     mean_targets = (sums + targets.mean()) / (counts + 1)
     columns = table.drop_columns(key)
     # The default frequency pools values that occur in one side row, and so only repeat its id.
-    settings = replace(_restrict_roles(settings, columns.column_names), min_frequency=None)
+    settings = replace(restrict_roles(settings, columns.column_names), min_frequency=None)
     encoder = TableEncoder.fit(columns, mean_targets, settings, n_threads)
     return SideTable.from_table(key, table, encoder)
 
@@ -194,7 +194,7 @@ def _find_rows(ids: Vocabulary, cells: pa.Array) -> np.ndarray:
     return np.maximum(ids.encode(cells).codes - (FIRST_ID - 1), 0).astype(np.int64)
 
 
-def _restrict_roles(settings: EncodingSettings, columns: list[str]) -> EncodingSettings:
+def restrict_roles(settings: EncodingSettings, columns: list[str]) -> EncodingSettings:
     """Keep only the roles that are declared for `columns`."""
     roles: Any = {
         role: tuple(name for name in getattr(settings, role) if name in columns) for role in ROLES
@@ -202,7 +202,7 @@ def _restrict_roles(settings: EncodingSettings, columns: list[str]) -> EncodingS
     return replace(settings, **roles)
 
 
-def _check_keys(side_tables: Any, allowed: list[str]) -> dict[str, Any]:
+def check_side_table_keys(side_tables: Any, allowed: list[str]) -> dict[str, Any]:
     """Check the user's dict of side tables, and return it with its keys as text."""
     if not isinstance(side_tables, Mapping):
         raise TypeError("side_tables must be a dict from a column's name to the table of its ids")

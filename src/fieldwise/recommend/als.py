@@ -21,7 +21,7 @@ from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.kernels.vectors import padded_width
 from fieldwise.model.weights import aligned_copy
-from fieldwise.recommend.interactions import replace_values
+from fieldwise.recommend.indexing import replace_values
 from fieldwise.recommend.kernel import OMITTED, LeastSquares, as_frozen_rows, solve_least_squares
 
 USERS, ITEMS = range(2)

@@ -32,16 +32,16 @@ from fieldwise.recommend.als import (
     State,
     fill_uniform,
 )
-from fieldwise.recommend.columns import factorize_rows
-from fieldwise.recommend.interactions import (
-    Interactions,
+from fieldwise.recommend.indexing import (
     build_matrix,
+    factorize_rows,
     filter_entries,
     replace_values,
     take_rows,
     take_values,
     to_row_indices,
 )
+from fieldwise.recommend.interactions import Interactions
 from fieldwise.recommend.kernel import (
     OMITTED,
     LeastSquares,

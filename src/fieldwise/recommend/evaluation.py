@@ -9,17 +9,17 @@ import pyarrow as pa
 from scipy import sparse
 
 from fieldwise.encoding.tables import CellError, as_contiguous, as_numbers, as_seconds, is_text
-from fieldwise.files.tables import load_table
-from fieldwise.recommend.columns import (
+from fieldwise.recommend.indexing import (
     as_named_table,
+    build_matrix,
     check_count,
     factorize_ids,
     look_up_ids,
     read_ids,
     require_columns,
     select_columns,
+    take_values,
 )
-from fieldwise.recommend.interactions import build_matrix, take_values
 
 
 def random_split(
@@ -34,7 +34,7 @@ def random_split(
     >>> len(train), len(test)
     (3, 2)
     """
-    rows = as_named_table(load_table(table, [user] if user else []), "table")
+    rows = _load_rows(table, user)
     order = np.random.default_rng(random_state).permutation(rows.num_rows)
     return _split_latest(table, rows, order, test_fraction, user)
 
@@ -47,7 +47,7 @@ def time_split(
     `time` is a column of dates or numbers. Rows of one time stay together, so test may be smaller
     than asked. Given the column `user`, each user's rows have a cutoff of their own.
     """
-    rows = as_named_table(load_table(table, [user] if user else []), "table")
+    rows = _load_rows(table, user)
     require_columns(rows, [time], "the table")
     cells = as_contiguous(rows[time])
     if pa.types.is_integer(cells.type) and not cells.null_count:
@@ -57,6 +57,12 @@ def time_split(
         if (is_missing := np.isnan(times)).any():
             raise CellError(time, int(np.argmax(is_missing)), "the time is missing")
     return _split_latest(table, rows, times, test_fraction, user)
+
+
+def _load_rows(table: Any, user: str | None) -> pa.Table:
+    from fieldwise.files.tables import load_table  # slow to import, and the measures do without it
+
+    return as_named_table(load_table(table, [user] if user else []), "table")
 
 
 def _split_latest(

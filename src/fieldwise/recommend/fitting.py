@@ -1,6 +1,5 @@
 """Fit a recommender: encode the interactions, search for hyperparameters, then run ALS on all."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -8,8 +7,13 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import ROLES, EncodingSettings, Vocabulary
-from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
+from fieldwise.encoding.column_encoders import ROLES, Vocabulary
+from fieldwise.encoding.side_tables import (
+    JoinedEncoder,
+    SideTable,
+    check_side_table_keys,
+    restrict_roles,
+)
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import format_names, renumber_cell_errors
 from fieldwise.files.tables import load_side_tables, load_table, restrict_to_main_table
@@ -19,13 +23,13 @@ from fieldwise.kernels.threads import limit_blas_threads, resolve_n_jobs
 from fieldwise.kernels.vectors import padded_width
 from fieldwise.progress import Progress
 from fieldwise.recommend.als import ITEMS, USERS, FeatureRegression, Hyperparameters, Problem, State
-from fieldwise.recommend.columns import as_named_table, require_columns
 from fieldwise.recommend.contexts import (
     ContextModel,
     ContextProblem,
     QueryTable,
     infer_context_columns,
 )
+from fieldwise.recommend.indexing import as_named_table, require_columns
 from fieldwise.recommend.interactions import Interactions, Weighting
 from fieldwise.recommend.job import RecommenderJob, RecommenderSettings
 from fieldwise.recommend.model import (
@@ -60,7 +64,8 @@ def fit_recommender(
 ) -> RecommenderFit:
     """`data` is a table of interactions, or names the files of one."""
     id_columns, weight_column = settings.id_columns, settings.weight_column
-    n_threads, side_tables = resolve_n_jobs(settings.n_jobs), _check_keys(side_tables, id_columns)
+    n_threads = resolve_n_jobs(settings.n_jobs)
+    side_tables = check_side_table_keys({} if side_tables is None else side_tables, id_columns)
     table = _load_interactions(data, settings)
     interactions = Interactions.from_table(table, id_columns, weight_column, _SUBJECT, n_threads)
     if interactions.table.num_rows == 0:
@@ -108,18 +113,6 @@ def fit_recommender(
     return RecommenderFit(model, weight_column, unused_columns, n_sweeps, history)
 
 
-def _check_keys(side_tables: Any, id_columns: list[str]) -> dict[str, Any]:
-    if not isinstance(side_tables, Mapping | None):
-        raise TypeError("side_tables must be a dict from a column's name to the table of its ids")
-    side_tables = {str(key): table for key, table in (side_tables or {}).items()}
-    if unknown := [key for key in side_tables if key not in id_columns]:
-        raise ValueError(
-            f"side_tables names {format_names(unknown)}, but only {format_names(id_columns)} can "
-            "have one"
-        )
-    return side_tables
-
-
 def _load_interactions(data: Any, settings: RecommenderSettings) -> pa.Table:
     encoding = restrict_to_main_table(settings.encoding, settings.id_columns)
     if settings.weight_column:
@@ -141,18 +134,14 @@ def _select_context_columns(
     return names
 
 
-def _filter_roles(encoding: EncodingSettings, is_kept: Callable[[str], bool]) -> EncodingSettings:
-    roles: Any = {role: tuple(filter(is_kept, getattr(encoding, role))) for role in ROLES}
-    return replace(encoding, **roles)
-
-
 def _encode_side_table(
     data: Any, ids: Vocabulary, degrees: np.ndarray, settings: RecommenderSettings
 ) -> SideTable:
     """Log popularity stands in for the target that tells numeric columns from codes."""
     key = ids.column
-    encoding = _filter_roles(settings.encoding, lambda name: name.startswith(f"{key}."))
-    encoding = replace(encoding, with_real_values=True)
+    declared = [name for role in ROLES for name in getattr(settings.encoding, role)]
+    side_columns = [name for name in declared if name.startswith(f"{key}.")]
+    encoding = replace(restrict_roles(settings.encoding, side_columns), with_real_values=True)
     table = pa.table({key: ids.ids})
     return JoinedEncoder.fit_joined(table, {key: data}, np.log(degrees), encoding, 1).sides[0]
 
@@ -172,7 +161,7 @@ def _fit_context_encoder(
     interactions: Interactions, names: list[str], problem: Problem, settings: RecommenderSettings
 ) -> TableEncoder:
     log_popularity = np.log(problem.degrees[ITEMS])[interactions.item_indices]
-    encoding = _filter_roles(settings.encoding, lambda name: name in names)
+    encoding = restrict_roles(settings.encoding, names)
     encoder = TableEncoder.fit(interactions.table.select(names), log_popularity, encoding, 1)
     for column_encoder in encoder.column_encoders:
         if not column_encoder.is_one_hot:

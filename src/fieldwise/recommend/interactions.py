@@ -14,7 +14,13 @@ from scipy import sparse
 from fieldwise.encoding.column_encoders import Vocabulary
 from fieldwise.encoding.tables import CellError, as_contiguous, as_numbers
 from fieldwise.kernels.threads import run_all
-from fieldwise.recommend.columns import factorize_ids, read_ids, require_columns
+from fieldwise.recommend.indexing import (
+    build_matrix,
+    factorize_ids,
+    read_ids,
+    replace_values,
+    require_columns,
+)
 
 _MAX_COUNT = 1e30
 _MAX_ROWS_FOR_ONE_THREAD = 50_000
@@ -104,48 +110,3 @@ class Weighting(NamedTuple):
         """`counts` are already in multiples of `unit`."""
         logs = np.log1p(np.minimum(counts.data, _MAX_COUNT))
         return replace_values(counts, logs**self.power * self.scale)
-
-
-def build_matrix(
-    rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int], values: np.ndarray | None = None
-) -> sparse.csr_array:
-    """Build a canonical CSR matrix from coordinates, summing duplicates and skipping any -1."""
-    values = np.ones(len(rows), np.float32) if values is None else values
-    if not (is_known := (rows >= 0) & (columns >= 0)).all():
-        rows, columns, values = rows[is_known], columns[is_known], values[is_known]
-    # Two transpositions are counting sorts, several times as fast as SciPy's sort of each row.
-    indptr = np.arange(len(rows) + 1, dtype=np.int32 if len(rows) < 2**31 - 1 else np.int64)
-    by_column = sparse.csr_array((values, columns, indptr), (len(rows), shape[1])).tocsc()
-    arrays = (by_column.data, rows[by_column.indices], by_column.indptr)
-    matrix = sparse.csc_array(arrays, shape).tocsr()
-    matrix.sum_duplicates()
-    return matrix
-
-
-def to_row_indices(matrix: sparse.csr_array) -> np.ndarray:
-    """The row of each stored entry, as in the COO format."""
-    return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
-
-
-def replace_values(matrix: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
-    return sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
-
-
-def filter_entries(matrix: sparse.csr_array, mask: np.ndarray) -> sparse.csr_array:
-    """Keep the stored entries for which `mask` is true."""
-    entries = np.flatnonzero(mask)
-    indptr = np.searchsorted(entries, matrix.indptr).astype(matrix.indptr.dtype)
-    return sparse.csr_array((matrix.data[entries], matrix.indices[entries], indptr), matrix.shape)
-
-
-def take_rows(matrix: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:
-    """Return `matrix[rows]`, with an empty row for each -1."""
-    known = matrix[rows[rows >= 0]]
-    indptr = known.indptr[np.append(0, np.cumsum(rows >= 0))]
-    return sparse.csr_array((known.data, known.indices, indptr), (len(rows), matrix.shape[1]))
-
-
-def take_values(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    if len(rows) == 0:  # SciPy would return a sparse array
-        return np.zeros(0, matrix.dtype)
-    return matrix[rows, columns]

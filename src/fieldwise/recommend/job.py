@@ -104,9 +104,8 @@ class RecommenderJob:
     def choose_defaults(self) -> Hyperparameters:
         """Return the user's hyperparameters, and for the others what suits data of this shape."""
         settings = self.settings
-        confidence = (
-            self._guess_confidence() if settings.confidence is None else settings.confidence
-        )
+        if (confidence := settings.confidence) is None:
+            confidence = self._guess_confidence()
         defaults = Hyperparameters(confidence, settings.l2 or self._guess_l2(confidence))
         if settings.l2_power is None:
             return defaults

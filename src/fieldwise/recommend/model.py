@@ -23,15 +23,15 @@ from fieldwise.kernels.memory import aligned_zeros, as_readonly
 from fieldwise.kernels.rows import Rows, count_features
 from fieldwise.kernels.vectors import padded_width
 from fieldwise.recommend.als import Hyperparameters, compute_typical_degree
-from fieldwise.recommend.columns import locate_ids, look_up_ids
 from fieldwise.recommend.contexts import ContextModel
-from fieldwise.recommend.interactions import (
-    Interactions,
-    Weighting,
+from fieldwise.recommend.indexing import (
     build_matrix,
+    locate_ids,
+    look_up_ids,
     take_rows,
     to_row_indices,
 )
+from fieldwise.recommend.interactions import Interactions, Weighting
 from fieldwise.recommend.kernel import LeastSquares, as_frozen_rows, solve_least_squares
 from fieldwise.recommend.top_n import Candidates, SparsityPattern, TopLists, find_top_n
 

@@ -26,25 +26,23 @@ from fieldwise.encoding.tables import (
 from fieldwise.files.source import is_files
 from fieldwise.files.tables import is_path, load_side_tables, load_table
 from fieldwise.kernels.threads import split_range
-from fieldwise.recommend.columns import (
+from fieldwise.recommend.contexts import factorize_queries
+from fieldwise.recommend.evaluation import measure_lists
+from fieldwise.recommend.indexing import (
     as_named_table,
+    build_matrix,
     check_count,
+    filter_entries,
     find_first_occurrences,
     locate_ids,
     look_up_ids,
     read_ids,
     require_columns,
-)
-from fieldwise.recommend.contexts import factorize_queries
-from fieldwise.recommend.evaluation import measure_lists
-from fieldwise.recommend.interactions import (
-    Interactions,
-    build_matrix,
-    filter_entries,
     take_rows,
     take_values,
     to_row_indices,
 )
+from fieldwise.recommend.interactions import Interactions
 from fieldwise.recommend.model import (
     Entities,
     QueryBatch,

@@ -29,15 +29,16 @@ from fieldwise.kernels.threads import limit_blas_threads
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.model import Model
 from fieldwise.model.terms.poly2 import split_keys
-from fieldwise.recommend.columns import (
+from fieldwise.recommend.indexing import (
     as_named_table,
+    build_matrix,
     check_count,
     factorize_ids,
+    filter_entries,
     look_up_ids,
     read_ids,
     require_columns,
 )
-from fieldwise.recommend.interactions import build_matrix, filter_entries
 from fieldwise.recommend.top_n import Candidates, Queries, TopLists, find_top_n_in_batches
 
 _MAX_COORDINATE = 1e15

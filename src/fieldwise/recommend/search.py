@@ -17,7 +17,7 @@ from scipy import sparse
 from fieldwise.recommend.als import ITEMS, USERS, Hyperparameters, Problem, State
 from fieldwise.recommend.contexts import ContextProblem, QueryTable
 from fieldwise.recommend.evaluation import compute_ndcg, find_hits
-from fieldwise.recommend.interactions import filter_entries, to_row_indices
+from fieldwise.recommend.indexing import filter_entries, to_row_indices
 from fieldwise.recommend.job import RecommenderJob
 from fieldwise.recommend.top_n import Candidates, find_top_n
 from fieldwise.training.validation import compare_paired, line_search

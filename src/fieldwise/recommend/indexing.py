@@ -1,4 +1,4 @@
-"""Check the tables that a caller passes, and map their columns of ids to matrix indices.
+"""From a caller's tables to sparse matrices: check the columns, index the ids, and edit CSR.
 
 In error messages, `subject` names the argument at fault. An index of -1 marks an unknown id.
 """
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from scipy import sparse
 
 from fieldwise.encoding.column_encoders import FIRST_ID, Vocabulary
 from fieldwise.encoding.ids import IdCounts, as_ids, to_keys
@@ -21,6 +22,8 @@ from fieldwise.encoding.tables import (
     is_list,
 )
 from fieldwise.kernels.key_index import KeyIndex
+
+# Arguments and tables
 
 
 def check_count(value: Any, name: str) -> int:
@@ -55,6 +58,9 @@ def read_ids(table: pa.Table, name: str) -> pa.Array:
     if not (is_present := to_keys(ids)[1]).all():
         raise CellError(name, int(np.argmin(is_present)), "the id is missing")
     return ids
+
+
+# Ids as indices
 
 
 def factorize_ids(ids: pa.Array, name: str) -> tuple[Vocabulary, np.ndarray]:
@@ -92,3 +98,51 @@ def factorize_rows(columns: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarra
     for codes in columns:
         groups = KeyIndex().insert(groups.astype(np.int64) << 32 | codes.astype(np.uint32))
     return groups, find_first_occurrences(groups.astype(np.int64))
+
+
+# Sparse matrices
+
+
+def build_matrix(
+    rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int], values: np.ndarray | None = None
+) -> sparse.csr_array:
+    """Build a canonical CSR matrix from coordinates, summing duplicates and skipping any -1."""
+    values = np.ones(len(rows), np.float32) if values is None else values
+    if not (is_known := (rows >= 0) & (columns >= 0)).all():
+        rows, columns, values = rows[is_known], columns[is_known], values[is_known]
+    # Two transpositions are counting sorts, several times as fast as SciPy's sort of each row.
+    indptr = np.arange(len(rows) + 1, dtype=np.int32 if len(rows) < 2**31 - 1 else np.int64)
+    by_column = sparse.csr_array((values, columns, indptr), (len(rows), shape[1])).tocsc()
+    arrays = (by_column.data, rows[by_column.indices], by_column.indptr)
+    matrix = sparse.csc_array(arrays, shape).tocsr()
+    matrix.sum_duplicates()
+    return matrix
+
+
+def to_row_indices(matrix: sparse.csr_array) -> np.ndarray:
+    """The row of each stored entry, as in the COO format."""
+    return np.repeat(np.arange(matrix.shape[0], dtype=np.int32), np.diff(matrix.indptr))
+
+
+def replace_values(matrix: sparse.csr_array, values: np.ndarray) -> sparse.csr_array:
+    return sparse.csr_array((values, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def filter_entries(matrix: sparse.csr_array, mask: np.ndarray) -> sparse.csr_array:
+    """Keep the stored entries for which `mask` is true."""
+    entries = np.flatnonzero(mask)
+    indptr = np.searchsorted(entries, matrix.indptr).astype(matrix.indptr.dtype)
+    return sparse.csr_array((matrix.data[entries], matrix.indices[entries], indptr), matrix.shape)
+
+
+def take_rows(matrix: sparse.csr_array, rows: np.ndarray) -> sparse.csr_array:
+    """Return `matrix[rows]`, with an empty row for each -1."""
+    known = matrix[rows[rows >= 0]]
+    indptr = known.indptr[np.append(0, np.cumsum(rows >= 0))]
+    return sparse.csr_array((known.data, known.indices, indptr), (len(rows), matrix.shape[1]))
+
+
+def take_values(matrix: sparse.csr_array, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    if len(rows) == 0:  # SciPy would return a sparse array
+        return np.zeros(0, matrix.dtype)
+    return matrix[rows, columns]
