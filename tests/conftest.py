@@ -1,4 +1,12 @@
+import os
+
 from hypothesis import HealthCheck, settings
+
+# Workers share the cores, so an idle thread of PyTorch or BLAS must sleep and not spin.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+# Spark's JVMs are too short-lived for the optimising compiler and a concurrent collector to pay.
+os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
 
 # Seeded and quick. The first example compiles kernels, so none has a deadline.
 settings.register_profile(
@@ -10,3 +18,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """Spark's tests are the longest. Run first, they all fall to one worker and its one session."""
+    items.sort(key=lambda item: item.path.parent.name != "spark")
