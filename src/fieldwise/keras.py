@@ -5,8 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fieldwise.encoding.matrix_encoder import MatrixEncoder
-from fieldwise.estimators.exchange import factor_model, fm_estimator, raw_weights
+from fieldwise.estimators.exchange import as_fm_estimator, require_model, to_raw_weights
 from fieldwise.kernels.memory import require_memory
 
 try:
@@ -19,6 +18,9 @@ except ModuleNotFoundError as error:
     ) from None
 
 __all__ = ["FactorizationMachine", "ids_and_values"]
+
+type _Sums = tuple[Any, Any, Any]
+"""The three sums over a row's features that make an FM's score: Σ wᵢxᵢ, Σ vᵢxᵢ and Σ ‖vᵢxᵢ‖²."""
 
 
 @keras.saving.register_keras_serializable("fieldwise")
@@ -39,7 +41,7 @@ class FactorizationMachine(keras.layers.Layer):
     activation
         Such as "sigmoid". Without one, the outputs are raw scores.
     centres : (feature, centre) pairs
-        Subtracted from those features first, since float32 squares of large values lose the score.
+        Subtracted from those features first, since squares of large values cancel in float32.
     """
 
     def __init__(
@@ -75,15 +77,15 @@ class FactorizationMachine(keras.layers.Layer):
         It takes the rows as `ids_and_values(model, X)`, or as the dense `model.encode(X)`, which
         for a matrix is `X` itself. `options`, such as `activation`, go to the layer.
         """
-        fitted = factor_model(model, ("linear", "fm"))
-        weights, encoder = raw_weights(fitted), fitted.encoder
-        linear, factors, centres = weights.linear, weights.factors, []
+        fitted = require_model(model, ("linear", "fm"))
+        weights, encoder = to_raw_weights(fitted), fitted.encoder
+        linear, factors = weights.linear, weights.factors
         if not weights.n_factors:
             factors = np.zeros((*linear.shape, 1), np.float32)
-        if isinstance(encoder, MatrixEncoder):
+        if (encoder.multipliers != 1).any():
             linear = linear * encoder.multipliers[:, None]
             factors = factors * encoder.multipliers[:, None, None]
-            centres = [[feature, encoder.centres[feature]] for feature in encoder.centred]
+        centres = [[feature, encoder.centres[feature]] for feature in encoder.centred]
         sizes = factors.shape[-1], weights.n_features, weights.n_outputs
         layer = cls(*sizes, centres=centres, **options)
         layer.build((None, weights.n_features))
@@ -110,7 +112,8 @@ class FactorizationMachine(keras.layers.Layer):
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, int]:
         are_ids = isinstance(input_shape[0], tuple | list)
         shapes = [tuple(shape) for shape in input_shape] if are_ids else [tuple(input_shape)]
-        if len(shapes) > 2 or any(len(one) != 2 or one[1] != shapes[0][1] for one in shapes):
+        are_alike = all(len(shape) == 2 and shape[1] == shapes[0][1] for shape in shapes)
+        if len(shapes) > 2 or not are_alike:
             raise ValueError(f"expected (rows, features), or [ids, values] alike; got {shapes}")
         if not are_ids and shapes[0][1] != self.n_features:
             raise ValueError(
@@ -121,36 +124,35 @@ class FactorizationMachine(keras.layers.Layer):
 
     def call(self, inputs: Any) -> Any:
         ops, are_ids = keras.ops, isinstance(inputs, tuple | list)
-        self.compute_output_shape([tuple(one.shape) for one in inputs] if are_ids else inputs.shape)
-        linear, sums, squares = self._of_ids(*inputs) if are_ids else self._of_dense(inputs)
+        self.compute_output_shape([tuple(x.shape) for x in inputs] if are_ids else inputs.shape)
+        linear, sums, squares = self._sum_ids(*inputs) if are_ids else self._sum_dense(inputs)
         pairs = (ops.sum(ops.square(sums), axis=-1) - squares) / 2
         return self.activation(self.intercept + linear + pairs)
 
-    def _of_dense(self, x: Any) -> tuple[Any, Any, Any]:
-        """Σ wᵢxᵢ, Σ vᵢxᵢ and Σ |vᵢxᵢ|²."""
+    def _sum_dense(self, x: Any) -> _Sums:
         ops = keras.ops
         x = ops.cast(x, self.compute_dtype)
         if self.centres:
-            features, centres = self._centred()
+            features, centres = self._convert_centres()
             x = x - ops.scatter(ops.expand_dims(features, 1), centres, (self.n_features,))
-        return self._products(x, self.linear, self.factors)
+        return self._sum_by_matmul(x, self.linear, self.factors)
 
-    def _of_ids(self, ids: Any, values: Any = None) -> tuple[Any, Any, Any]:
+    def _sum_ids(self, ids: Any, values: Any = None) -> _Sums:
         ops = keras.ops
         ids = ops.cast(ids, "int32")
         values = ops.cast(ops.ones_like(ids) if values is None else values, self.compute_dtype)
         if not self.centres:
-            return self._lookups(ids, values)
-        # A centred feature counts in every row, also where its value is an absent zero.
-        features, centres = self._centred()
+            return self._sum_by_lookup(ids, values)
+        # Centring makes a feature dense: it contributes also to the rows that do not list it.
+        features, centres = self._convert_centres()
         matches = ops.cast(ops.equal(ops.expand_dims(ids, -1), features), self.compute_dtype)
         x = ops.einsum("rs,rsc->rc", values, matches) - centres
-        centred = self._products(x, *self._weights_of(features))
-        others = self._lookups(ids, values * (1 - ops.sum(matches, axis=-1)))
+        centred = self._sum_by_matmul(x, *self._gather_weights(features))
+        others = self._sum_by_lookup(ids, values * (1 - ops.sum(matches, axis=-1)))
         return others[0] + centred[0], others[1] + centred[1], others[2] + centred[2]
 
-    def _lookups(self, ids: Any, values: Any) -> tuple[Any, Any, Any]:
-        ops, (linear, factors) = keras.ops, self._weights_of(ids)
+    def _sum_by_lookup(self, ids: Any, values: Any) -> _Sums:
+        ops, (linear, factors) = keras.ops, self._gather_weights(ids)
         vectors = factors * values[:, :, None, None]
         return (
             ops.sum(linear * values[:, :, None], axis=1),
@@ -158,7 +160,7 @@ class FactorizationMachine(keras.layers.Layer):
             ops.sum(ops.square(vectors), axis=(1, 3)),
         )
 
-    def _products(self, x: Any, linear: Any, factors: Any) -> tuple[Any, Any, Any]:
+    def _sum_by_matmul(self, x: Any, linear: Any, factors: Any) -> _Sums:
         ops = keras.ops
         return (
             ops.matmul(x, linear),
@@ -166,10 +168,10 @@ class FactorizationMachine(keras.layers.Layer):
             ops.matmul(ops.square(x), ops.sum(ops.square(factors), axis=-1)),
         )
 
-    def _weights_of(self, ids: Any) -> tuple[Any, Any]:
+    def _gather_weights(self, ids: Any) -> tuple[Any, Any]:
         return keras.ops.take(self.linear, ids, axis=0), keras.ops.take(self.factors, ids, axis=0)
 
-    def _centred(self) -> tuple[Any, Any]:
+    def _convert_centres(self) -> tuple[Any, Any]:
         features, centres = zip(*self.centres, strict=True)
         return (
             keras.ops.convert_to_tensor(features, "int32"),
@@ -195,7 +197,7 @@ def ids_and_values(model: Any, X: Any, n_slots: int | None = None) -> list[np.nd
     Each is (rows, `n_slots`), by default as wide as the longest row. Ids are positions in
     `model.encoded_names_`.
     """
-    matrix = fm_estimator(model).encode(X)
+    matrix = as_fm_estimator(model).encode(X)
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()

@@ -57,9 +57,9 @@ def test_options_reach_the_estimator_and_the_reader(run):
     status, out, _ = run(
         f"train rows.csv -t y -o m.fm --json {options} --class-weight 1=4 --validation rows.csv"
     )
-    facts = json.loads(out)
-    assert (status, list(facts["fields"])) == (0, ["user", "item", "city", "price", "tags"])
-    assert (facts["settings"]["l2"], facts["settings"]["class_weight"]) == (3, {"1": 4})
+    description = json.loads(out)
+    assert (status, list(description["fields"])) == (0, ["user", "item", "city", "price", "tags"])
+    assert (description["settings"]["l2"], description["settings"]["class_weight"]) == (3, {"1": 4})
 
 
 def test_continue_from_trains_one_more_pass(run, trained):
@@ -133,16 +133,18 @@ def test_evaluate_agrees_with_scikit_learn(run, trained):
     table = write(counts, w=np.arange(600))
     run("train rows.csv -t y --ignore w --loss poisson -o m.fm")
     rmse = root_mean_squared_error(table.y, load("m.fm").predict(table), sample_weight=table.w)
-    figures = dict(map(str.split, run("evaluate m.fm rows.csv --weight w").out.splitlines()))
-    assert list(figures) == ["rows", "rmse", "mae", "r2", "poisson_deviance"]
-    assert float(figures["rmse"]) == pytest.approx(rmse, rel=1e-5)
+    metrics = dict(map(str.split, run("evaluate m.fm rows.csv --weight w").out.splitlines()))
+    assert list(metrics) == ["rows", "rmse", "mae", "r2", "poisson_deviance"]
+    assert float(metrics["rmse"]) == pytest.approx(rmse, rel=1e-5)
 
 
 def test_inspect_shows_settings_fields_and_size(run, trained):
-    out, facts = run("inspect m.fm").out, json.loads(run("inspect m.fm --json").out)
-    assert facts["file_bytes"] == Path("m.fm").stat().st_size
-    assert facts["n_weights"] == 1 + 4 * facts["n_features"]
-    assert all(text in out for text in (f"{facts['file_bytes']:,} bytes", "n_factors", "12 ids"))
+    out, description = run("inspect m.fm").out, json.loads(run("inspect m.fm --json").out)
+    assert description["file_bytes"] == Path("m.fm").stat().st_size
+    assert description["n_weights"] == 1 + 4 * description["n_features"]
+    assert all(
+        text in out for text in (f"{description['file_bytes']:,} bytes", "n_factors", "12 ids")
+    )
 
 
 @pytest.mark.parametrize("memory", ["1MB", "1GB"])
@@ -200,8 +202,8 @@ def test_side_tables_stay_in_the_model_and_later_ones_replace_them(run):
         positive = expected.predict_proba(table, side_tables=sides)[:, 1]
         out = run(f"predict m.fm clicks.csv {option}").out
         assert_allclose(pd.read_csv(io.StringIO(out)).probability, positive, rtol=1e-12)
-        figures = json.loads(run(f"evaluate m.fm clicks.csv --json {option}").out)
-        assert figures["log_loss"] == pytest.approx(log_loss(y, positive))
+        metrics = json.loads(run(f"evaluate m.fm clicks.csv --json {option}").out)
+        assert metrics["log_loss"] == pytest.approx(log_loss(y, positive))
     run("train clicks.csv --continue-from m.fm -o next.fm --side-table item=changed.csv")
     later = load("next.fm")
     assert_array_equal(later.raw_score(table), later.raw_score(table, side_tables=changed))

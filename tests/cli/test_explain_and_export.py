@@ -12,16 +12,16 @@ from fieldwise import load
 pytestmark = pytest.mark.usefixtures("trained")
 
 
-def shown(outcome):
+def read_output(outcome):
     assert (outcome.status, outcome.err) == (0, "")
     return pd.read_csv(io.StringIO(outcome.out))
 
 
 def test_explain_writes_what_the_estimator_gives(run):
     estimator, table = load("m.fm"), pd.read_csv("clicks.csv")
-    found = shown(run("explain m.fm clicks.csv --keep user --keep click"))
-    assert_array_equal(found[["user (cell)", "click"]], table[["user", "click"]])
-    pd.testing.assert_frame_equal(found.iloc[:, 2:], estimator.explain(table))
+    values = read_output(run("explain m.fm clicks.csv --keep user --keep click"))
+    assert_array_equal(values[["user (cell)", "click"]], table[["user", "click"]])
+    pd.testing.assert_frame_equal(values.iloc[:, 2:], estimator.explain(table))
     table[:9].to_csv("few.csv", index=False)
     assert run("explain m.fm clicks.csv --background few.csv --label 0 -o why.parquet").status == 0
     expected = estimator.explain(table, background=table[:9], label=0)
@@ -32,7 +32,7 @@ def test_explain_writes_what_the_estimator_gives(run):
         ("pairs --top 3", estimator.strongest_pairs(table, 3)),
     ]:
         pd.testing.assert_frame_equal(
-            shown(run(f"explain m.fm clicks.csv --show {options}")), expected
+            read_output(run(f"explain m.fm clicks.csv --show {options}")), expected
         )
 
 
@@ -40,22 +40,24 @@ def test_explain_gives_each_class_a_line(run):
     table, y = samples.grades(100)
     estimator = samples.classifier().fit(table, y)
     estimator.save("grades.fm")
-    found = shown(run("explain grades.fm clicks.csv"))
-    assert found.pop("(class)").tolist() == ["high", "low", "mid"] * 600
-    assert_allclose(found.sum(axis=1), estimator.raw_score("clicks.csv").ravel(), atol=1e-5)
+    values = read_output(run("explain grades.fm clicks.csv"))
+    assert values.pop("(class)").tolist() == ["high", "low", "mid"] * 600
+    assert_allclose(values.sum(axis=1), estimator.raw_score("clicks.csv").ravel(), atol=1e-5)
 
 
 def test_explain_takes_libffm_files(run):
     estimator, _, rows = zoo.case("ffm libffm")
     estimator.save("sparse.fm")
-    assert_allclose(shown(run("explain sparse.fm", str(rows))), estimator.explain(rows))
+    assert_allclose(read_output(run("explain sparse.fm", str(rows))), estimator.explain(rows))
 
 
 def test_export(run):
     estimator, table = load("m.fm"), pd.read_csv("clicks.csv")
     assert run("export m.fm -o m.onnx") == run("export m.fm -o small.fm") == (0, "", "")
-    [found] = InferenceSession("m.onnx").run(["probabilities"], estimator.onnx_inputs(table))
-    assert_allclose(found, estimator.predict_proba(table), atol=1e-5)
+    [probabilities] = InferenceSession("m.onnx").run(
+        ["probabilities"], estimator.onnx_inputs(table)
+    )
+    assert_allclose(probabilities, estimator.predict_proba(table), atol=1e-5)
     assert Path("small.fm").stat().st_size < Path("m.fm").stat().st_size
     assert_array_equal(load("small.fm").raw_score(table), estimator.raw_score(table))
 

@@ -63,14 +63,14 @@ def test_a_network_is_trained_used_and_inspected(run, capfd, kind):
     assert main(f"{TRAIN} {options}".split()) == 0
     assert f"{kind}, layers of 16, 8, 4, 1" in capfd.readouterr().out
     rows = pd.read_csv("clicks.csv")
-    chances = load("n.fm").predict_proba(rows)[:, 1]
+    probabilities = load("n.fm").predict_proba(rows)[:, 1]
     assert_allclose(
-        pd.read_csv(io.StringIO(run("predict n.fm clicks.csv").out)).iloc[:, 0], chances
+        pd.read_csv(io.StringIO(run("predict n.fm clicks.csv").out)).iloc[:, 0], probabilities
     )
-    figures = json.loads(run("evaluate n.fm clicks.csv --json").out)
-    assert figures["log_loss"] == pytest.approx(log_loss(rows["click"], chances))
-    facts = json.loads(run("inspect n.fm --json").out)
-    assert (facts["model"], facts["settings"]["hidden_layers"]) == (kind, [8, 4])
+    metrics = json.loads(run("evaluate n.fm clicks.csv --json").out)
+    assert metrics["log_loss"] == pytest.approx(log_loss(rows["click"], probabilities))
+    description = json.loads(run("inspect n.fm --json").out)
+    assert (description["model"], description["settings"]["hidden_layers"]) == (kind, [8, 4])
     assert run("embed n.fm clicks.csv").out.count("\n") == 601
     for command in (
         "explain n.fm clicks.csv",

@@ -13,6 +13,7 @@ from support.processes import run_python
 from support.samples import clicks
 
 from fieldwise import load
+from fieldwise.cli import app
 
 FIELDWISE = [sys.executable, "-m", "fieldwise"]
 TRAIN = [
@@ -38,9 +39,7 @@ def test_help_imports_no_numerical_library_and_predict_no_scikit_learn(trained):
     assert imported_by("predict", "m.fm", "clicks.csv") == {"numba", "numpy"}
 
 
-@pytest.mark.parametrize(
-    "command", ["", "train", "predict", "evaluate", "inspect", "convert", "import"]
-)
+@pytest.mark.parametrize("command", ["", *(command.name for command in app.registered_commands)])
 def test_every_command_has_help(run, command):
     status, out, _ = run("", *command.split(), "--help")
     assert status == 0 and "Usage" in out

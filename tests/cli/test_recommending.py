@@ -68,8 +68,8 @@ def test_split_train_evaluate_and_inspect(run):
     assert (len(pd.read_csv("plays.csv")), len(pd.read_csv("test.csv"))) == (1200, 400)
     assert json.loads(run(f"{TRAIN} --json").out)["n_pairs"] == 1200
     expected = load("r.fm").evaluate("test.csv", k=5)
-    figures = json.loads(run("evaluate r.fm test.csv -k 5 --json").out)
-    assert (figures["ndcg"], figures["lists"]) == (expected["ndcg"], 200)
+    metrics = json.loads(run("evaluate r.fm test.csv -k 5 --json").out)
+    assert (metrics["ndcg"], metrics["lists"]) == (expected["ndcg"], 200)
     assert "recall@10" in run("evaluate r.fm test.csv").out
     assert "day   not used" in run("inspect r.fm").out
 

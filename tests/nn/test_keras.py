@@ -44,7 +44,7 @@ def test_the_identity_equals_the_sum_over_pairs():
     rng = np.random.default_rng(0)
     x, layer = rng.normal(size=(7, 5)), FactorizationMachine(3, units=2)
     layer.build(x.shape)
-    w0, w, v = weights = [rng.normal(size=one.shape) for one in layer.get_weights()]
+    w0, w, v = weights = [rng.normal(size=array.shape) for array in layer.get_weights()]
     layer.set_weights(weights)
     pairs = itertools.combinations(range(5), 2)
     expected = w0 + x @ w + sum(np.outer(x[:, i] * x[:, j], (v[i] * v[j]).sum(1)) for i, j in pairs)
@@ -63,14 +63,14 @@ def test_it_learns_a_product_that_no_linear_model_can():
 
 
 @pytest.mark.parametrize("name", ["fm classes", "fm dense"])
-def test_it_trains_on_and_survives_saving(name, tmp_path):
+def test_it_fine_tunes_and_survives_saving(name, tmp_path):
     fitted, X, _ = case(name)
     penalty = keras.regularizers.L2(1e-4)
     layer = FactorizationMachine.from_model(fitted, activation="tanh", factors_regularizer=penalty)
     model, rows, before = on_ids(layer), ids_and_values(fitted, X), layer.get_weights()
     model.compile(keras.optimizers.SGD(1e-4), "mse")
     model.fit(rows, np.zeros((len(X), layer.units)), batch_size=150, verbose=0)
-    assert not any(map(np.array_equal, before, layer.get_weights()))
+    assert not any(map(np.array_equal, before, layer.get_weights(), strict=True))
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
     assert_array_equal(loaded.predict(rows, 300, verbose=0), model.predict(rows, 300, verbose=0))
@@ -86,7 +86,7 @@ def test_a_dense_model_survives_saving(tmp_path):
     assert_allclose(scores[:, 0], fitted.raw_score(X), atol=1e-5)
 
 
-def test_misfitting_input_is_explained():
+def test_input_of_the_wrong_shape_is_explained():
     with pytest.raises(ValueError, match="needs n_features"):
         on_ids(FactorizationMachine())
     with pytest.raises(ValueError, match="pass ids in a list"):

@@ -12,8 +12,8 @@ from support import samples
 from support.fitted import FORMULAS, case, products
 
 from fieldwise import FMClassifier, load, nn
-from fieldwise.estimators.exchange import rows_for
-from fieldwise.nn.networks import NetworkModule
+from fieldwise.estimators.exchange import encode_input
+from fieldwise.nn.modules import NetworkModule
 
 
 def assert_scores_match(scores, expected):
@@ -85,7 +85,7 @@ def test_no_rows_and_rows_without_entries():
 def test_modules_create_no_tensor_off_their_device(name):
     """The meta device has no data, and like a GPU refuses to mix with the CPU's tensors."""
     model, X, _ = case(name)
-    rows = nn.DeviceRows(rows_for(model, X), len(model.field_names_), "meta")
+    rows = nn.DeviceRows(encode_input(model, X), len(model.field_names_), "meta")
     module = nn.FactorizationMachine.from_model(model).to("meta")
     module(*rows[:5]).sum().backward()
     assert rows.scores(module).is_meta and module.factors.weight.grad.is_meta
@@ -93,7 +93,7 @@ def test_modules_create_no_tensor_off_their_device(name):
 
 def test_a_network_creates_no_tensor_off_its_device():
     model, X, _ = case("fm classes")
-    rows = nn.DeviceRows(rows_for(model, X), len(model.field_names_), "meta")
+    rows = nn.DeviceRows(encode_input(model, X), len(model.field_names_), "meta")
     module = NetworkModule(nn.FactorizationMachine.from_model(model), [8], 0.5).to("meta")
     assert rows.scores(module).is_meta
 
@@ -104,16 +104,16 @@ def test_an_fm_trained_in_pytorch_becomes_an_ordinary_model(tmp_path):
     torch.manual_seed(0)
     module = nn.FactorizationMachine(len(linear.encoded_names_), 3, n_factors=3, sparse=True)
     optimiser, rows = torch.optim.Adagrad(module.parameters(), 0.2), nn.encode(linear, table)
-    for chosen, batch in itertools.chain(*(rows.batches(200) for _ in range(8))):
+    for indices, batch in itertools.chain(*(rows.batches(200) for _ in range(8))):
         optimiser.zero_grad()
-        targets = torch.tensor(y, dtype=torch.float32)[chosen]
+        targets = torch.tensor(y, dtype=torch.float32)[indices]
         torch.nn.functional.binary_cross_entropy_with_logits(module(*batch), targets).backward()
         with torch.sparse.check_sparse_tensor_invariants():
             optimiser.step()
     module.to_model(linear).save(tmp_path / "m.fm")
     model = load(tmp_path / "m.fm")
     assert_scores_match(model.raw_score(new), nn.encode(linear, new).scores(module).numpy())
-    losses = [log_loss(new_y, one.predict_proba(new)) for one in (model, linear)]
+    losses = [log_loss(new_y, fitted.predict_proba(new)) for fitted in (model, linear)]
     assert losses[0] < losses[1] / 2
     assert log_loss(new_y, model.partial_fit(table, y).predict_proba(new)) < losses[1]
 
@@ -134,14 +134,19 @@ def test_a_module_of_another_shape_or_that_diverged_does_not_convert():
     [("fwfm", "softmax"), ("ffm", "squared"), ("fm", "logistic"), ("fm", "poisson")],
 )
 def test_fitting_on_a_device_is_about_as_good_as_the_kernels(kind, loss, device, tmp_path):
-    make, (table, y), (new, new_y) = (
-        samples.TASKS[loss][0],
-        *(products(loss, 600, n) for n in (0, 1)),
-    )
+    make = samples.TASKS[loss][0]
+    (table, y), (new, new_y) = products(loss, 600, 0), products(loss, 600, 1)
     nn.fit_on_device(make(model=kind, max_iter=10), table, y, device=device).save(tmp_path / "m.fm")
     model = load(tmp_path / "m.fm")
     assert (model.model_, model.n_iter_ > 1) == (kind, True)
     assert model.score(new, new_y) > make(model=kind).fit(table, y).score(new, new_y) - 0.05 > 0.3
+
+
+def test_fitting_on_a_device_takes_auto_as_an_fm_also_for_many_rows():
+    table, y = samples.clicks(20_000)
+    model = nn.fit_on_device(FMClassifier(max_iter=1, random_state=0), table, y, device="cpu")
+    assert (model.model, model.model_) == ("auto", "fm")
+    assert model.factors_.any()
 
 
 def test_fitting_on_a_device_honours_or_refuses_settings():

@@ -18,9 +18,9 @@ from support.fitted import case, products
 from fieldwise import Files, FMClassifier, ModelFileError, load, load_scorer, nn
 from fieldwise.archive import read_archive, write_archive
 from fieldwise.model.network import Layer, Network
-from fieldwise.nn.on_device import network_scores
-from fieldwise.nn.optimisers import RowAdaGrad, Touched
-from fieldwise.solvers.sgd import solver as gradient
+from fieldwise.nn.modules import score_on_device
+from fieldwise.nn.training_loop import ActiveFeatures, RowAdaGrad
+from fieldwise.solvers.sgd import solver as sgd
 
 QUICK = {"n_factors": 3, "hidden_layers": (24,), "batch_size": 64, "random_state": 0}
 KINDS = {
@@ -29,13 +29,13 @@ KINDS = {
     ("deepfm", True): nn.DeepFMClassifier,
     ("deepfm", False): nn.DeepFMRegressor,
 }
-both = pytest.mark.parametrize("kind", ["fnn", "deepfm"])
+both_kinds = pytest.mark.parametrize("kind", ["fnn", "deepfm"])
 
 
 def network(kind, loss="logistic", **settings):
-    own = {"loss": loss} if loss in ("squared", "poisson") else {}
+    loss_params = {"loss": loss} if loss in ("squared", "poisson") else {}
     shape = {"n_factors": None} if "fm" in settings else {}
-    return KINDS[kind, not own](**QUICK | own | shape | settings)
+    return KINDS[kind, not loss_params](**QUICK | loss_params | shape | settings)
 
 
 @cache
@@ -61,7 +61,12 @@ def test_estimator_checks(estimator, check):
     check(estimator)
 
 
-@both
+@pytest.mark.parametrize("estimator_type", KINDS.values())
+def test_an_estimator_has_at_most_three_classes_of_ours(estimator_type):
+    assert sum(base.__module__.startswith("fieldwise") for base in estimator_type.__mro__) <= 3
+
+
+@both_kinds
 @pytest.mark.parametrize("loss", samples.TASKS)
 def test_a_network_learns_what_a_linear_model_cannot(kind, loss):
     new, new_y = new_rows(loss)
@@ -69,11 +74,11 @@ def test_a_network_learns_what_a_linear_model_cannot(kind, loss):
     assert trained(kind, loss).score(new, new_y) > linear.score(new, new_y) + 0.25
 
 
-@both
+@both_kinds
 @pytest.mark.parametrize("loss", ["softmax", "squared"])
 def test_pytorch_and_the_kernels_give_the_same_scores(kind, loss, device):
     model, table = trained(kind, loss), new_rows(loss)[0]
-    scores = network_scores(model._fit.model, nn.encode(model, table, device))
+    scores = score_on_device(model._fit.model, nn.encode(model, table, device))
     assert_allclose(scores, model._score_rows(table), atol=1e-5)
 
 
@@ -92,31 +97,34 @@ def test_the_kernel_equals_matrix_products(hidden, n_rows, share):
     assert_allclose(model.scores(model.encoder.prepare(table[:n_rows]), 1), expected, atol=1e-5)
 
 
-@both
-@pytest.mark.parametrize("is_given", [False, True])
-def test_frozen_embeddings_are_bit_identical_and_unfrozen_ones_move(kind, is_given, device):
+@both_kinds
+@pytest.mark.parametrize("has_fm", [False, True])
+def test_frozen_embeddings_are_bit_identical_and_unfrozen_ones_move(kind, has_fm, device):
     fm, table, y = case("fm lists")
     before = fm.transform(table)
     for freeze in (True, False):
-        settings = {"max_iter": 2, "device": device} | ({"fm": fm} if is_given else {})
+        settings = {"max_iter": 2, "device": device} | ({"fm": fm} if has_fm else {})
         model = network(kind, "squared", freeze_embeddings=freeze, **settings).fit(table, y)
         for name in ("factors_", "linear_weights_"):
             assert (getattr(model, name).tobytes() == getattr(model.fm_, name).tobytes()) == freeze
         assert model.embeddings("user").equals(model.fm_.embeddings("user")) == freeze
-        assert (model.fm_ is fm) == is_given
+        assert (model.fm_ is fm) == has_fm
     assert_array_equal(fm.transform(table), before)
 
 
 def test_a_step_equals_plain_adagrad_and_touches_only_its_rows():
     embedding = nn.FieldEmbedding(6, 2)
-    optimiser, sums = RowAdaGrad(embedding, first_sum=0.5), np.full(6, 0.5)
+    optimiser, sums = RowAdaGrad(embedding, initial_accumulator=0.5), np.full(6, 0.5)
     expected, rng = embedding.weight.detach().numpy().copy(), np.random.default_rng(0)
     for ids in ([[1, 4], [1, 2]], [[4, 4], [0, 1]]):
         values, gradients = rng.normal(size=(2, 2)), rng.normal(size=(2, 2, 2))
         before, used = embedding.weight.detach().clone(), np.unique(ids)
         batch = nn.Batch(torch.tensor(ids), torch.tensor(values).float(), None)
         optimiser.step(
-            Touched.of(batch), torch.tensor(gradients).float(), 0.1, torch.full([len(used)], 2.0)
+            ActiveFeatures.from_batch(batch),
+            torch.tensor(gradients).float(),
+            0.1,
+            torch.full([len(used)], 2.0),
         )
         for feature in used:
             summed = (gradients * values[..., None])[np.equal(ids, feature)].sum(0)
@@ -126,32 +134,32 @@ def test_a_step_equals_plain_adagrad_and_touches_only_its_rows():
         assert np.flatnonzero((embedding.weight != before).any(1)).tolist() == used.tolist()
 
 
-@pytest.mark.parametrize("is_given", [False, True])
-def test_it_stops_on_rows_that_no_fm_trained_on(is_given, monkeypatch):
+@pytest.mark.parametrize("has_fm", [False, True])
+def test_it_stops_on_rows_that_no_fm_trained_on(has_fm, monkeypatch):
     """With a row number as a column, an FM that saw the held-out rows would know their noise."""
     rng = np.random.default_rng(0)
     table, y = pd.DataFrame({"row": np.arange(600).astype(str), "one": "a"}), rng.normal(size=600)
     eager = samples.regressor(min_frequency=1, early_stopping=False, l2=0, learning_rate=1)
-    fm = clone(eager).fit(table, y) if is_given else eager
-    jobs, fit = [], gradient.fit
-    monkeypatch.setattr(gradient, "fit", lambda job: jobs.append(job) or fit(job))
+    fm = clone(eager).fit(table, y) if has_fm else eager
+    jobs, fit = [], sgd.fit
+    monkeypatch.setattr(sgd, "fit", lambda job: jobs.append(job) or fit(job))
     model = network("deepfm", "squared", fm=fm, max_iter=3).fit(table, y)
     assert model.fm_.history_[-1]["train_loss"] < 0.1
     assert min(entry["validation_loss"] for entry in model.history_) > 0.7
     assert [len(job.train) for job in jobs] == [480]
 
 
-@both
+@both_kinds
 @pytest.mark.parametrize("metric", ["loss", "auc"])
-def test_the_kept_epoch_is_the_best_and_its_figure_is_that_of_predict(kind, metric):
+def test_the_kept_epoch_is_the_best_and_its_metric_is_that_of_predict(kind, metric):
     X, y = samples.clicks(300, seed=1)
     model = network(kind, eval_metric=metric, learning_rate=0.03)
-    chances = model.fit(*samples.clicks(300), eval_set=(X, y)).predict_proba(X)[:, 1]
-    figures = [entry[f"validation_{metric}"] for entry in model.history_]
+    probabilities = model.fit(*samples.clicks(300), eval_set=(X, y)).predict_proba(X)[:, 1]
+    metrics = [entry[f"validation_{metric}"] for entry in model.history_]
     best, measure = (min, log_loss) if metric == "loss" else (max, roc_auc_score)
-    assert figures[model.best_iteration_ - 1] == best(figures)
+    assert metrics[model.best_iteration_ - 1] == best(metrics)
     assert model.best_iteration_ < model.n_iter_ < 100
-    assert measure(y, chances) == pytest.approx(best(figures), abs=1e-6)
+    assert measure(y, probabilities) == pytest.approx(best(metrics), abs=1e-6)
 
 
 def test_a_seed_repeats_a_fit_and_leaves_pytorchs_state_alone():
@@ -167,7 +175,7 @@ def test_a_seed_repeats_a_fit_and_leaves_pytorchs_state_alone():
     assert torch.equal(torch.get_rng_state(), state) and torch.get_num_threads() == 1
 
 
-@both
+@both_kinds
 def test_weights_are_honoured(kind):
     table, y = pd.DataFrame({"a": ["x"] * 400}), np.arange(400) % 2
     by_row = network(kind, max_iter=3).fit(table, y, 1 + 2 * y)
@@ -176,7 +184,7 @@ def test_weights_are_honoured(kind):
         assert model.predict_proba(table[:1])[0, 1] == pytest.approx(0.75, abs=0.04)
 
 
-@both
+@both_kinds
 def test_random_embeddings_learn_and_give_unseen_ids_the_mean(kind):
     model = network(kind, "squared", pretrain=False, max_iter=8).fit(*samples.ratings(1000))
     assert model.score(*samples.ratings(500, seed=1)) > 0.7
@@ -199,7 +207,7 @@ def test_it_starts_from_a_fitted_model_of_any_kind(kind, name, loss):
     fm, X, y = case(name)
     model = clone(network(kind, loss, fm=FrozenEstimator(fm), max_iter=3)).fit(X, y)
     assert model.fm_ is fm and model.transform(X).shape == fm.transform(X).shape
-    on_device = network_scores(model._fit.model, nn.encode(model, X))
+    on_device = score_on_device(model._fit.model, nn.encode(model, X))
     assert_allclose(on_device, model._score_rows(X), atol=1e-5)
 
 
@@ -227,9 +235,9 @@ def test_files_give_what_their_table_does(tmp_path):
         network("fnn").fit(Files(path, memory="1MB"), "click")
 
 
-@both
+@both_kinds
 @pytest.mark.parametrize(("n_rows", "share"), [(60, 0.5), (3000, 0.003)])
-def test_few_rows_or_a_rare_class_are_not_learned_by_heart(kind, n_rows, share):
+def test_few_rows_or_a_rare_class_are_not_memorised(kind, n_rows, share):
     rng = np.random.default_rng(0)
     (table, y), (new, new_y) = (
         (pd.DataFrame(rng.integers(9, size=(n, 4))).astype(str), rng.random(n) < share)
@@ -247,7 +255,7 @@ def test_a_class_of_one_row_stays_in_training():
         assert label in model.fit(table, np.append(y[1:], label)).classes_
 
 
-@both
+@both_kinds
 @pytest.mark.parametrize("loss", ["softmax", "poisson"])
 def test_saving_and_pickling(kind, loss, tmp_path):
     model, table = trained(kind, loss), new_rows(loss)[0]

@@ -11,18 +11,11 @@ from typing import Annotated, Any
 import typer
 
 import fieldwise
-from fieldwise.cli.convert import convert
-from fieldwise.cli.embed import embed
-from fieldwise.cli.evaluate import evaluate
-from fieldwise.cli.explain import explain
-from fieldwise.cli.export import export
-from fieldwise.cli.importing import import_
-from fieldwise.cli.inspecting import inspect
-from fieldwise.cli.predict import predict
-from fieldwise.cli.recommend import recommend
-from fieldwise.cli.split import split
-from fieldwise.cli.train import train
-from fieldwise.cli.train_recommender import train_recommender
+from fieldwise.cli.data import convert, split
+from fieldwise.cli.explain import embed, explain
+from fieldwise.cli.models import export, import_, inspect
+from fieldwise.cli.predict import evaluate, predict, recommend
+from fieldwise.cli.train import train, train_recommender
 
 app = typer.Typer(
     help="Factorization machines for tables of ids: fast, accurate and with no tuning.",
@@ -47,14 +40,14 @@ for command in (
     app.command(command.__name__.rstrip("_").replace("_", "-"))(command)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print("fieldwise", fieldwise.__version__)
         raise typer.Exit
 
 
 @app.callback()
-def _common(
+def _accept_global_options(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version and exit.", callback=_print_version)
     ] = False,
@@ -66,10 +59,10 @@ def main(arguments: list[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     if arguments is not None:
         return _run(arguments)
-    # Searching the libraries' objects for cycles, at import and at exit, is slow.
+    # Garbage collection of the libraries' many objects would slow down imports and the exit.
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
-    # A `kill` then unwinds like Ctrl-C, which removes drafts and temporary files.
+    # A `kill` then unwinds like Ctrl-C, which removes partial outputs and temporary files.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         status = _run(sys.argv[1:])
@@ -78,7 +71,8 @@ def main(arguments: list[str] | None = None) -> int:
             raise
         status = stop.code
     if status in (128 + signal.SIGINT, 128 + signal.SIGTERM):
-        # Python's own exit would wait for the sort, compilation or pipe that the fit was left in.
+        # A normal exit would wait for the fit's thread, which may be in a long sort, compilation
+        # or read from a pipe.
         atexit._run_exitfuncs()
         os._exit(status)
     return status
@@ -87,17 +81,17 @@ def main(arguments: list[str] | None = None) -> int:
 def _run(arguments: list[str]) -> int:
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *where: _say("warning", message)
+            warnings.showwarning = lambda message, *where: _print_message("warning", message)
             return app(arguments or ["--help"], "fieldwise", standalone_mode=False) or 0
     except typer.TyperException as error:
-        _say("error", f"{error.format_message()} See --help.")
+        _print_message("error", f"{error.format_message()} See --help.")
         return error.exit_code
     except (ValueError, TypeError, OSError, MemoryError, NotImplementedError, ImportError) as error:
-        _say("error", str(error) or type(error).__name__)
+        _print_message("error", str(error) or type(error).__name__)
         return 1
 
 
-def _say(kind: str, message: Any) -> None:
+def _print_message(kind: str, message: Any) -> None:
     # Control characters from a file must not reach the terminal.
     line = " ".join(str(message).splitlines())
     printable = "".join(char if char.isprintable() else repr(char)[1:-1] for char in line)

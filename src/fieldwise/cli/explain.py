@@ -1,17 +1,24 @@
-"""`fieldwise explain`."""
+"""The commands that look inside a model: `explain` and `embed`."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from fieldwise.cli import options
-from fieldwise.cli.models import stored_model
-from fieldwise.cli.outputs import check_output
+from fieldwise.cli.models import load_model
 from fieldwise.files.source import STANDARD_STREAM, Files
-from fieldwise.progress import Progress, show_progress
+from fieldwise.progress import show_progress
 
-_CLASS = "(class)"
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from fieldwise.explaining.reports import Output
+    from fieldwise.explaining.shapley import Explainer
+    from fieldwise.files.scoring import ScoredBatch
+
+_CLASS_COLUMN = "(class)"
 
 
 @options.reads_files
@@ -46,17 +53,16 @@ def explain(
     They sum to the row's raw score. Past two classes, and without --label, a row gets a line for
     each class.
     """
-    for name, given, uses in [
-        ("keep", keep, ["rows"]),
-        ("by", by, ["rows", "importances"]),
-        ("background", background, ["rows", "importances", "interactions"]),
-    ]:
-        if show not in uses:
-            options.refuse(f"--show {show}", **{name: given})
-    files, sides = options.with_side_files(files, side_table)
-    others = replace(files, paths=background) if background else None
-    inputs = options.paths_of(files, others, *sides.values())
-    check_output(output, [model, *inputs], may_be_stream=True)
+    options.refuse(
+        f"--show {show}",
+        keep=keep and show != "rows",
+        by=by and show not in ("rows", "importances"),
+        background=background and show == "pairs",
+    )
+    files, side_files = options.parse_side_tables(files, side_table)
+    background_files = replace(files, paths=background) if background else None
+    inputs = options.list_paths(files, background_files, *side_files.values())
+    options.check_output(output, [model, *inputs], may_be_stream=True)
     import pyarrow as pa
 
     from fieldwise.explaining import reports
@@ -65,68 +71,119 @@ def explain(
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import resolve_n_jobs
 
-    fitted, task = stored_model(model, sides)
-    chosen, n_threads = reports.select_output(task.classes, label), resolve_n_jobs(n_jobs)
-    kept = options.kept_columns(keep)
+    fitted, task = load_model(model, side_files)
+    explained, n_threads = reports.select_output(task.classes, label), resolve_n_jobs(n_jobs)
+    kept = options.deduplicate(keep)
 
-    def batches(source: Files, progress: Progress, kept: list[str]) -> Any:
-        # Scoring them first refuses a bad cell by its file and line.
-        with source.open() as found:
-            reader = Reader(found, source, ReadRequest(fitted.encoder, kept=kept))
+    def read_batches(source: Files, kept: list[str]) -> Iterator[ScoredBatch]:
+        # Scoring them reports a bad cell by its file and line.
+        with source.open() as opened:
+            reader = Reader(opened, source, ReadRequest(fitted.encoder, kept=kept))
             yield from score_batches(fitted, reader, progress, n_threads)
 
-    def whole(source: Files, progress: Progress) -> Any:
-        return concatenate_labelled_rows(
-            [one.rows for one in batches(source, progress, [])], str(source.paths)
-        ).data
+    def read_all(source: Files) -> Any:
+        batches = [scored.rows for scored in read_batches(source, [])]
+        return concatenate_labelled_rows(batches, str(source.paths)).data
 
-    is_shown = options.shows_bar(quiet, output)
-    with show_progress(is_shown) as progress:
-        against = whole(others, progress) if others else None
-        if show == "pairs":
-            rows = whole(files, progress)
-            columns = reports.find_strongest_pairs(fitted, task.classes, rows, top, 1, chosen)
-        elif show == "interactions":
-            rows = whole(files, progress)
-            columns = reports.tabulate_strengths(
-                *reports.compute_interaction_strengths(fitted, rows, against, chosen)
+    with show_progress(options.should_show_bar(quiet, output)) as progress:
+        background_rows = read_all(background_files) if background_files else None
+        if show == "rows":
+            explainer = reports.get_explainer(fitted, background_rows, by)
+            tables = (
+                _explain_batch(explainer, scored, task.classes, explained, kept)
+                for scored in read_batches(files, kept)
             )
-        elif show == "importances":
-            importances = reports.Importances(reports.get_explainer(fitted, against, by), chosen)
-            for scored in batches(files, progress, []):
-                importances.add(scored.rows.data)
-            columns = importances.columns()
-        else:
-            explainer, all_scored = (
-                reports.get_explainer(fitted, against, by),
-                batches(files, progress, kept),
-            )
-            tables = (_lines(explainer, one, task.classes, chosen, kept) for one in all_scored)
             write_tables(output, tables)
             return
+        if show == "importances":
+            explainer = reports.get_explainer(fitted, background_rows, by)
+            importances = reports.Importances(explainer, explained)
+            for scored in read_batches(files, []):
+                importances.add(scored.rows.data)
+            columns = importances.columns()
+        elif show == "interactions":
+            names, strengths = reports.compute_interaction_strengths(
+                fitted, read_all(files), background_rows, explained
+            )
+            columns = reports.tabulate_strengths(names, strengths)
+        else:
+            rows = read_all(files)
+            columns = reports.find_strongest_pairs(fitted, task.classes, rows, top, 1, explained)
     write_tables(output, [pa.table(columns)])
 
 
-def _lines(explainer: Any, scored: Any, classes: Any, chosen: Any, kept: list[str]) -> Any:
+def _explain_batch(
+    explainer: Explainer, scored: ScoredBatch, classes: Any, output: Output | None, kept: list[str]
+) -> pa.Table:
+    """The kept cells and the Shapley values. Without an `output`, each row has a line per class."""
     import numpy as np
     import pyarrow as pa
 
     from fieldwise.explaining.reports import Output, tabulate_shapley_values
 
-    values = explainer.explain(scored.rows.data, 1)
-    taken = {*explainer.groups.names}
-    cells = {name + " (cell)" * (name in taken): scored.batch.data[name] for name in kept}
-    if chosen:
-        return pa.table(cells | tabulate_shapley_values(explainer, values, chosen))
+    values, value_names = explainer.explain(scored.rows.data, 1), set(explainer.groups.names)
+    cells = {
+        f"{name} (cell)" if name in value_names else name: scored.batch.data[name] for name in kept
+    }
+    if output:
+        return pa.table(cells | tabulate_shapley_values(explainer, values, output))
     n_classes, n_rows = values.shape[1:]
-    tables = [
+    by_class = [
         pa.table(
             cells
-            | {_CLASS: pa.array(classes).take(np.full(n_rows, position))}
+            | {_CLASS_COLUMN: pa.array(classes).take(np.full(n_rows, position))}
             | tabulate_shapley_values(explainer, values, Output(position))
         )
         for position in range(n_classes)
     ]
-    return pa.concat_tables(tables).take(
-        np.arange(n_classes * n_rows).reshape(n_classes, -1).ravel("F")
-    )
+    interleaved = np.arange(n_classes * n_rows).reshape(n_classes, -1).ravel("F")
+    return pa.concat_tables(by_class).take(interleaved)
+
+
+@options.reads_files
+def embed(
+    model: options.ModelPath,
+    files: Files = None,  # type: ignore[assignment]
+    field: Annotated[
+        str | None,
+        typer.Option(help="Write this field's vectors by id, and no rows.", metavar="COLUMN"),
+    ] = None,
+    output: options.TableOutput = STANDARD_STREAM,
+    keep: options.Keep = None,
+    linear: Annotated[bool, typer.Option(help="Put each field's linear term in front.")] = True,
+    side_table: options.SideTables = None,
+    n_jobs: options.Threads = None,
+    quiet: options.Quiet = False,
+) -> None:
+    """Write each row's FM embeddings, in order, or with --field the vector of each id.
+
+    For example: fieldwise embed clicks.fm --field city --output cities.csv
+    """
+    if bool(files.paths) == (field is not None):
+        raise ValueError("give either files of rows to embed, or --field")
+    if field is not None:
+        options.refuse("--field", keep=keep, side_table=side_table)
+    files, side_files = options.parse_side_tables(files, side_table)
+    inputs = [] if field is not None else options.list_paths(files, *side_files.values())
+    options.check_output(output, [model, *inputs], may_be_stream=True)
+    import pyarrow as pa
+
+    from fieldwise.files.reader import Reader, ReadRequest
+    from fieldwise.files.scoring import as_columns, embed_batches
+    from fieldwise.files.writing import write_tables
+    from fieldwise.kernels.threads import resolve_n_jobs
+    from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_embeddings
+    from fieldwise.model.network import embedding_model
+
+    fitted, task = load_model(model, side_files, may_be_network=True)
+    fm = embedding_model(fitted)
+    if field is not None:
+        labels, vectors = field_embeddings(fm, field, linear)
+        columns = as_columns(vectors, coordinate_names(fm, linear, task.classes))
+        write_tables(output, [pa.table({"id": list(map(str, labels))} | columns)])
+        return
+    embedder, names = Embedder.from_model(fm, linear), column_names(fm, linear, task.classes)
+    with show_progress(options.should_show_bar(quiet, output)) as progress, files.open() as opened:
+        reader = Reader(opened, files, ReadRequest(fm.encoder, kept=options.deduplicate(keep)))
+        tables = embed_batches(embedder, names, reader, progress, resolve_n_jobs(n_jobs))
+        write_tables(output, tables)

@@ -1,31 +1,43 @@
-"""Arguments and options that several commands take."""
+"""Arguments and options that several commands share: their declarations, parsing and checks."""
 
 import functools
 import inspect
+import os
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
+from fieldwise.atomic import check_output_path
 from fieldwise.files.source import STANDARD_STREAM, Files
+
+type Command = Callable[..., None]
+type OptionGroup = dict[str, Any]
+"""The annotation of each option, by its parameter's name. All are unset by default."""
+
+RANDOM_STATE_HELP = "A seed, so that a run repeats."
 
 
 def in_panel(panel: str) -> Callable[..., Any]:
-    """A maker of options whose help is under the heading `panel`."""
+    """A factory of options whose help is under the heading `panel`."""
 
-    def make(help: str, *names: str, **settings: Any) -> Any:
+    def make_option(help: str, *names: str, **settings: Any) -> Any:
         return typer.Option(
             *names, help=help, rich_help_panel=panel, show_default=False, **settings
         )
 
-    return make
+    return make_option
 
 
-def column_list(help: str) -> Any:
-    return in_panel("Columns")(help, metavar="COLUMN")
+_columns, _reading = in_panel("Columns"), in_panel("Reading")
+
+
+def _column_list(help: str) -> Any:
+    return Annotated[list[str] | None, _columns(help, metavar="COLUMN")]
 
 
 def _side_tables(effect: str) -> Any:
@@ -57,18 +69,19 @@ SideTables = Annotated[
 Threads = Annotated[int | None, typer.Option(help="Threads; by default, all cores.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
-Categorical = Annotated[list[str] | None, column_list("Read as ids. Repeat for more columns.")]
-Numeric = Annotated[list[str] | None, column_list("Read as numbers in bins.")]
-Continuous = Annotated[list[str] | None, column_list("Read as one real value.")]
-Lists = Annotated[list[str] | None, column_list("Read as lists of ids, such as Action|Comedy.")]
-MinFrequency = Annotated[
-    int | None, in_panel("Columns")("Ids in fewer rows get no weights of their own.")
-]
-HashSize = Annotated[
-    int | None, in_panel("Columns")("Hash each column's ids into this many features.")
-]
 
-_reading = in_panel("Reading")
+COLUMN_ROLES: OptionGroup = {
+    "categorical": _column_list("Read as ids. Repeat for more columns."),
+    "numeric": _column_list("Read as numbers in bins."),
+    "continuous": _column_list("Read as one real value."),
+    "lists": _column_list("Read as lists of ids, such as Action|Comedy."),
+}
+COLUMN_ENCODING: OptionGroup = COLUMN_ROLES | {
+    "min_frequency": Annotated[
+        int | None, _columns("Ids in fewer rows get no weights of their own.")
+    ],
+    "hash_size": Annotated[int | None, _columns("Hash each column's ids into this many features.")],
+}
 _PATHS = Annotated[
     list[str],
     typer.Argument(
@@ -77,7 +90,7 @@ _PATHS = Annotated[
         metavar="FILE...",
     ),
 ]
-_READING_OPTIONS = {
+_READING: OptionGroup = {
     "format": Annotated[
         Literal["csv", "parquet", "libsvm", "libffm"] | None,
         _reading("csv, parquet, libsvm or libffm.", metavar="NAME"),
@@ -90,7 +103,7 @@ _READING_OPTIONS = {
     "decimal": Annotated[str | None, _reading("'.' or ',', where numbers are ambiguous.")],
     "date_format": Annotated[str | None, _reading("Such as %d/%m/%Y.")],
     "encoding": Annotated[str | None, _reading("Such as cp1252; by default UTF-8.")],
-    "ignore": Annotated[list[str] | None, column_list("Leave out.")],
+    "ignore": _column_list("Leave out."),
     "allow_repeats": Annotated[
         bool | None, _reading("Count a libsvm line's repeated index twice.", "--allow-repeats")
     ],
@@ -101,63 +114,115 @@ _READING_OPTIONS = {
 }
 
 
-def reads_files(command: Callable[..., None]) -> Callable[..., None]:
-    """Put paths and the options of `Files` in the place of the command's parameter `files`."""
+def add_options(group: OptionGroup) -> Callable[[Command], Command]:
+    """Give a command a group of options. Its `**params` receive those that the user sets."""
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**arguments: Any) -> None:
+            params = _pop_options(arguments, group)
+            command(**arguments, **params)
+
+        parameters = inspect.signature(command).parameters.values()
+        named = [parameter for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
+        return _set_signature(run, named, group)
+
+    return decorate
+
+
+def reads_files(command: Command) -> Command:
+    """Give a command paths and the options of `Files`, which it receives together as `files`."""
 
     @functools.wraps(command)
     def run(files: list[str], **arguments: Any) -> None:
-        options = {name: arguments.pop(name) for name in _READING_OPTIONS}
-        if options["separator"] == r"\t":
-            options["separator"] = "\t"
-        given = {name: value for name, value in options.items() if value is not None}
-        command(files=Files(files or [], **given), **arguments)
+        reading = _pop_options(arguments, _READING)
+        if reading.get("separator") == r"\t":
+            reading["separator"] = "\t"
+        command(files=Files(files or [], **reading), **arguments)
 
-    own = inspect.signature(command).parameters.values()
-    parameters = [one.replace(annotation=_PATHS) if one.name == "files" else one for one in own]
-    parameters += [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-        for name, kind in _READING_OPTIONS.items()
+    parameters = dict(inspect.signature(command).parameters)
+    parameters["files"] = parameters["files"].replace(annotation=_PATHS)
+    return _set_signature(run, list(parameters.values()), _READING)
+
+
+def _set_signature(
+    command: Command, parameters: list[inspect.Parameter], group: OptionGroup
+) -> Command:
+    """Typer reads a command's options from its signature and its annotations."""
+    parameters = parameters + [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in group.items()
     ]
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return run
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
 
 
-def with_side_files(files: Files, pairs: list[str] | None) -> tuple[Files, dict[str, Files]]:
-    """The main files and each side table's, which share the options on how text is written."""
-    ignored, sides = list(files.ignore), {}
+def _pop_options(arguments: dict[str, Any], group: OptionGroup) -> dict[str, Any]:
+    return drop_unset(**{name: arguments.pop(name) for name in group})
+
+
+def drop_unset(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def refuse(subject: str, **options: Any) -> None:
+    """Raise `ValueError` if any of the `options` is set, since it does nothing for `subject`."""
+    if names := [name for name, value in options.items() if value]:
+        raise ValueError(f"--{min(names).replace('_', '-')} does not apply to {subject}")
+
+
+def parse_side_tables(files: Files, pairs: list[str] | None) -> tuple[Files, dict[str, Files]]:
+    """The main files, and those of each `--side-table`. `--ignore KEY.NAME` goes to the latter."""
+    ignored, side_files = list(files.ignore), {}
     for pair in pairs or []:
         key, _, path = pair.partition("=")
         if not (key and path):
             raise ValueError(f"--side-table must be like user=users.csv, not {pair!r}")
-        if key in sides:
+        if key in side_files:
             raise ValueError(f"--side-table names {key!r} twice; a glob gives it several files")
-        own = [name.removeprefix(f"{key}.") for name in ignored if name.startswith(f"{key}.")]
-        ignored = [name for name in ignored if not name.startswith(f"{key}.")]
-        sides[key] = replace(files, paths=path, format=None, header=None, ignore=own)
-    return replace(files, ignore=ignored), sides
+        prefix = f"{key}."
+        side_ignored = [name.removeprefix(prefix) for name in ignored if name.startswith(prefix)]
+        ignored = [name for name in ignored if not name.startswith(prefix)]
+        side_files[key] = replace(files, paths=path, format=None, header=None, ignore=side_ignored)
+    return replace(files, ignore=ignored), side_files
 
 
-def other_file(files: Files, path: str | None) -> Files | None:
-    """A further table, whose text is written as that of `files` is."""
+def with_dialect(files: Files, path: str | None) -> Files | None:
+    """Another table, to be read with the separator, quotes and so on of `files`."""
     return replace(files, paths=path, format=None, header=None, ignore=()) if path else None
 
 
-def paths_of(*all_files: Files | None) -> list[Path]:
-    return [path for files in all_files if files for path in files.expand_paths()]
+def list_paths(*sources: Files | None) -> list[Path]:
+    return [path for files in sources if files for path in files.expand_paths()]
 
 
-def kept_columns(keep: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(keep or []))
+def deduplicate(columns: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(columns or []))
 
 
-def shows_bar(quiet: bool, *outputs: Path) -> bool:
+def should_show_bar(quiet: bool, *outputs: Path) -> bool:
     """Only on a terminal, and not where it would be drawn over the rows of `outputs`."""
     prints_rows = STANDARD_STREAM in outputs and sys.stdout.isatty()
     return sys.stderr.isatty() and not (quiet or prints_rows)
 
 
-def refuse(subject: str, **given: Any) -> None:
-    """Stop at an option that is set, and that would do nothing for `subject`."""
-    for name in sorted(filter(given.get, given)):
-        raise ValueError(f"--{name.replace('_', '-')} does not apply to {subject}")
+def check_output(output: Path, inputs: Iterable[Path | None], may_be_stream: bool = False) -> None:
+    """Fail before any work if `output` cannot be written, or is one of the `inputs`."""
+    if output == STANDARD_STREAM:
+        if not may_be_stream:
+            raise ValueError("a model cannot go to standard output: give --output a file's name")
+        return
+    target = check_output_path(output)
+    try:
+        tempfile.TemporaryFile(dir=target.parent).close()
+    except OSError as error:
+        raise type(error)(f"cannot write {output}: {error.strerror}") from None
+    if target.exists() and any(_is_same_file(target, path) for path in inputs if path):
+        raise ValueError(f"cannot write {output}: it is an input of this command")
+
+
+def _is_same_file(output: Path, source: Path) -> bool:
+    if source == STANDARD_STREAM:  # which may be redirected from a file
+        return os.path.samestat(output.stat(), os.fstat(sys.stdin.fileno()))
+    return source.exists() and output.samefile(source)

@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fieldwise.nn.data import Batch, DeviceRows
+    from fieldwise.nn.data import Batch, DeviceRows, encode
     from fieldwise.nn.estimators import (
         DeepFMClassifier,
         DeepFMRegressor,
         FNNClassifier,
         FNNRegressor,
     )
+    from fieldwise.nn.fm_training import fit_on_device
     from fieldwise.nn.layers import (
         FFMInteraction,
         FieldEmbedding,
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
         sum_by_field,
     )
     from fieldwise.nn.modules import FactorizationMachine
-    from fieldwise.nn.on_device import encode, fit_on_device
 
 __all__ = [
     "Batch",
@@ -50,13 +50,14 @@ _MODULES = {
     "FactorizationMachine": "modules",
     "FieldEmbedding": "layers",
     "FwFMInteraction": "layers",
-    "encode": "on_device",
-    "fit_on_device": "on_device",
+    "encode": "data",
+    "fit_on_device": "fm_training",
     "sum_by_field": "layers",
 }
 
 
 def require_torch() -> None:
+    """Import PyTorch, or say how to install it."""
     try:
         import torch  # noqa: F401
     except ModuleNotFoundError as error:

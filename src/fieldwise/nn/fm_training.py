@@ -1,108 +1,205 @@
-"""Train an FM, FFM or FwFM in PyTorch, with the steps and penalties of the AdaGrad kernels."""
+"""Train an FM, FFM or FwFM in PyTorch, with the learning rates and penalties of the SGD solver."""
+
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fieldwise.encoding.tables import format_names
+from fieldwise.estimators.exchange import as_fm_estimator
+from fieldwise.model.embedding import attach_fields
 from fieldwise.model.model import Model
-from fieldwise.nn.data import Batch
-from fieldwise.nn.epochs import DeviceExamples, Epochs, feature_counts, randomise, snapshot
-from fieldwise.nn.modules import FactorizationMachine
-from fieldwise.nn.optimisers import Adam, RowAdaGrad, Touched
+from fieldwise.nn.data import Batch, check_device
+from fieldwise.nn.modules import TORCH_MODELS, FactorizationMachine
+from fieldwise.nn.training_loop import (
+    ActiveFeatures,
+    Adam,
+    DeviceExamples,
+    Learner,
+    RowAdaGrad,
+    TrainingLoop,
+    count_features,
+    default_batch_size,
+    randomise_weights,
+    refuse_out_of_core,
+    use_threads,
+)
+from fieldwise.progress import show_progress
 from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
 from fieldwise.solvers.sgd.workspace import fill_untrained, init_weights
+from fieldwise.training.background import attach_background
+from fieldwise.training.build import build_job
 from fieldwise.training.examples import Examples
+from fieldwise.training.inputs import FitArguments
 from fieldwise.training.job import IMPORTED, Fit, Job
+from fieldwise.training.settings import Settings, check_params
+from fieldwise.training.validation import can_hold_out, check_holdout, split_holdout
 
-_SHARED_RATE = 0.01
-"""Adam's, for the intercept and FwFM's field weights."""
-_LONGEST_STEP = 0.3
-"""A batch adds up the steps of rows that cannot correct each other, and could overshoot."""
+_ADAM_RATE = 0.01
+"""For the dense parameters: the intercept and FwFM's field weights."""
+_MAX_STEP = 0.3
+"""A batch sums the steps of rows that cannot correct each other, so it could overshoot."""
+_OBSERVE_EVERY = 8
+"""Batches between updates of the `Schedule`, each of which waits for the device."""
 
 
-def train_fm(
-    job: Job, train: Examples, held: Examples | None, epochs: Epochs, device: torch.device
+def fit_on_device(
+    estimator: Any,
+    X: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    eval_set: Any = None,
+    *,
+    device: Any,
+    batch_size: int | None = None,
+    side_tables: Any = None,
+) -> Any:
+    """Fit an `FMClassifier` or `FMRegressor` by mini-batch AdaGrad, with the rows on `device`.
+
+    The arguments are those of its `fit`. Returns the estimator, which is then like any other.
+    """
+    device, estimator = check_device(device), as_fm_estimator(estimator)
+    settings = estimator._get_settings()
+    batch_size = check_params({"batch_size": batch_size})["batch_size"]
+    arguments = FitArguments(X, y, sample_weight, eval_set, side_tables)
+    with show_progress(estimator.verbose) as progress:
+        job = build_job(arguments, _adapt_settings(settings), progress)
+        if job.spill is not None:
+            refuse_out_of_core(job.n_rows)
+        fit = _fit_job(job, batch_size, device)
+    estimator._fit, estimator._task = attach_background(fit, job), job.task
+    return estimator
+
+
+def _adapt_settings(settings: Settings) -> Settings:
+    """Resolve "auto" to an FM and AdaGrad, and refuse what PyTorch does not train."""
+    model = "fm" if settings.model == "auto" else settings.model
+    if model not in TORCH_MODELS:
+        raise ValueError(f"PyTorch trains {format_names(TORCH_MODELS)}, not model={model!r}")
+    if settings.solver not in ("auto", "adagrad") or settings.l1:
+        raise ValueError("PyTorch trains by AdaGrad: leave solver and l1 unset")
+    return replace(settings, model=model, solver="adagrad")
+
+
+def _fit_job(job: Job, batch_size: int | None, device: torch.device) -> Fit:
+    """Train with early stopping. After a holdout, refit on all rows for as many epochs."""
+    settings, blank = job.settings, Model(job.encoder, init_weights(job), job.link)
+
+    def add_fields(examples: Examples) -> Examples:
+        return replace(examples, rows=attach_fields(blank, examples.rows))
+
+    early_stopping = settings.early_stopping
+    if early_stopping is None:
+        early_stopping = job.validation is not None or can_hold_out(job.train.targets)
+    has_holdout = early_stopping and not job.validation
+    train, validation = _split_examples(job) if has_holdout else (job.train, job.validation)
+    train, validation = add_fields(train), validation and add_fields(validation)
+    loop = TrainingLoop(
+        max_iter=settings.max_iter,
+        batch_size=batch_size or default_batch_size(len(train)),
+        early_stopping=early_stopping,
+        eval_metric=settings.eval_metric,
+        progress=job.progress,
+        overfits_fast=False,
+    )
+    step_cost = 300 * loop.batch_size * blank.weights.row_cost(job.train.rows)
+    with use_threads(settings.n_jobs, step_cost):
+        fit = _train_fm(job, train, validation, loop, device)
+        if not has_holdout:
+            return fit
+        loop = replace(loop, max_iter=fit.best_iteration, early_stopping=False)
+        return replace(fit, model=_train_fm(job, add_fields(job.train), None, loop, device).model)
+
+
+def _split_examples(job: Job) -> tuple[Examples, Examples]:
+    fraction, rng = job.settings.validation_fraction, np.random.default_rng(job.seed)
+    train, holdout = split_holdout(job.train.targets, job.link, fraction, rng)
+    check_holdout(len(train), len(holdout))
+    return job.train.take(train), job.train.take(holdout)
+
+
+def _train_fm(
+    job: Job, train: Examples, validation: Examples | None, loop: TrainingLoop, device: torch.device
 ) -> Fit:
-    weights, schedule = init_weights(job), _schedule(job, train)
-    randomise(weights, train, schedule.init_std, job.seed, with_linear=False)
-    start = Model(job.encoder, weights, job.link)
-    learner = _Learner(start, train, held, schedule, epochs.batch_size, device)
-    rng = np.random.default_rng(job.seed)
-    history, best = epochs.run(learner, learner.train, learner.held, rng)
-    learner.module.load_state_dict(learner.best)
+    weights, schedule = init_weights(job), _create_schedule(job, train)
+    randomise_weights(weights, train, schedule.init_std, job.seed, with_linear=False)
+    model = Model(job.encoder, weights, job.link)
+    learner = _FMLearner(model, train, validation, device, schedule, loop.batch_size)
+    history, best_epoch = loop.run(learner, np.random.default_rng(job.seed))
     weights = learner.module.to_weights()
-    fill_untrained(weights, job.encoder, feature_counts(train, weights))
-    return Fit(Model(job.encoder, weights, job.link), IMPORTED, history, best)
+    fill_untrained(weights, job.encoder, count_features(train, weights))
+    return Fit(Model(job.encoder, weights, job.link), IMPORTED, history, best_epoch)
 
 
-def _schedule(job: Job, train: Examples) -> Schedule:
-    rows = train.rows
-    squares = len(rows.features) if rows.values is None else np.vdot(rows.values, rows.values)
+def _create_schedule(job: Job, train: Examples) -> Schedule:
     return Schedule(
         Hyperparameters(job.settings.learning_rate, 0, job.settings.l2, job.settings.fit_linear),
         job.settings.model,
         "adagrad",
         not job.link.is_classifier,
         len(train),
-        float(squares) / len(train),
+        float(train.rows.sum_of_squares()) / len(train),
         job.link.mean_squared_gradient(train.targets, train.sample_weight),
     )
 
 
-class _Learner:
+class _FMLearner(Learner):
+    """Row-wise AdaGrad with L2 on the linear weights and factors, and Adam on the rest."""
+
+    module: FactorizationMachine
+
     def __init__(
         self,
-        start: Model,
+        model: Model,
         train: Examples,
-        held: Examples | None,
+        validation: Examples | None,
+        device: torch.device,
         schedule: Schedule,
         batch_size: int,
-        device: torch.device,
     ) -> None:
-        self.link, self.schedule = start.link, schedule
-        self.train = DeviceExamples(train, start.weights.n_fields, device)
-        self.held = DeviceExamples(held, start.weights.n_fields, device) if held else None
-        self.module = module = FactorizationMachine.from_weights(start.weights).to(device)
-        tables = [module.linear.requires_grad_(False), module.factors.requires_grad_(False)]
-        self.adagrads = [RowAdaGrad(table, 1, _LONGEST_STEP) for table in tables]
-        self.adam = Adam(one for one in module.parameters() if one.requires_grad)
+        super().__init__(model, train, validation, device)
+        self.schedule, self.n_steps = schedule, 0
+        self.module = module = FactorizationMachine.from_weights(model.weights).to(device)
+        self.linear_adagrad = RowAdaGrad(module.linear.requires_grad_(False), 1, _MAX_STEP)
+        self.factor_adagrad = RowAdaGrad(module.factors.requires_grad_(False), 1, _MAX_STEP)
+        self.adam = Adam(module)
 
-        # A feature pays, in each batch that holds it, for as many rows as that has on average.
-        counts = np.maximum(feature_counts(train, start.weights), 1)
-        share = min(1, batch_size / len(train))
-        visits = counts * share / (1 - (1 - share) ** counts)
-        shares = visits * self.schedule.penalty_shares(counts)
-        self.penalty_shares = torch.tensor(shares, dtype=torch.float32, device=device)
-        self.n_steps = 0
-        self.best: dict[str, Tensor] = {}
+        # A feature is penalised once in each batch that holds it, for its expected rows there.
+        counts = np.maximum(count_features(train, model.weights), 1)
+        batch_share = min(1, batch_size / len(train))
+        expected_rows = counts * batch_share / (1 - (1 - batch_share) ** counts)
+        l2_shares = expected_rows * schedule.penalty_shares(counts)
+        self.l2_shares = self.train.targets.new_tensor(l2_shares)
 
-    def step(self, chosen: Tensor, batch: Batch, fall: float) -> Tensor:
-        entries = self.module.entries(batch.ids, batch.values)
-        for one in entries:
-            one.requires_grad_()
-        scores = self.module.score_entries(*entries, batch.lengths)
-        loss = self.train.loss(self.link, scores, chosen)
-        slopes, *gradients = torch.autograd.grad(loss, [scores, *entries, *self.adam.parameters])
-        self.adam.step(gradients[2:], fall * _SHARED_RATE)
-        touched, schedule = Touched.of(batch), self.schedule
-        shares = self.penalty_shares.index_select(0, touched.features)
-        rates, penalties = schedule.learning_rates(), schedule.penalties()
-        for number in range(not schedule.hyperparameters.fit_linear, 2):
-            rate, l2 = fall * rates[number], penalties[number]
-            self.adagrads[number].step(touched, gradients[number], rate, l2 * shares)
-        # The defaults follow the errors and the factors' size; reading those waits for the device.
-        if (n_steps := self.n_steps) % 8 == 7:
-            schedule.observe(8 * float(slopes.square().sum()), 8 * len(slopes))
-            schedule.mean_squared_norm = float(entries[1].detach().square().sum()) / max(
-                1, entries[0].numel()
+    def step(self, indices: Tensor, batch: Batch, decay: float) -> Tensor:
+        linear, factors = self.module.entries(batch.ids, batch.values)
+        scores = self.module.score_entries(
+            linear.requires_grad_(), factors.requires_grad_(), batch.lengths
+        )
+        loss = self.train.compute_loss(scores, indices)
+        dloss, linear_gradients, factor_gradients, *dense_gradients = torch.autograd.grad(
+            loss, [scores, linear, factors, *self.adam.parameters]
+        )
+        self.adam.step(dense_gradients, decay * _ADAM_RATE)
+
+        active, schedule = ActiveFeatures.from_batch(batch), self.schedule
+        shares = self.l2_shares.index_select(0, active.features)
+        (linear_rate, rate), (linear_l2, l2) = schedule.learning_rates(), schedule.penalties()
+        if schedule.hyperparameters.fit_linear:
+            self.linear_adagrad.step(
+                active, linear_gradients, decay * linear_rate, linear_l2 * shares
             )
-        self.n_steps = n_steps + 1
+        self.factor_adagrad.step(active, factor_gradients, decay * rate, l2 * shares)
+
+        self.n_steps += 1
+        if self.n_steps % _OBSERVE_EVERY == 0:  # the defaults adapt to gradients and factor norms
+            squared_gradients = float(dloss.square().sum())
+            schedule.observe(_OBSERVE_EVERY * squared_gradients, _OBSERVE_EVERY * len(dloss))
+            squared_factors = float(factors.detach().square().sum())
+            schedule.mean_squared_norm = squared_factors / max(1, linear.numel())
         return scores
 
-    @torch.no_grad()
-    def held_scores(self) -> Tensor:
-        assert self.held
-        return self.held.rows.scores(self.module).view(len(self.held.rows), -1)
-
-    def keep(self) -> None:
-        self.best = snapshot(self.module)
+    def score_validation(self, validation: DeviceExamples) -> Tensor:
+        return validation.rows.scores(self.module).view(len(validation.rows), -1)

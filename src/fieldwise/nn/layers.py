@@ -3,7 +3,7 @@
 A batch comes in one of two forms, and so does whatever is computed for each of its entries:
 
 - one entry in each field: (rows, fields, ...), and `lengths` is None;
-- any number: (entries, ...), by row and then by field, with `lengths` (rows, fields).
+- ragged, with any number: (entries, ...), by row and then by field, with `lengths` (rows, fields).
 
 An interaction takes each entry's vᵢxᵢ, and sums over all pairs of a row's entries, those within
 a field included. Axes after the entries' and before the vector's, such as one of classes, are kept.
@@ -15,23 +15,19 @@ import torch
 from torch import Tensor, nn
 
 
-def _owners(lengths: Tensor, n_entries: int) -> Tensor:
-    """For each entry, row * fields + field. Knowing the size spares a wait for the device."""
-    return torch.repeat_interleave(lengths.flatten().long(), output_size=n_entries)
-
-
 def sum_by_field(entries: Tensor, lengths: Tensor | None = None) -> Tensor:
     """The sums of each field's entries, of shape (rows, fields, ...)."""
     if lengths is None:
         return entries
+    # An entry's segment is row * fields + field. `output_size` avoids a sync with the device.
+    segments = torch.repeat_interleave(lengths.flatten().long(), output_size=len(entries))
     flat = entries.reshape(len(entries), entries.shape[1:].numel())  # index_add is fast on matrices
-    sums = flat.new_zeros(lengths.numel(), flat.shape[1])
-    sums = sums.index_add(0, _owners(lengths, len(entries)), flat)
+    sums = flat.new_zeros(lengths.numel(), flat.shape[1]).index_add(0, segments, flat)
     return sums.view(*lengths.shape, *entries.shape[1:])
 
 
 class FieldEmbedding(nn.Module):
-    """A vector of `shape` for each feature; every field has features of its own.
+    """An embedding of `shape` for each feature, sum-pooled by field. Fields share no features.
 
     With `sparse`, the gradient holds only the features in the batch.
     """
@@ -82,7 +78,7 @@ class FwFMInteraction(nn.Module):
         nn.init.ones_(self.weight)
 
     def field_weights(self) -> Tensor:
-        """r, which is symmetric."""
+        """The symmetric matrix r of the weights of field pairs."""
         return (self.weight + self.weight.mT) / 2
 
     def forward(self, vectors: Tensor, lengths: Tensor | None = None) -> Tensor:
