@@ -173,7 +173,7 @@ def _check_model_options(params: _Params) -> None:
         _refuse(f"--model {model}: it needs --model fnn or deepfm", params, _NETWORK_OPTIONS)
         return
     _refuse(f"--model {model}", params, _NOT_FOR_NETWORKS)
-    from fieldwise.nn import require_torch
+    from fieldwise.nn.dependencies import require_torch
 
     require_torch()
     from fieldwise.nn.data import check_device

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from fieldwise.nn.dependencies import require_torch
+
 if TYPE_CHECKING:
     from fieldwise.nn.data import Batch, DeviceRows, encode
     from fieldwise.nn.estimators import (
@@ -54,16 +56,6 @@ _MODULES = {
     "fit_on_device": "fm_training",
     "sum_by_field": "layers",
 }
-
-
-def require_torch() -> None:
-    """Import PyTorch, or say how to install it."""
-    try:
-        import torch  # noqa: F401
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"fieldwise.nn needs PyTorch ({error}): pip install 'fieldwise[torch]'", name=error.name
-        ) from None
 
 
 def __getattr__(name: str) -> Any:

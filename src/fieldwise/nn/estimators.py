@@ -16,7 +16,7 @@ from fieldwise.estimators.base import Columns, Predictor, is_fitted, store_param
 from fieldwise.estimators.exchange import as_fm_estimator
 from fieldwise.estimators.fm import FMClassifier, FMEstimator, FMRegressor
 from fieldwise.estimators.summary import Summary, summarise
-from fieldwise.nn import require_torch
+from fieldwise.nn.dependencies import require_torch
 from fieldwise.training.inputs import FitArguments
 
 _SHAPE_PARAMS = ("n_factors", "fields", *ROLES, "min_frequency", "hash_size")
