@@ -16,8 +16,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fieldwise.kernels.memory import read_memory_limit
-
 FORMATS = ("csv", "parquet", "libsvm", "libffm")
 STANDARD_STREAM = Path("-")
 
@@ -99,7 +97,10 @@ class Files:
 
     @cached_property
     def memory_bytes(self) -> int:
+        """`memory` in bytes, or its default on this machine."""
         if self.memory is None:
+            from fieldwise.kernels.memory import read_memory_limit  # `--help` does without NumPy
+
             spare = (read_memory_limit() - _INTERPRETER_BYTES) / 2
             return int(min(max(spare, 16 * _MIN_MEMORY), _MAX_DEFAULT_MEMORY))
         size = re.fullmatch(r"(\d+\.?\d*) ?([KMGT]?)I?B?", str(self.memory).upper())
