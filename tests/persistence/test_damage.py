@@ -89,7 +89,7 @@ def test_partial_fit_names_a_samplers_array_that_is_cut_short(path):
 @pytest.mark.parametrize(
     ("name", "route"),
     [
-        ("mcmc", ["model", "crosses", "parts"]),
+        ("mcmc", ["model", "crosses", "columns"]),
         ("mcmc_history", ["model", "encoder", "sides", 0, "rows", "features"]),
         ("fwfm", ["model", "encoder", "fields"]),
         ("recommender", ["model", "user_items", "indices"]),

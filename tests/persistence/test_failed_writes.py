@@ -8,6 +8,8 @@ import pytest
 from support import interactions, samples
 from support.processes import run_python
 
+from fieldwise import load
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks, and limits files' sizes")
 
 SCRIPT = """
@@ -51,6 +53,7 @@ def test_the_old_file_stays_whole(fault, tmp_path):
     table, y = samples.clicks()
     table.assign(click=y).to_parquet(tmp_path / "rows.parquet")
     samples.classifier().fit(table, y).save(tmp_path / "m.fm")
+    load(tmp_path / "m.fm")  # caches the scorer's kernel, whose file would hit the limit first
     interactions.recommender(search=False).fit(interactions.plays()).save(tmp_path / "r.fm")
     (tmp_path / "n.fm").symlink_to(Path(__file__).parents[1] / "saved_models/format_1/fnn.fm")
     (old := tmp_path / "old").mkdir()

@@ -91,7 +91,7 @@ def _tabulate_predictions(task: Task, scores: np.ndarray, raw: bool) -> dict[str
 
 
 def _tabulate_intervals(task: Task, scored: ScoredBatch, level: float) -> dict[str, Any]:
-    from fieldwise.estimators.uncertainty import predictive_interval
+    from fieldwise.model.variance import predictive_interval
 
     assert scored.variances is not None
     lower, upper = predictive_interval(task.link, scored.scores, scored.variances, level)

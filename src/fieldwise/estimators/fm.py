@@ -11,11 +11,11 @@ from fieldwise.estimators import docstrings
 from fieldwise.estimators.base import Columns, Predictor, is_fitted, select_classes, store_params
 from fieldwise.estimators.frames import to_frame_like
 from fieldwise.estimators.summary import Summary, summarise
-from fieldwise.estimators.uncertainty import predictive_interval, predictive_std
 from fieldwise.explaining import reports
 from fieldwise.explaining.reports import Output, encode_single_row, name_score
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels.rows import Rows
+from fieldwise.model.variance import predictive_interval, predictive_std
 from fieldwise.progress import Progress, show_progress
 from fieldwise.recommend.retrieval import rank_by_prediction
 from fieldwise.serving.scorer import Scorer

@@ -18,6 +18,7 @@ from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.public_weights import PublicWeights, public_weights
 from fieldwise.model.scoring import score
+from fieldwise.model.variance import PredictiveVariance
 from fieldwise.model.weights import Weights
 
 _MIN_ROWS_PER_THREAD = 2048
@@ -36,33 +37,6 @@ class ScoreError(ValueError):
 
     def __str__(self) -> str:
         return f"row {self.row + 1:,} (counting from 1) {self.problem}"
-
-
-@dataclass(frozen=True, eq=False)
-class PredictiveVariance:
-    """The posterior variance of a score, which adds up over a row as linear weights do:
-
-    variance = base + Σ features[i] xᵢ² + Σ crosses[the row's combinations]
-    """
-
-    noise: float
-    """The variance of a regression's target around its true score."""
-    base: np.ndarray
-    """float32 (outputs,)"""
-    features: np.ndarray
-    """float32 (features, outputs)"""
-    crosses: np.ndarray
-    """float32, shaped like the crosses' weights."""
-
-    def rescale(self, factor: float) -> PredictiveVariance:
-        """Return the variance of scores that are `factor` times as large."""
-        square = np.float32(factor**2)
-        return PredictiveVariance(
-            self.noise * factor**2,
-            self.base * square,
-            self.features * square,
-            self.crosses * square,
-        )
 
 
 @dataclass(frozen=True, eq=False)

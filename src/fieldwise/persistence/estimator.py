@@ -36,13 +36,6 @@ class EstimatorRecord(NamedTuple):
     task: Task
 
 
-def save(estimator: Any, path: FilePath, training_state: bool) -> None:
-    # A user's subclass loads as the class of ours that it extends.
-    base = next(cls for cls in type(estimator).__mro__ if cls.__module__.startswith("fieldwise."))
-    fit, task = estimator._fitted, estimator._task
-    save_estimator(path, base.__name__, estimator._check_params(), fit, task, training_state)
-
-
 def save_estimator(
     path: FilePath,
     name: str,
@@ -129,12 +122,10 @@ def _check_fit(fit: Fit) -> None:
     """Validate all but the shapes of the training state, which the solver checks as it resumes."""
     if (fit.solver, fit.history, fit.chosen, fit.state) == (IMPORTED, [], {}, {}):
         return
-    solvers = (
-        [NETWORK_SOLVER]
-        if isinstance(fit.model, Network)
-        else [*GRADIENT_SOLVERS, *GIBBS_SOLVERS, IMPORTED]
-    )
-    require(fit.solver in solvers, "the solver")
+    if isinstance(fit.model, Network):
+        require(fit.solver == NETWORK_SOLVER, "the solver")
+    else:
+        require(fit.solver in (*GRADIENT_SOLVERS, *GIBBS_SOLVERS, IMPORTED), "the solver")
     metrics = [value for entry in fit.history for value in entry.values()]
     require(all(isinstance(value, int | float) for value in metrics), "the history")
     require(type(fit.best_iteration) is int, "best_iteration")

@@ -35,10 +35,11 @@ from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
 from fieldwise.model.crosses import MAX_ARITY, Crosses
 from fieldwise.model.losses import LOSSES, Link
-from fieldwise.model.model import Background, Model, PredictiveVariance, slots_per_feature
+from fieldwise.model.model import Background, Model, slots_per_feature
 from fieldwise.model.network import Layer, Network
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
+from fieldwise.model.variance import PredictiveVariance
 from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
 
 _COLUMN_ENCODERS: dict[str, tuple[Any, tuple[str, ...]]] = {

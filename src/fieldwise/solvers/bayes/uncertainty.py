@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fieldwise.model.model import PredictiveVariance
+from fieldwise.model.variance import PredictiveVariance
 from fieldwise.solvers.bayes.chain import Chain, Output
 from fieldwise.solvers.bayes.export import by_feature, relative_to_unseen
 from fieldwise.solvers.bayes.holdout import Held
