@@ -31,10 +31,10 @@ from benchmarks.data.tables import GENERATED, TARGETS
 from benchmarks.measure import log_loss, timed
 from benchmarks.options import WORK, add_data, new_parser
 from fieldwise import FMClassifier
-from fieldwise.solvers.rounds.turns import Turn
 from fieldwise.solvers.sgd import solver
+from fieldwise.solvers.sgd.rounds import RoundTask
 from fieldwise.spark import SparkFMClassifier
-from fieldwise.spark.dealing import _MOST_SLICE_ENTRIES
+from fieldwise.spark.encoding import _MAX_SHARD_ENTRIES
 from fieldwise.spark.rounds import SparkRound
 
 _N_ROWS, _N_TEST_ROWS, _N_FIELDS = 5_000_000, 500_000, 13
@@ -59,7 +59,7 @@ class Case:
 def compare_workers(case: Case, model: str, counts: list[int]) -> None:
     frame = case.train.withColumn("held", functions.rand(0) < 0.05)
     train, held = (frame.where(frame.held == it).drop("held").toArrow() for it in (False, True))
-    is_small = train.num_rows * train.num_columns < _MOST_SLICE_ENTRIES
+    is_small = train.num_rows * train.num_columns < _MAX_SHARD_ENTRIES
     alone = FMClassifier(model, **_SETTINGS)
     base = case.loss(alone.fit(train, case.target, eval_set=held))
 
@@ -123,8 +123,8 @@ def measure_rounds(case: Case, counts: list[int]) -> None:
     for count in counts:
         sums: Counter[str] = Counter()
         with (
-            mock.patch.object(SparkRound, "play", _watched_play(sums)),
-            mock.patch.object(Turn, "end", _watched_end(sums)),
+            mock.patch.object(SparkRound, "train", _watch_train(sums)),
+            mock.patch.object(RoundTask, "merge", _watch_merge(sums)),
         ):
             settings = {"n_workers": count, "max_iter": 1, "early_stopping": False}
             seconds, local = timed(lambda: case.fitted(case.train, **settings))  # noqa: B023
@@ -137,29 +137,29 @@ def measure_rounds(case: Case, counts: list[int]) -> None:
         )
 
 
-def _watched_play(sums: Counter[str]):
-    play = SparkRound.play
+def _watch_train(sums: Counter[str]):
+    train = SparkRound.train
 
-    def watched(round_, turn, features):
+    def watched(round_, task, features):
         began = time.perf_counter()
-        with round_.extract(features):
+        with round_.broadcast(features):
             sums["s to broadcast"] += time.perf_counter() - began
-        seconds, played = timed(lambda: play(round_, turn, features))
+        seconds, results = timed(lambda: train(round_, task, features))
         feature_bytes = 4 + sum(array[0].nbytes for array in features)
         sums["rounds"] += 1
-        sums["MB broadcast, and collected"] += round_.n_touched * feature_bytes / 1e6
-        sums["MB from all workers"] += round_.n_sent * feature_bytes / 1e6
+        sums["MB broadcast, and collected"] += round_.n_active_features * feature_bytes / 1e6
+        sums["MB from all workers"] += round_.n_shard_features * feature_bytes / 1e6
         sums["s to broadcast, train and collect"] += seconds
-        return played
+        return results
 
     return watched
 
 
-def _watched_end(sums: Counter[str]):
-    end = Turn.end
+def _watch_merge(sums: Counter[str]):
+    merge = RoundTask.merge
 
     def watched(*arguments):
-        seconds, result = timed(lambda: end(*arguments))
+        seconds, result = timed(lambda: merge(*arguments))
         sums["s to merge"] += seconds
         return result
 

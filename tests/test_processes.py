@@ -81,7 +81,7 @@ def test_importing_compiles_nothing(tmp_path):
 
 
 def test_a_seed_repeats_a_fit_whatever_the_cores(monkeypatch):
-    monkeypatch.setattr("fieldwise.solvers.sgd.solver._MIN_HOGWILD_COST", 0)
+    monkeypatch.setattr("fieldwise.solvers.sgd.epochs._MIN_HOGWILD_COST", 0)
     table, y = samples.clicks(3000)
     everywhere = samples.classifier().fit(table, y).raw_score(table)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")

@@ -140,7 +140,7 @@ def test_a_stream_of_small_batches_is_learned(settings):
 
 @pytest.mark.parametrize("loss", samples.TASKS)
 def test_racing_threads_learn_as_well_as_one(settings, loss, monkeypatch):
-    monkeypatch.setattr("fieldwise.solvers.sgd.solver._MIN_HOGWILD_COST", 0)
+    monkeypatch.setattr("fieldwise.solvers.sgd.epochs._MIN_HOGWILD_COST", 0)
     make_estimator, make_data = samples.TASKS[loss]
     train, test = make_data(6000), make_data(1000, seed=1)
     estimator = make_estimator(**settings, early_stopping=False, max_iter=8)

@@ -3,18 +3,13 @@
 import pickle
 
 import numpy as np
-import pyarrow as pa
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from scipy import sparse
 from sklearn.datasets import dump_svmlight_file
 from support.samples import classifier, clicks, regressor
 
 from fieldwise import DataFileError, Files, load
-from fieldwise.encoding.ids import IdCounts
-from fieldwise.encoding.sparse_rows import KeyFinder, find_distinct_keys
 from fieldwise.kernels.rows import NO_FIELDS, Rows, concatenate_rows
 
 SHORT = {"max_iter": 3, "early_stopping": False}
@@ -40,14 +35,14 @@ def real_matrix(n_rows=300):
 def test_a_libsvm_file_gives_the_model_of_its_matrix(tmp_path, settings):
     X, y = real_matrix()
     dump_svmlight_file(X, y, path := str(tmp_path / "rows.svm"))
-    of_file, of_matrix = classifier(**settings).fit(path), classifier(**settings).fit(X, y)
-    assert_array_equal(of_file.factors_, of_matrix.factors_)
-    for estimator in (of_file, of_matrix):
-        assert_array_equal(estimator.raw_score(path), of_matrix.raw_score(X))
-        assert_array_equal(estimator.raw_score(X), of_matrix.raw_score(X))
+    from_file, from_matrix = classifier(**settings).fit(path), classifier(**settings).fit(X, y)
+    assert_array_equal(from_file.factors_, from_matrix.factors_)
+    for estimator in (from_file, from_matrix):
+        assert_array_equal(estimator.raw_score(path), from_matrix.raw_score(X))
+        assert_array_equal(estimator.raw_score(X), from_matrix.raw_score(X))
         assert (estimator.encode(path) != X).nnz == 0
     with pytest.raises(ValueError, match="zero_based=True"):
-        of_file.predict(X[:, 1:])
+        from_file.predict(X[:, 1:])
 
 
 def test_a_libffm_file_gives_the_model_of_its_matrix_and_fields(write):
@@ -58,11 +53,11 @@ def test_a_libffm_file_gives_the_model_of_its_matrix_and_fields(write):
         f"{label} 0:{a}:1 1:{b}:1 2:{c}:1" for label, (a, b, c) in zip(y, indices, strict=True)
     )
     X = sparse.csr_array(np.eye(25)[indices].sum(axis=1))
-    of_file = classifier(model="ffm").fit(path)
+    from_file = classifier(model="ffm").fit(path)
     assert_array_equal(
-        of_file.raw_score(X), classifier(model="ffm", fields=fields).fit(X, y).raw_score(X)
+        from_file.raw_score(X), classifier(model="ffm", fields=fields).fit(X, y).raw_score(X)
     )
-    assert of_file.encoded_names_[12] == "1:12"
+    assert from_file.encoded_names_[12] == "1:12"
 
 
 def test_an_index_in_two_fields_is_two_features(write):
@@ -166,41 +161,7 @@ def test_a_score_that_overflows_names_its_line(write):
         estimator.predict(write(["1:1", "", "1:1e300 2:1e300"], "new"))
 
 
-keys = st.lists(
-    st.builds(
-        lambda field, index: field << 48 | index,
-        st.sampled_from([0, 1, 2, 32_766]),
-        st.integers(0, 40) | st.sampled_from([64, 128, 1 << 32, (1 << 48) - 1]),
-    )
-)
-
-
-@given(keys, keys)
-def test_the_key_finder_equals_a_dict(known, asked):
-    positions = {key: position for position, key in enumerate(dict.fromkeys(known))}
-    found = KeyFinder(np.array(list(positions), np.int64)).find(np.array([*asked, -1], np.int64))
-    assert found.tolist() == [positions.get(key, -1) for key in [*asked, -1]]
-
-
-@given(st.lists(keys, max_size=4), st.sampled_from([3, 100]))
-def test_distinct_keys_equal_a_set(batches, n_entries):
-    found = find_distinct_keys((np.array(batch, np.int64) for batch in batches), n_entries)
-    assert found.tolist() == sorted({key for batch in batches for key in batch})
-
-
-@given(st.lists(keys, min_size=1, max_size=3))
-def test_counts_and_first_spellings_equal_a_dict(batches):
-    counted, stream = IdCounts(), [key for batch in batches for key in batch]
-    for batch in batches:
-        counted.add(
-            np.array(batch, np.int64), np.full(len(batch), 2.0), pa.array(batch, pa.int64())
-        )
-    assert counted.ids.to_pylist() == list(dict.fromkeys(stream))
-    assert counted.counts.tolist() == [stream.count(key) for key in dict.fromkeys(stream)]
-    assert_allclose(counted.mean_squares, 4)
-
-
-def test_gathering_spells_out_what_some_chunks_leave_implied():
+def test_concatenation_spells_out_what_some_chunks_leave_implied():
     regular = Rows(np.array([0, 2, 4]), np.int32([1, 2, 3, 4]), None, NO_FIELDS)
     ragged = Rows(np.array([0, 0, 1]), np.int32([9]), np.float32([5]), np.int16([1]))
     rows = concatenate_rows([regular, ragged, regular], 6)

@@ -38,11 +38,11 @@ def test_separate_executors_and_a_task_that_fails_once(tmp_path):
     assert "Lost task" in process.stderr
     assert len(list(tmp_path.glob("executor-*"))) >= 2
     table, y = samples.clicks(3000)
-    calm, troubled = (load(tmp_path / f"{name}.fm") for name in ("calm", "troubled"))
-    np.testing.assert_array_equal(troubled.raw_score(table), calm.raw_score(table))
-    chances = np.load(tmp_path / "chances.npy")
-    np.testing.assert_allclose(np.sort(chances, 0), np.sort(calm.predict_proba(table), 0))
-    assert loss_of(calm, table, y) < 0.85 * constant_loss("logistic", y)
+    clean, retried = (load(tmp_path / f"{name}.fm") for name in ("clean", "retried"))
+    np.testing.assert_array_equal(retried.raw_score(table), clean.raw_score(table))
+    probabilities = np.load(tmp_path / "probabilities.npy")
+    np.testing.assert_allclose(np.sort(probabilities, 0), np.sort(clean.predict_proba(table), 0))
+    assert loss_of(clean, table, y) < 0.85 * constant_loss("logistic", y)
 
 
 def test_the_manuals_examples_need_no_set_up(tmp_path):

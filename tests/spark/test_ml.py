@@ -24,15 +24,15 @@ def frame(spark):
 
 def test_a_pipeline_is_saved_before_and_after_fitting(frame, tmp_path):
     cheap = SQLTransformer(statement="select *, price < 200 as cheap from __THIS__")
-    estimator = classifier(class_weight={1: 2}, n_factors=np.int64(3), probabilityCol="chance")
+    estimator = classifier(class_weight={1: 2}, n_factors=np.int64(3), probabilityCol="proba")
     Pipeline(stages=[cheap, estimator]).save(str(tmp_path / "blank"))
     fitted = Pipeline.load(str(tmp_path / "blank")).fit(frame)
     fitted.save(str(tmp_path / "fitted"))
     loaded = PipelineModel.load(str(tmp_path / "fitted"))
     local = loaded.stages[1].to_local()
     assert (local.class_weight, local.field_names_[-1]) == ({0: 1, 1: 2}, "cheap")
-    chances = [column(model.transform(frame), "chance") for model in (fitted, loaded)]
-    np.testing.assert_array_equal(*chances)
+    probabilities = [column(model.transform(frame), "proba") for model in (fitted, loaded)]
+    np.testing.assert_array_equal(*probabilities)
 
 
 def test_cross_validation_finds_the_interaction(spark, tmp_path):

@@ -1,3 +1,5 @@
+"""Bad frames, bad settings and models that are too large."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -5,7 +7,7 @@ from pyspark.sql import functions as sql
 from support import samples
 from support.frames import classifier, frame_of, regressor
 
-from fieldwise.spark import capacity
+from fieldwise.spark import transport
 
 
 @pytest.fixture(scope="module")
@@ -77,8 +79,8 @@ def test_a_model_too_large_for_the_driver_is_refused_with_its_bytes(spark):
 def test_a_model_too_large_for_the_executors_is_refused_with_its_bytes(
     frame, monkeypatch, n_workers
 ):
-    monkeypatch.setattr(capacity, "_ALWAYS_FITS", 0)
-    monkeypatch.setattr(capacity, "configured_bytes", lambda *_, **__: 12_000)
+    monkeypatch.setattr(transport, "_UNCHECKED_TASK_BYTES", 0)
+    monkeypatch.setattr(transport, "read_size_setting", lambda *_, **__: 12_000)
     estimator = classifier(labelCol="click", inputCols=["user", "item"], n_factors=256)
     with pytest.raises(
         MemoryError, match=r"[Tt]raining.* needs [\d,]+ bytes .* executor's 2 tasks"
@@ -87,6 +89,6 @@ def test_a_model_too_large_for_the_executors_is_refused_with_its_bytes(
 
 
 def test_the_executors_are_asked_for_their_memory(spark):
-    capacity.require_task_memory(spark.sparkContext, 100 << 20, "This", "stop")
+    transport.require_task_memory(spark.sparkContext, 100 << 20, "This", "stop")
     with pytest.raises(MemoryError, match="This needs 1,125,899,906,842,624 bytes"):
-        capacity.require_task_memory(spark.sparkContext, 1 << 50, "This", "stop")
+        transport.require_task_memory(spark.sparkContext, 1 << 50, "This", "stop")

@@ -6,11 +6,11 @@ from support import samples, zoo
 from support.frames import IN_ROUNDS, classifier, frame_of, regressor
 from support.quality import constant_loss, loss_of
 
-from fieldwise.spark import census
+from fieldwise.spark import encoding
 
 
 def test_the_encoder_is_that_of_one_machine(spark, monkeypatch):
-    monkeypatch.setattr(census, "_CELLS_PER_SHARD", 8000)
+    monkeypatch.setattr(encoding, "_CELLS_PER_REDUCER", 8000)
     rng, table = np.random.default_rng(0), zoo.table(3000, seed=0)
     table["a.b `c`"] = (5000 ** rng.random(3000)).astype(int).astype(str)
     table["amount"], table["size"] = rng.integers(10**6, size=(2, 3000))
@@ -52,8 +52,8 @@ def test_the_order_of_a_partition_changes_nothing(spark):
     table, y = samples.ratings(1500)
     frame = frame_of(spark, table, y).coalesce(1)
     first, second = (
-        regressor(**IN_ROUNDS).fit(one).to_local().predict(table)
-        for one in (frame, frame.sortWithinPartitions("price"))
+        regressor(**IN_ROUNDS).fit(ordered).to_local().predict(table)
+        for ordered in (frame, frame.sortWithinPartitions("price"))
     )
     np.testing.assert_allclose(first, second, rtol=1e-6)
 
@@ -77,7 +77,7 @@ def test_validation_rows_choose_the_epoch_and_teach_nothing(spark, n_workers):
     settings = {"learning_rate": 0.1, "l2": 1.0, "eval_metric": "auc", "rounds_per_epoch": 1}
     estimator = classifier(validationIndicatorCol="held", n_workers=n_workers, **settings)
     local = estimator.fit(frame_of(spark, table, y, held=held)).to_local()
-    best = max(local.history_, key=lambda figures: figures["validation_auc"])
+    best = max(local.history_, key=lambda metrics: metrics["validation_auc"])
     assert local.best_iteration_ == best["epoch"] < local.n_iter_ < 20
     assert best["validation_loss"] == pytest.approx(loss_of(local, table[held], y[held]), abs=1e-6)
     assert "city=only held" not in local.encoded_names_

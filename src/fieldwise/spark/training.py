@@ -1,72 +1,87 @@
-"""From a data frame to a fitted estimator: encode on the executors, then train there."""
+"""The plan of a fit on Spark: check the frame, fit the encoder, shuffle into shards, and train.
 
+One worker makes the fit of one machine, on an executor. Several train in rounds, with the solver's
+plan running on the driver.
+"""
+
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
-from pyspark import RDD
+from pyspark import RDD, StorageLevel
 from pyspark.sql import DataFrame
 
-from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
+from fieldwise.encoding.table_encoder import TableEncoder, check_column_count
+from fieldwise.kernels.rows import Rows
 from fieldwise.model.model import Model
+from fieldwise.model.weights import require_weights_memory
 from fieldwise.progress import Progress, show_progress
-from fieldwise.solvers.rounds.slices import Hand, in_lot_order
 from fieldwise.solvers.sgd import solver
-from fieldwise.solvers.sgd.workspace import init_weights
-from fieldwise.spark.capacity import require_task_memory
-from fieldwise.spark.census import fitted_encoder
-from fieldwise.spark.dealing import Layout, dealt, default_workers
-from fieldwise.spark.errors import marking_refusals, plain_refusals
-from fieldwise.spark.labelled import Names, labelled
-from fieldwise.spark.many_workers import fit_in_rounds
-from fieldwise.spark.transport import Shipment, context_of, fetched
+from fieldwise.solvers.sgd.merging import ColumnLayout
+from fieldwise.solvers.sgd.rounds import DistributedDataset, Shard, ShardPiece, concatenate_pieces
+from fieldwise.solvers.sgd.workspace import InitialState, create_term, init_weights
+from fieldwise.spark.encoding import ShardLayout, choose_n_workers, fit_encoder, shuffle_into_shards
+from fieldwise.spark.frames import ColumnNames, read_labelled_frame
+from fieldwise.spark.rounds import SparkRound
+from fieldwise.spark.transport import (
+    LargeBroadcast,
+    collect_in_pieces,
+    get_context,
+    require_task_memory,
+    select_partitions,
+    tag_user_errors,
+    unwrap_user_errors,
+)
 from fieldwise.training.background import attach_background
 from fieldwise.training.examples import Examples
 from fieldwise.training.job import Fit, Job
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver_choice import select_solver
+from fieldwise.training.validation import has_enough_for_holdout
 
-_NO_ROWS = Rows(np.zeros(1, np.int64), np.zeros(0, np.int32), None, NO_FIELDS)
-_SMALLER = "lower n_factors, raise min_frequency or set hash_size"
+_SIZE_REMEDY = "lower n_factors, raise min_frequency or set hash_size"
 
 
 def fit_on_spark(
-    estimator: Any, frame: DataFrame, names: Names, n_workers: int | None, n_rounds: int | None
+    estimator: Any,
+    frame: DataFrame,
+    names: ColumnNames,
+    n_workers: int | None,
+    n_rounds: int | None,
 ) -> None:
     """Fit `estimator`, an `FMClassifier` or an `FMRegressor`."""
-    context, settings = context_of(frame), _get_settings(estimator)
-    if not 0 < len(names.inputs) <= MAX_FIELDS:
-        raise ValueError(f"there are {len(names.inputs):,} input columns, not 1 to {MAX_FIELDS:,}")
+    context, settings = get_context(frame), _resolve_settings(estimator._get_settings())
+    check_column_count(len(names.inputs))
     settings.encoding.check_roles(names.inputs)
-    with plain_refusals(), show_progress(estimator.verbose) as progress:
-        data = labelled(frame, names, settings)
-        encoder, task = fitted_encoder(data, settings.encoding), data.targets.task
-        no_examples = Examples(_NO_ROWS, np.zeros(0), np.zeros(0), data.targets.mean_weight)
-        job = Job.create(settings, task, encoder, no_examples, progress)
+    with unwrap_user_errors(), show_progress(estimator.verbose) as progress:
+        data = read_labelled_frame(frame, names, settings)
+        encoder, task = fit_encoder(data, settings.encoding), data.label_encoder.task
+        no_rows = Examples(Rows.empty(), np.zeros(0), np.zeros(0), data.label_encoder.mean_weight)
+        job = Job.create(settings, task, encoder, no_rows, progress)
         job = replace(job, n_threads=1, hogwild=False)
+        term, n_features, n_outputs = create_term(job), encoder.n_features, job.link.n_outputs
+        require_weights_memory(term, n_features, n_outputs)
         may_hold_out = settings.early_stopping is not False and not data.n_validation_rows
-        n_workers = n_workers or default_workers(data)
-        layout = Layout.of(
-            data, n_workers, n_rounds, job.settings.validation_fraction if may_hold_out else 0
-        )
-        model_bytes = _model_bytes(job)
-        with Shipment(context, encoder) as shipped:
-            require_task_memory(context, 4 * shipped.n_bytes, "The vocabulary", _SMALLER)
-            hands = dealt(data, shipped, settings.uses_fields, layout, job.seed)
+        fraction = settings.validation_fraction if may_hold_out else 0
+        n_workers = n_workers or choose_n_workers(data)
+        layout = ShardLayout.plan(data, n_workers, n_rounds, fraction)
+        with LargeBroadcast(context, encoder) as broadcast:
+            require_task_memory(context, 4 * broadcast.n_bytes, "The vocabulary", _SIZE_REMEDY)
+            pieces = shuffle_into_shards(data, broadcast, settings.uses_fields, layout, job.seed)
             if n_workers == 1:
+                model_bytes = 4 * n_features * n_outputs * (term.stride + 5)  # a cell, and a weight
                 n_rows = data.n_rows + data.n_validation_rows
                 n_bytes = 4 * model_bytes + int(n_rows * (80 + 16 * data.row_length))
-                require_task_memory(context, n_bytes, "Training with n_workers=1", _SMALLER)
-                fit = _fit_on_one_worker(hands, job, shipped)
+                require_task_memory(context, n_bytes, "Training with n_workers=1", _SIZE_REMEDY)
+                fit = _fit_on_one_worker(pieces, job, broadcast)
             else:
-                fit = fit_in_rounds(hands, layout, job)
+                fit = _fit_in_rounds(pieces, job, layout)
     estimator._fit, estimator._task = fit, task
 
 
-def _get_settings(estimator: Any) -> Settings:
-    settings = estimator._get_settings()
+def _resolve_settings(settings: Settings) -> Settings:
     if settings.solver not in ("auto", "adagrad", "ftrl"):
         raise ValueError(f"on Spark, solver is 'adagrad' or 'ftrl', not {settings.solver!r}")
     if settings.model == "poly2":
@@ -75,26 +90,127 @@ def _get_settings(estimator: Any) -> Settings:
     return replace(settings, model=model, solver=select_solver(settings).solver)
 
 
-def _model_bytes(job: Job) -> int:
-    """Raises `MemoryError` if the driver cannot hold the weights."""
-    weights = init_weights(replace(job, train=Examples(_NO_ROWS, np.zeros(1), np.ones(1))))
-    return weights.vectors.nbytes + 5 * weights.linear.nbytes
+def _fit_on_one_worker(pieces: RDD, job: Job, encoder: LargeBroadcast[TableEncoder]) -> Fit:
+    """The encoder is on the executor already, so it travels neither with the job nor the fit."""
+    light_job = replace(job, encoder=TableEncoder([]), progress=Progress())
 
-
-def _fit_on_one_worker(hands: RDD, job: Job, encoder: Shipment) -> Fit:
-    """The fit that one machine makes, on an executor. The encoder does not travel again."""
-    bare = replace(job, encoder=TableEncoder([]), progress=Progress())
-
-    def fit(slices: Iterable[list[Hand]]) -> Iterator[Any]:
-        train, *given = map(in_lot_order, slices)
-        train = replace(train, mean_weight=bare.train.mean_weight)
-        own = replace(bare, encoder=encoder.item, train=train, validation=next(iter(given), None))
-        with marking_refusals():
-            done = attach_background(solver.fit(own), own)
-        yield done.model.weights, done.model.background, vars(done) | {"model": None}
+    def fit_shards(shards: Iterable[list[ShardPiece]]) -> Iterator[tuple[Any, ...]]:
+        train, *validation = map(concatenate_pieces, shards)
+        local_job = replace(
+            light_job,
+            encoder=encoder.value,
+            train=replace(train, mean_weight=light_job.train.mean_weight),
+            validation=validation[0] if validation else None,
+        )
+        with tag_user_errors():
+            fit = attach_background(solver.fit(local_job), local_job)
+        record = fit.solver, fit.history, fit.best_iteration, fit.chosen, fit.state
+        yield fit.model.weights, fit.model.background, record
 
     job.progress.start("Training on one worker", 1)
-    [(weights, background, facts)] = fetched(hands.glom().coalesce(1).mapPartitions(fit))
-    for figures in facts["history"]:
-        job.progress.report(figures)
-    return Fit(**facts | {"model": Model(job.encoder, weights, job.link, background=background)})
+    result = pieces.glom().coalesce(1).mapPartitions(fit_shards)
+    [(weights, background, record)] = collect_in_pieces(result)
+    fit = Fit(Model(job.encoder, weights, job.link, background=background), *record)
+    for metrics in fit.history:
+        job.progress.report(metrics)
+    return fit
+
+
+class _ShardSummary(NamedTuple):
+    """What the driver needs to know of a shard, for the solver's defaults and memory checks."""
+
+    n_rows: int
+    n_features: int
+    n_entries: int
+    sum_of_squares: float
+    targets: np.ndarray
+    """The distinct targets, rounded."""
+    target_counts: np.ndarray
+    target_weights: np.ndarray
+
+    @classmethod
+    def from_shard(cls, shard: Shard) -> Self:
+        examples, rows = shard.examples, shard.examples.rows
+        targets, bins = np.unique(np.round(16 * examples.targets) / 16, return_inverse=True)
+        sizes = len(examples), len(shard.features), len(rows.features)
+        counts, weights = np.bincount(bins), np.bincount(bins, examples.sample_weight)
+        return cls(*sizes, rows.sum_of_squares(), targets, counts, weights)
+
+
+def _fit_in_rounds(pieces: RDD, job: Job, layout: ShardLayout) -> Fit:
+    shards = pieces.mapPartitionsWithIndex(_assemble_shard).persist(StorageLevel.MEMORY_AND_DISK)
+    try:
+        summaries = dict(collect_in_pieces(shards.mapValues(_ShardSummary.from_shard)))
+        n_features = job.encoder.n_features
+        counts = np.zeros(n_features, np.int64)
+
+        def create_rounds(spans: list[range], counts: np.ndarray | None) -> list[SparkRound]:
+            rounds = []
+            for span in spans:
+                if numbers := [number for number in span if number in summaries]:  # not empty
+                    n_rows = sum(summaries[number].n_rows for number in numbers)
+                    n_held = sum(summaries[number].n_features for number in numbers)
+                    rdd = select_partitions(shards, numbers)
+                    rounds.append(SparkRound.from_shards(rdd, n_rows, n_held, n_features, counts))
+            return rounds
+
+        train = create_rounds(layout.training, counts)
+        holdout = create_rounds(layout.holdout, counts)
+        validation = create_rounds(layout.validation, None)
+        trained = [summaries[at] for at in summaries if at < layout.first_validation_shard]
+        initial = _create_initial_state(job, trained, counts)
+        _require_round_memory(initial, [*train, *holdout, *validation], list(summaries.values()))
+        columns = ColumnLayout(job.encoder.offsets, (counts / initial.n_rows).astype(np.float32))
+        fit = solver.fit_dataset(
+            initial,
+            DistributedDataset(train + holdout, columns),
+            lambda: (DistributedDataset(train, columns), DistributedDataset(holdout, columns)),
+            DistributedDataset(validation, columns, is_eval_set=True) if validation else None,
+        )
+        background = (train + holdout)[0].compute_background(fit.model, initial.n_rows)
+        return replace(fit, model=replace(fit.model, background=background))
+    finally:
+        shards.unpersist()
+
+
+def _assemble_shard(number: int, pieces: Iterable[ShardPiece]) -> Iterator[tuple[int, Shard]]:
+    if pieces := list(pieces):
+        yield number, Shard.from_examples(concatenate_pieces(pieces))
+
+
+def _create_initial_state(
+    job: Job, summaries: list[_ShardSummary], counts: np.ndarray
+) -> InitialState:
+    """The driver has no rows, so a weighted histogram of the targets stands in for `job.train`."""
+    shard_rows, _, _, squares, *histograms = zip(*summaries, strict=True)
+    shard_targets, target_counts, target_weights = map(np.concatenate, histograms)
+    targets, bins = np.unique(shard_targets, return_inverse=True)
+    train = replace(job.train, targets=targets, sample_weight=np.bincount(bins, target_weights))
+    job, n_rows = replace(job, train=train), sum(shard_rows)
+    n_minority_rows = n_rows - int(np.bincount(bins, target_counts).max())
+    return InitialState(
+        job,
+        init_weights(job),
+        optimiser_state={},
+        is_warm_start=False,
+        counts=counts,
+        pair_counts=np.zeros(0, np.int64),
+        new_features=np.flatnonzero(counts),
+        n_rows=n_rows,
+        row_size=float(sum(squares)) / n_rows,
+        epoch_cost=math.inf,  # too slow for a hyperparameter search
+        can_hold_out=has_enough_for_holdout(n_rows, n_minority_rows),
+    )
+
+
+def _require_round_memory(
+    initial: InitialState, rounds: list[SparkRound], summaries: list[_ShardSummary]
+) -> None:
+    """A task holds its round's features once, and its shard's a few times."""
+    weights, has_duals = initial.weights, initial.job.settings.solver == "ftrl"
+    feature_bytes = (weights.vectors[0].nbytes + 4 * weights.linear[0].nbytes) * (1 + has_duals)
+    n_features = max(round_.n_active_features for round_ in rounds)
+    n_features += 4 * max(summary.n_features for summary in summaries)
+    n_bytes = n_features * feature_bytes + 12 * max(summary.n_entries for summary in summaries)
+    remedy = "lower n_factors, or raise min_frequency or rounds_per_epoch"
+    require_task_memory(rounds[0].shards.context, n_bytes, "A round of training", remedy)

@@ -1,10 +1,6 @@
-"""One run of epochs at given settings, which keeps its best epoch.
+"""The epoch loop: a *run* trains at fixed hyperparameters, with early stopping and checkpoints.
 
-Where the rows of an epoch come from: memory, a disk or, in `spark`, other machines.
-
-Save a run after each epoch, so that the same fit goes on from there after being killed.
-
-A file's name is a digest of the rows and the settings: a fit never takes up another's work.
+Its rows come from a `Dataset`: in memory, out-of-core, or on many workers (see `rounds`).
 """
 
 import hashlib
@@ -12,9 +8,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,208 +19,100 @@ from fieldwise.kernels.threads import map_in_order
 from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights, aligned_copy
 from fieldwise.progress import Progress
-from fieldwise.solvers.gradient.shuffling import shuffled
-from fieldwise.solvers.sgd.schedule import Schedule
-from fieldwise.solvers.sgd.workspace import Workspace, fill_untrained
+from fieldwise.solvers.sgd.kernel import shuffle
+from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
+from fieldwise.solvers.sgd.workspace import InitialState, OptimiserState, Workspace
 from fieldwise.training.examples import Examples, Spill
 from fieldwise.training.job import Job
-from fieldwise.training.validation import UNMEASURED, Measure, split_holdout
+from fieldwise.training.validation import UNMEASURED, EarlyStopping, Measure, split_holdout
 
 _PATIENCE = 3
-_LEAST_GAIN = 2e-4
-"""Of the metric; smaller gains are kept, but do not earn further epochs."""
+_MIN_HOGWILD_COST = 4e6
+"""An epoch of fewer SIMD operations runs on one thread."""
+_CHECKPOINT_PATTERN = "*run-*.checkpoint"
+"""Also matches the temporary file that a kill in mid-write leaves."""
 
 
 class DivergenceError(ValueError):
-    """Training ran away."""
+    """The training loss or the weights grew without bound."""
+
+
+class Trainer(NamedTuple):
+    """What a run works with while it lasts."""
+
+    job: Job
+    workspace: Workspace
+    schedule: Schedule
+    rng: np.random.Generator
+    progress: Progress
 
 
 @dataclass
 class Run:
-    """What is kept of a run: its best epoch if it stops early, else its last."""
+    """The result of a run: its best epoch under early stopping, else its last."""
 
     weights: Weights
-    state: dict[str, np.ndarray]
     schedule: Schedule
-    epoch: int = 0
-    measure: Measure = UNMEASURED
+    stopping: EarlyStopping
+    optimiser_state: OptimiserState = field(default_factory=dict)
     history: list[dict[str, float]] = field(default_factory=list)
-    last_gain: int = 0
-    """The last epoch that earned further ones."""
+
+    @property
+    def best_epoch(self) -> int:
+        return self.stopping.best_epoch
+
+    @property
+    def measure(self) -> Measure:
+        return self.stopping.best
 
 
-def run_epochs(
-    job: Job,
-    workspace: Workspace,
-    schedule: Schedule,
-    feed: Feed,
-    n_epochs: int,
-    validation: Validation | None,
-    stop_early: bool,
-    progress: Progress,
-    checkpoint: Checkpoint | None,
-    may_restart: bool,
-) -> Run:
-    """`may_restart` says that a smaller step will be tried if the first epoch goes badly."""
-    rng = np.random.default_rng(job.seed)
-    run = Run(workspace.weights, {}, schedule)
-    if checkpoint and (saved := checkpoint.read()):
-        run = _resumed(saved, workspace, schedule, rng)
-        progress.advance(len(run.history) * len(feed))
-    for epoch in range(len(run.history) + 1, n_epochs + 1):
-        if len(run.history) - run.last_gain >= _PATIENCE:
-            break
-        if run.history:
-            unexplained = run.history[0]["train_loss"] / job.constant_loss
-            schedule.start_epoch(epoch, unexplained, workspace.weights.vectors.size)
-        began = time.perf_counter()
-        loss = feed.train(job, workspace, schedule, rng, progress)
-        if not np.isfinite(loss):
-            if run.epoch and schedule.hyperparameters.learning_rate is None:
-                break
-            raise _diverged(schedule, epoch)
-        figures = {"epoch": epoch, "train_loss": job.link.to_user_loss(loss)}
-        if epoch == 1 and may_restart and figures["train_loss"] > 2 * job.constant_loss:
-            raise _diverged(schedule, epoch)
-        measure = UNMEASURED
-        if validation is not None:
-            measure = validation.measure(job, workspace.current(), workspace.n_threads)
-            figures |= measure.metrics
-        run.history.append(figures | {"seconds": time.perf_counter() - began})
-        progress.report(run.history[-1])
-        if stop_early and run.epoch:
-            gain = run.measure.loss - measure.loss
-            run.last_gain = epoch if gain > _LEAST_GAIN * abs(measure.loss) else run.last_gain
-            is_kept = gain > 0
-        else:
-            is_kept, run.last_gain = stop_early or epoch == n_epochs, epoch
-        if is_kept:
-            spare = run.weights if run.epoch else None
-            run.weights = workspace.current()
-            if epoch < n_epochs:
-                run.weights = run.weights.copy(spare, workspace.n_threads)
-            run.state = workspace.state() | {"slope_square": np.array([schedule.slope_square])}
-            run.epoch, run.measure = epoch, measure
-        if checkpoint:
-            checkpoint.write(_saved(run, workspace, rng))
-    kept_loss = run.history[run.epoch - 1]["train_loss"]
-    if not run.weights.are_finite() or kept_loss > _hopeless_loss(job):
-        raise _diverged(schedule, run.epoch)
-    return run
+# Datasets
 
 
-def _saved(run: Run, workspace: Workspace, rng: np.random.Generator) -> dict[str, Any]:
-    # An epoch that is kept has the workspace's weights, which need not be written twice.
-    has_earlier = 0 < run.epoch < len(run.history)
-    return {
-        "workspace": workspace.arrays(),
-        "slope_square": run.schedule.slope_square,
-        "rng": rng.bit_generator.state,
-        "weights": run.weights.arrays() if has_earlier else None,
-        "measure": asdict(run.measure),
-        "run": {name: getattr(run, name) for name in ("state", "epoch", "history", "last_gain")},
-    }
+class ValidationSet(Protocol):
+    @property
+    def is_eval_set(self) -> bool:
+        """Whether the user gave these rows, which may then hold features that are not trained."""
 
-
-def _resumed(
-    saved: dict[str, Any], workspace: Workspace, schedule: Schedule, rng: np.random.Generator
-) -> Run:
-    for name, array in workspace.arrays().items():
-        array[...] = saved["workspace"][name]
-    schedule.slope_square, rng.bit_generator.state = saved["slope_square"], saved["rng"]
-    weights = workspace.current()
-    if saved["run"]["epoch"]:
-        arrays = saved["weights"] or weights.arrays()
-        weights = replace(weights, **{name: aligned_copy(arrays[name]) for name in arrays})  # type: ignore[arg-type]
-    return Run(weights, schedule=schedule, measure=Measure(**saved["measure"]), **saved["run"])
-
-
-def _hopeless_loss(job: Job) -> float:
-    """Far above what any constant prediction gives."""
-    targets, weights = job.train.targets, job.train.sample_weight
-    size = 1 if job.link.is_classifier else np.average(targets**2, weights=weights)
-    return job.link.to_user_loss(100 * (1 + float(size)))
-
-
-def _diverged(schedule: Schedule, epoch: int) -> DivergenceError:
-    rate = schedule.hyperparameters.learning_rate
-    remedy = (
-        f"learning_rate={rate:g} is too large; lower it or leave it unset"
-        if rate
-        else "set a low learning_rate"
-    )
-    return DivergenceError(f"training with {schedule.solver} diverged in epoch {epoch}: {remedy}")
-
-
-Window = tuple[Examples, np.ndarray]
-"""Examples, and the order in which to train on those that count."""
-
-
-class Validation(ABC):
-    @abstractmethod
     def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure: ...
 
 
-class Feed(ABC):
-    @abstractmethod
+class Dataset(Protocol):
     def __len__(self) -> int: ...
 
-    @abstractmethod
-    def train(
-        self,
-        job: Job,
-        workspace: Workspace,
-        schedule: Schedule,
-        rng: np.random.Generator,
-        progress: Progress,
-    ) -> float:
-        """Train for one epoch, and return the mean loss on the way."""
+    def train_epoch(self, trainer: Trainer) -> float:
+        """Train on each row once, and return the mean training loss."""
 
-    @abstractmethod
-    def as_validation(self) -> Validation: ...
+    def as_validation_set(self) -> ValidationSet: ...
 
 
-@dataclass(frozen=True)
-class MemoryValidation(Validation):
+class LocalValidationSet(NamedTuple):
     examples: Examples
+    is_eval_set: bool = False
 
     def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
         scores = score(weights, self.examples.rows, n_threads)
         return Measure.from_scores(scores, self.examples, job.link, job.settings.eval_metric)
 
 
-@dataclass(frozen=True)
-class WithUnseenFeatures(Validation):
-    """Rows that took no part in fitting the encoder, and so may hold untrained features."""
-
-    rows: Validation
-    counts: np.ndarray
-
-    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
-        if job.settings.l1 == 0:
-            fill_untrained(weights, job.encoder, self.counts)  # training never reads them
-        return self.rows.measure(job, weights, n_threads)
-
-
-class LocalFeed(Feed):
+class LocalDataset(ABC):
     """Rows on this machine, as windows that each fit in memory."""
 
     @abstractmethod
-    def windows(self, rng: np.random.Generator) -> Iterator[Window]: ...
+    def __len__(self) -> int: ...
 
     @abstractmethod
-    def load(self) -> Examples: ...
+    def shuffle_windows(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
+        """Yield each window's examples, and the shuffled indices of those in this dataset."""
 
-    def train(
-        self,
-        job: Job,
-        workspace: Workspace,
-        schedule: Schedule,
-        rng: np.random.Generator,
-        progress: Progress,
-    ) -> float:
+    @abstractmethod
+    def load(self) -> Examples:
+        """Return all rows, which must be one window."""
+
+    def train_epoch(self, trainer: Trainer) -> float:
+        job, workspace, schedule, rng, progress = trainer
         n_done, sums, loss = 0, np.zeros(2), job.link.code
-        for examples, order in self.windows(rng):
+        for examples, order in self.shuffle_windows(rng):
             if examples is not workspace.examples:
                 workspace.load(examples)
             sums += workspace.train(order, n_done, len(self), loss, schedule, progress.advance)
@@ -233,95 +121,263 @@ class LocalFeed(Feed):
                 break
         return float(sums[0] / sums[1])
 
-    def as_validation(self) -> Validation:
-        return MemoryValidation(self.load())
+    def as_validation_set(self) -> ValidationSet:
+        return LocalValidationSet(self.load())
 
 
 @dataclass(frozen=True)
-class MemoryFeed(LocalFeed):
+class InMemoryDataset(LocalDataset):
     examples: Examples
-    chosen: np.ndarray
+    indices: np.ndarray
 
     def __len__(self) -> int:
-        return len(self.chosen)
+        return len(self.indices)
 
-    def windows(self, rng: np.random.Generator) -> Iterator[Window]:
-        yield self.examples, shuffled(self.chosen, rng)
+    def shuffle_windows(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
+        yield self.examples, shuffle(self.indices, rng)
 
     def load(self) -> Examples:
-        return self.examples.take(self.chosen)
+        return self.examples.take(self.indices)
 
 
 @dataclass(frozen=True)
-class DiskFeed(LocalFeed):
+class OutOfCoreDataset(LocalDataset):
     spill: Spill
-    chosen: np.ndarray
-    """Windows of the spill."""
+    windows: np.ndarray
 
     def __len__(self) -> int:
-        return int(self.spill.sizes[self.chosen].sum())
+        return int(self.spill.sizes[self.windows].sum())
 
-    def windows(self, rng: np.random.Generator) -> Iterator[Window]:
-        for examples in map_in_order(self.spill.window, rng.permutation(self.chosen), 1, ahead=1):
+    def shuffle_windows(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
+        for examples in map_in_order(self.spill.window, rng.permutation(self.windows), 1, ahead=1):
             if len(examples):
-                yield examples, shuffled(np.arange(len(examples)), rng)
+                yield examples, shuffle(np.arange(len(examples)), rng)
 
     def load(self) -> Examples:
-        return self.spill.window(self.chosen.item())
+        return self.spill.window(self.windows.item())
 
 
-def all_rows(job: Job) -> LocalFeed:
+def get_dataset(job: Job) -> LocalDataset:
+    """Return all of the job's training rows."""
     if job.spill is None:
-        return MemoryFeed(job.train, np.arange(len(job.train)))
-    return DiskFeed(job.spill, np.arange(len(job.spill.sizes)))
+        return InMemoryDataset(job.train, np.arange(len(job.train)))
+    return OutOfCoreDataset(job.spill, np.arange(len(job.spill.sizes)))
 
 
-def split_dataset(job: Job) -> tuple[LocalFeed, LocalFeed]:
-    """Rows to train on, and rows to hold out."""
+def split_dataset(job: Job) -> tuple[LocalDataset, LocalDataset]:
+    """Split the job's training rows into rows to train on and a holdout."""
     if job.spill is not None:
         windows = np.arange(len(job.spill.sizes))
-        return DiskFeed(job.spill, windows[1:]), DiskFeed(job.spill, windows[:1])
-    rng = np.random.default_rng(job.seed)
-    chosen, held = split_holdout(job.train.targets, job.link, job.settings.validation_fraction, rng)
-    return MemoryFeed(job.train, chosen), MemoryFeed(job.train, held)
+        return OutOfCoreDataset(job.spill, windows[1:]), OutOfCoreDataset(job.spill, windows[:1])
+    rng, fraction = np.random.default_rng(job.seed), job.settings.validation_fraction
+    train, holdout = split_holdout(job.train.targets, job.link, fraction, rng)
+    return InMemoryDataset(job.train, train), InMemoryDataset(job.train, holdout)
 
 
-def given_validation(job: Job) -> Validation | None:
-    return None if job.validation is None else MemoryValidation(job.validation)
+def get_eval_set(job: Job) -> ValidationSet | None:
+    return None if job.validation is None else LocalValidationSet(job.validation, is_eval_set=True)
 
 
-_PATTERN = "*run-*.checkpoint"
-"""Also matches the draft that a kill in mid-write leaves."""
+# Runs
+
+
+def run_epochs(
+    initial: InitialState,
+    hyperparameters: Hyperparameters,
+    dataset: Dataset,
+    n_epochs: int,
+    validation: ValidationSet | None = None,
+    stop_early: bool = False,
+    is_trial: bool = False,
+) -> Run:
+    """Train for up to `n_epochs`. If the default learning rate diverges, restart at a lower one.
+
+    A trial shows no progress, saves no checkpoint and uses one thread, so several can run at once.
+    """
+    while True:
+        stopping = EarlyStopping(stop_early, n_epochs, _PATIENCE)
+        try:
+            return _try_run(initial, hyperparameters, dataset, validation, stopping, is_trial)
+        except DivergenceError:
+            multiplier = hyperparameters.rate_multiplier
+            if hyperparameters.learning_rate is not None or multiplier < 1e-6:
+                raise
+            hyperparameters = replace(hyperparameters, rate_multiplier=multiplier / 5)
+
+
+def _try_run(
+    initial: InitialState,
+    hyperparameters: Hyperparameters,
+    dataset: Dataset,
+    validation: ValidationSet | None,
+    stopping: EarlyStopping,
+    is_trial: bool,
+) -> Run:
+    trainer = _create_trainer(initial, hyperparameters, is_trial)
+    job, workspace, schedule, _, progress = trainer
+    run, checkpoint = Run(workspace.weights, schedule, stopping), None
+    stage = "Choosing the epoch" if stopping.is_on else "Training"
+    progress.start(stage, stopping.max_epochs * len(dataset))
+    if job.settings.checkpoint and not is_trial and not initial.is_warm_start:  # those are short
+        checkpoint = Checkpoint(initial, run, len(dataset))
+        if checkpoint.restore(trainer, run):
+            progress.advance(len(run.history) * len(dataset))
+
+    while not stopping.should_stop(len(run.history)):
+        if (epoch := len(run.history) + 1) > 1:
+            relative_loss = run.history[0]["train_loss"] / job.constant_loss
+            schedule.start_epoch(epoch, relative_loss, workspace.weights.vectors.size)
+        began = time.perf_counter()
+        loss = dataset.train_epoch(trainer)
+        if not np.isfinite(loss):
+            if run.best_epoch and hyperparameters.learning_rate is None:
+                break
+            raise _describe_divergence(schedule, epoch)
+        loss = job.link.to_user_loss(loss)
+        if epoch == 1 and _should_restart(initial, hyperparameters, loss):
+            raise _describe_divergence(schedule, epoch)
+        measure = UNMEASURED if validation is None else _validate(initial, workspace, validation)
+        metrics = {"epoch": epoch, "train_loss": loss} | measure.metrics
+        run.history.append(metrics | {"seconds": time.perf_counter() - began})
+        progress.report(run.history[-1])
+        _keep_if_best(run, workspace, measure)
+        if checkpoint:
+            checkpoint.save(trainer, run)
+
+    best_loss = run.history[run.best_epoch - 1]["train_loss"]
+    if not run.weights.are_finite() or best_loss > _compute_divergence_limit(job):
+        raise _describe_divergence(schedule, run.best_epoch)
+    return run
+
+
+def _create_trainer(
+    initial: InitialState, hyperparameters: Hyperparameters, is_trial: bool
+) -> Trainer:
+    job, schedule = initial.job, initial.create_schedule(hyperparameters)
+    is_hogwild = job.hogwild and not is_trial and initial.epoch_cost > _MIN_HOGWILD_COST
+    n_threads = job.n_threads if is_hogwild else 1
+    workspace = initial.create_workspace(schedule, schedule.init_std, n_threads)
+    progress = Progress() if is_trial else job.progress
+    return Trainer(job, workspace, schedule, np.random.default_rng(job.seed), progress)
+
+
+def _validate(initial: InitialState, workspace: Workspace, validation: ValidationSet) -> Measure:
+    weights = workspace.get_weights()
+    if validation.is_eval_set:
+        initial.fill_untrained(weights)
+    return validation.measure(initial.job, weights, workspace.n_threads)
+
+
+def _keep_if_best(run: Run, workspace: Workspace, measure: Measure) -> None:
+    """Tell early stopping of the latest epoch, and take a snapshot if that is the one to keep."""
+    epoch, old_snapshot = len(run.history), run.weights if run.best_epoch else None
+    if run.stopping.update(epoch, measure):
+        run.weights = workspace.get_weights()
+        if epoch < run.stopping.max_epochs:
+            run.weights = run.weights.copy(old_snapshot, workspace.n_threads)
+        schedule_state = {"slope_square": np.array([run.schedule.mean_squared_gradient])}
+        run.optimiser_state = workspace.get_state() | schedule_state
+
+
+def _should_restart(initial: InitialState, hyperparameters: Hyperparameters, loss: float) -> bool:
+    """Whether the first epoch's `loss` shows that the default learning rate is too high.
+
+    A classifier's loss does not explode as a regressor's can, and on few or nearly equal targets
+    the constant's loss is no yardstick.
+    """
+    job = initial.job
+    can_lower = hyperparameters.learning_rate is None and hyperparameters.rate_multiplier > 0.01
+    can_judge = not initial.is_warm_start and not job.link.is_classifier and initial.can_hold_out
+    return can_lower and can_judge and loss > 2 * job.constant_loss
+
+
+def _compute_divergence_limit(job: Job) -> float:
+    """A loss far above that of any constant prediction."""
+    targets, sample_weight = job.train.targets, job.train.sample_weight
+    mean_square = 1 if job.link.is_classifier else np.average(targets**2, weights=sample_weight)
+    return job.link.to_user_loss(100 * (1 + float(mean_square)))
+
+
+def _describe_divergence(schedule: Schedule, epoch: int) -> DivergenceError:
+    remedy = "set a low learning_rate"
+    if rate := schedule.hyperparameters.learning_rate:
+        remedy = f"learning_rate={rate:g} is too large; lower it or leave it unset"
+    return DivergenceError(f"training with {schedule.solver} diverged in epoch {epoch}: {remedy}")
+
+
+# Checkpoints
 
 
 class Checkpoint:
-    def __init__(self, job: Job, counts: np.ndarray, settings: Any) -> None:
-        """`counts` are of the features in all rows, and `settings` are the run's own."""
-        assert job.settings.checkpoint is not None
-        shape = (
-            job.settings.model,
-            job.settings.solver,
-            job.settings.n_factors,
-            job.link,
-            job.seed,
-            job.settings.eval_metric,
+    """The file of a run's latest epoch, from which the same fit resumes after being killed.
+
+    Its name is a digest of the rows and the settings, so a fit never resumes another's work. The
+    digested text and the content's keys are spelled out, since they are a file format.
+    """
+
+    def __init__(self, initial: InitialState, run: Run, n_rows: int) -> None:
+        job, settings, values = initial.job, initial.job.settings, run.schedule.hyperparameters
+        assert settings.checkpoint is not None
+        model = (settings.model, settings.solver, settings.n_factors, job.link)
+        description = (
+            f"({(*model, job.seed, settings.eval_metric)!r}, (Tuning("
+            f"learning_rate={values.learning_rate!r}, l1={values.l1!r}, l2={values.l2!r}, "
+            f"fit_linear={values.fit_linear!r}, rate_multiplier={values.rate_multiplier!r}, "
+            f"l2_multiplier={values.l2_multiplier!r}), "
+            f"{n_rows}, {run.stopping.max_epochs}, {run.stopping.is_on}))"
         )
-        digest = hashlib.sha256(repr((shape, settings)).encode())
-        digest.update(counts.data)
+        digest = hashlib.sha256(description.encode())
+        digest.update(initial.counts.data)
         for examples in filter(None, (job.train, job.validation)):
             for array in (*examples.rows, examples.targets, examples.sample_weight):
                 digest.update(b"" if array is None else np.ascontiguousarray(array).data)
-        self.path = job.settings.checkpoint / f"run-{digest.hexdigest()[:20]}.checkpoint"
+        self.path = settings.checkpoint / f"run-{digest.hexdigest()[:20]}.checkpoint"
 
-    def read(self) -> dict[str, Any] | None:
-        return read_archive(self.path) if self.path.exists() else None
-
-    def write(self, content: dict[str, Any]) -> None:
+    def save(self, trainer: Trainer, run: Run) -> None:
+        # If the latest epoch is the best, its weights are the workspace's, and are written once.
+        is_best_earlier, measure = 0 < run.best_epoch < len(run.history), run.measure
+        content = {
+            "workspace": trainer.workspace.arrays(),
+            "slope_square": trainer.schedule.mean_squared_gradient,
+            "rng": trainer.rng.bit_generator.state,
+            "weights": run.weights.arrays() if is_best_earlier else None,
+            "measure": {
+                "row_losses": measure.row_losses,
+                "figures": measure.metrics,
+                "badness": measure.loss,
+            },
+            "run": {
+                "state": run.optimiser_state,
+                "epoch": run.best_epoch,
+                "history": run.history,
+                "last_gain": run.stopping.last_gain_epoch,
+            },
+        }
         write_archive(self.path, content)
+
+    def restore(self, trainer: Trainer, run: Run) -> bool:
+        """Bring a new trainer and run to the saved epoch, and return whether there is one."""
+        if not self.path.exists():
+            return False
+        content = read_archive(self.path)
+        for key, array in trainer.workspace.arrays().items():
+            array[...] = content["workspace"][key]
+        trainer.schedule.mean_squared_gradient = content["slope_square"]
+        trainer.rng.bit_generator.state = content["rng"]
+        saved, measure, stopping = content["run"], content["measure"], run.stopping
+        run.optimiser_state, run.history = saved["state"], saved["history"]
+        stopping.best_epoch, stopping.last_gain_epoch = saved["epoch"], saved["last_gain"]
+        stopping.best = Measure(measure["row_losses"], measure["figures"], measure["badness"])
+        run.weights = trainer.workspace.get_weights()
+        if run.best_epoch:
+            arrays = content["weights"] or run.weights.arrays()
+            copies: dict[str, Any] = {key: aligned_copy(array) for key, array in arrays.items()}
+            run.weights = replace(run.weights, **copies)
+        return True
 
 
 def clear_checkpoints(folder: Path) -> None:
-    for path in folder.glob(_PATTERN):
+    for path in folder.glob(_CHECKPOINT_PATTERN):
         path.unlink()
     with suppress(OSError):  # it holds other files
         folder.rmdir()

@@ -1,11 +1,16 @@
-"""Update rules. A new one is three pieces and an entry in `RULES`.
+"""The compiled parts of SGD: update rules, the training kernel, shuffling and initialisation.
 
-A cell holds the weight, the summed squares of its gradients, one such sum for the whole vector
-(one per coordinate would double memory and its traffic), and the share of the L2 penalty that the
-item pays at each visit. Sums count from 1, so first steps are at most `rate` times the gradient.
+`model/terms/base.py` explains blocks, units and cells. During training, a cell holds:
 
+    WEIGHT              the scalar weight
+    WEIGHT_ACCUMULATOR  the sum of that weight's squared gradients, as in AdaGrad
+    VECTOR_ACCUMULATOR  one such sum for the whole vector; one per coordinate would double the
+                        memory and its traffic
+    PENALTY_SHARE       the share of the L2 penalty that the item pays in each row that holds it
 
-The training kernel: for each row, score it, take the loss's gradient and step."""
+Accumulators start at 1, so the first steps are at most the learning rate times the gradient. A new
+update rule is three pieces and an entry in `RULES`.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,8 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import float32
 
-from fieldwise.kernels.compiling import piece, specialised
+from fieldwise.kernels.compiling import kernel, piece, specialised
 from fieldwise.kernels.elementary import approx_rsqrt
+from fieldwise.kernels.key_index import mix64
 from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import unsigned, value_at
 from fieldwise.kernels.vectors import (
@@ -31,33 +37,40 @@ from fieldwise.model.scoring import build_row_scorer
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import CELL, Span, UpdateRule, unit_at
 
-WEIGHT, WEIGHT_SQUARES, VECTOR_SQUARES, PENALTY_SHARE = range(CELL)
+WEIGHT, WEIGHT_ACCUMULATOR, VECTOR_ACCUMULATOR, PENALTY_SHARE = range(CELL)
+ACCUMULATORS = (WEIGHT_ACCUMULATOR, VECTOR_ACCUMULATOR)
+N_NOISE_OFFSETS = 1 << 15
 
 
 class Step(NamedTuple):
-    """Float32 settings for one group of parameters."""
+    """The current hyperparameters of one group of parameters."""
 
     rate: np.float32
+    """The learning rate."""
     l2: np.float32
     threshold: np.float32
-    """FTRL's L1, in the units of its duals."""
-    braking: np.float32
-    """The weight of squared gradients in their sums: how soon adaptive steps shorten."""
+    """FTRL's L1 penalty, in the units of its duals."""
+    accumulator_scale: np.float32
+    """Multiplies squared gradients as they accumulate: the larger, the sooner steps shrink."""
 
 
 class Steps(NamedTuple):
     linear: Step
     interactions: Step
     shared: Step
+    """For the intercept, and FwFM's field weights."""
+
+
+# Update rules
 
 
 @piece
-def _accumulate(block: Any, unit: int, slot: int, square: Any, step: Any) -> Any:
-    """Add `square` to one of a cell's sums, and return the sum."""
+def _accumulate(block: Any, unit: int, slot: int, squared_gradient: Any, step: Any) -> Any:
+    """Add to one of a cell's accumulators, and return its new value."""
     at = unsigned(unit * CELL + slot)
-    summed = block.cells[at] + square * step.braking
-    block.cells[at] = summed
-    return summed
+    accumulator = block.cells[at] + squared_gradient * step.accumulator_scale
+    block.cells[at] = accumulator
+    return accumulator
 
 
 @piece
@@ -66,101 +79,144 @@ def _l2(block: Any, unit: int, step: Any) -> Any:
 
 
 @piece
-def _descent(block: Any, unit: int, rate: Any, step: Any) -> Any:
-    kept = float32(1) - rate * _l2(block, unit, step)
-    return rate, kept if kept > 0 else float32(0)
+def _with_weight_decay(block: Any, unit: int, rate: Any, step: Any) -> Any:
+    """The step size of a descent rule: (rate, decay)."""
+    decay = float32(1) - rate * _l2(block, unit, step)
+    return rate, decay if decay > 0 else float32(0)
 
 
 @piece
-def _descend_weight(block: Any, unit: int, gradient: Any, pace: Any) -> None:
-    rate, kept = pace
+def _descend_weight(block: Any, unit: int, gradient: Any, step_size: Any) -> None:
+    rate, decay = step_size
     at = unsigned(unit * CELL)
-    block.cells[at] = block.cells[at] * kept - gradient * rate
+    block.cells[at] = block.cells[at] * decay - gradient * rate
 
 
 @piece
-def _descend_vector(block: Any, position: int, current: Any, gradient: Any, pace: Any) -> None:
-    rate, kept = pace
-    store(block.vectors, position, current * kept - gradient * rate)
+def _descend_vector(block: Any, position: int, current: Any, gradient: Any, step_size: Any) -> None:
+    rate, decay = step_size
+    store(block.vectors, position, current * decay - gradient * rate)
 
 
 @piece
 def _sgd_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
-    _descend_weight(block, unit, gradient, _descent(block, unit, step.rate, step))
+    _descend_weight(block, unit, gradient, _with_weight_decay(block, unit, step.rate, step))
 
 
 @piece
-def _sgd_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
-    return _descent(block, unit, step.rate, step)
+def _sgd_step_size(block: Any, unit: int, squared_gradient: Any, step: Any) -> Any:
+    return _with_weight_decay(block, unit, step.rate, step)
 
 
 @piece
 def _adagrad_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
-    rate = step.rate * approx_rsqrt(
-        _accumulate(block, unit, WEIGHT_SQUARES, gradient * gradient, step)
-    )
-    _descend_weight(block, unit, gradient, _descent(block, unit, rate, step))
+    accumulator = _accumulate(block, unit, WEIGHT_ACCUMULATOR, gradient * gradient, step)
+    rate = step.rate * approx_rsqrt(accumulator)
+    _descend_weight(block, unit, gradient, _with_weight_decay(block, unit, rate, step))
 
 
 @piece
-def _adagrad_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
-    rate = step.rate * approx_rsqrt(_accumulate(block, unit, VECTOR_SQUARES, square, step))
-    return _descent(block, unit, rate, step)
+def _adagrad_step_size(block: Any, unit: int, squared_gradient: Any, step: Any) -> Any:
+    accumulator = _accumulate(block, unit, VECTOR_ACCUMULATOR, squared_gradient, step)
+    return _with_weight_decay(block, unit, step.rate * approx_rsqrt(accumulator), step)
 
 
 # FTRL-Proximal (McMahan et al. 2013), with that paper's z kept as the dual u = -rate * z:
-#     u += (√n_new - √n_old) w - rate * (g + l2 w);    w = shrink(u, threshold) / √n_new
+#     u += (√n_new - √n_old) w - rate * (g + l2 w);    w = soft_threshold(u, threshold) / √n_new
 @piece
-def _ftrl_pace_of(block: Any, unit: int, slot: int, square: Any, step: Any) -> Any:
-    before = math.sqrt(block.cells[unsigned(unit * CELL + slot)])
-    after = math.sqrt(_accumulate(block, unit, slot, square, step))
-    decay = step.rate * _l2(block, unit, step)
-    pull = after - before - (decay if decay < before else before)
-    return pull, step.rate, step.threshold, float32(1) / after
+def _ftrl_accumulate(block: Any, unit: int, slot: int, squared_gradient: Any, step: Any) -> Any:
+    """Update n, and return the step size: (w's coefficient, rate, threshold, 1 / √n_new)."""
+    old_root = math.sqrt(block.cells[unsigned(unit * CELL + slot)])
+    new_root = math.sqrt(_accumulate(block, unit, slot, squared_gradient, step))
+    penalty = step.rate * _l2(block, unit, step)
+    coefficient = new_root - old_root - (penalty if penalty < old_root else old_root)
+    return coefficient, step.rate, step.threshold, float32(1) / new_root
 
 
 @piece
-def _follow(
-    weights: Any, at: int, duals: Any, dual_at: int, current: Any, gradient: Any, pace: Any
+def _ftrl_update(
+    weights: Any, at: int, duals: Any, dual_at: int, current: Any, gradient: Any, step_size: Any
 ) -> None:
-    pull, rate, threshold, inverse_root = pace
-    dual = load(duals, dual_at, current) + current * pull - gradient * rate
+    coefficient, rate, threshold, inverse_root = step_size
+    dual = load(duals, dual_at, current) + current * coefficient - gradient * rate
     store(duals, dual_at, dual)
     store(weights, at, soft_threshold(dual, threshold) * inverse_root)
 
 
 @piece
 def _ftrl_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
-    pace = _ftrl_pace_of(block, unit, WEIGHT_SQUARES, gradient * gradient, step)
+    step_size = _ftrl_accumulate(block, unit, WEIGHT_ACCUMULATOR, gradient * gradient, step)
     current = load(block.cells, unit * CELL, 1)
-    _follow(block.cells, unit * CELL, block.weight_duals, unit, current, gradient, pace)
+    _ftrl_update(block.cells, unit * CELL, block.weight_duals, unit, current, gradient, step_size)
 
 
 @piece
-def _ftrl_pace(block: Any, unit: int, square: Any, step: Any) -> Any:
-    return _ftrl_pace_of(block, unit, VECTOR_SQUARES, square, step)
+def _ftrl_step_size(block: Any, unit: int, squared_gradient: Any, step: Any) -> Any:
+    return _ftrl_accumulate(block, unit, VECTOR_ACCUMULATOR, squared_gradient, step)
 
 
 @piece
-def _ftrl_vector(block: Any, position: int, current: Any, gradient: Any, pace: Any) -> None:
-    _follow(block.vectors, position, block.vector_duals, position, current, gradient, pace)
+def _ftrl_vector(block: Any, at: int, current: Any, gradient: Any, step_size: Any) -> None:
+    _ftrl_update(block.vectors, at, block.vector_duals, at, current, gradient, step_size)
 
 
 RULES = {
-    "adagrad": UpdateRule(_adagrad_weight, _adagrad_pace, _descend_vector, is_descent=True),
-    "ftrl": UpdateRule(_ftrl_weight, _ftrl_pace, _ftrl_vector, is_descent=False),
-    "sgd": UpdateRule(_sgd_weight, _sgd_pace, _descend_vector, is_descent=True),
+    "adagrad": UpdateRule(_adagrad_weight, _adagrad_step_size, _descend_vector, is_descent=True),
+    "ftrl": UpdateRule(_ftrl_weight, _ftrl_step_size, _ftrl_vector, is_descent=False),
+    "sgd": UpdateRule(_sgd_weight, _sgd_step_size, _descend_vector, is_descent=True),
 }
 
 
-@piece
-def _row_ahead(order: Any, position: int, distance: int) -> int:
-    return order[position + distance if position + distance < len(order) else position]
+# The training kernel
+
+
+@specialised
+def build_training_kernel(kind: str, width: int, solver: str) -> Callable[..., tuple[float, float]]:
+    """Build the kernel that scores each row in `order`, and steps against the loss's gradient.
+
+    It returns the rows' weighted sums of the loss and of (d loss / d score)². `outputs` is a buffer
+    for one row's scores, which `loss_and_gradient` replaces with those derivatives.
+    """
+    score_row = build_row_scorer(kind, width, RULES[solver])
+    step_weight = RULES[solver].step_weight
+    step_interactions = TERMS[kind].backward(width, RULES[solver])
+
+    def train_rows(
+        rows: Any,
+        targets: Any,
+        sample_weight: Any,
+        order: Any,
+        loss: int,
+        tables: Any,
+        steps: Any,
+        scratch: Any,
+        outputs: Any,
+    ) -> tuple[float, float]:
+        loss_sum = squared_gradient_sum = 0.0
+        float_mode = swap_float_mode(FLUSH_SUBNORMALS)
+        for position in range(len(order)):
+            span = _fetch_row(rows, targets, sample_weight, order, position)
+            row = unsigned(order[position])
+            for output in range(tables.n_outputs):
+                outputs[output] = score_row(rows, span, tables, output, scratch)
+            loss_sum += sample_weight[row] * loss_and_gradient(loss, outputs, targets[row])
+            for output in range(tables.n_outputs):
+                dloss = outputs[output] * sample_weight[row]
+                squared_gradient_sum += dloss * outputs[output]
+                step_interactions(rows, span, tables, output, scratch, dloss, steps)
+                for entry in range(span.start, span.stop):
+                    unit, value = unit_at(rows, entry, tables, output), value_at(rows.values, entry)
+                    step_weight(tables.features, unit, dloss * value, steps.linear)
+                step_weight(tables.shared, output, dloss, steps.shared)
+        swap_float_mode(float_mode)
+        return loss_sum, squared_gradient_sum
+
+    return train_rows
 
 
 @piece
-def _visit(rows: Any, targets: Any, sample_weight: Any, order: Any, position: int) -> Any:
-    """The span of the row at `position`. Rows come shuffled, so later ones are fetched now."""
+def _fetch_row(rows: Any, targets: Any, sample_weight: Any, order: Any, position: int) -> Any:
+    """Return the span of the row at `position`. Rows come shuffled, so prefetch later ones."""
     far = _row_ahead(order, position, 8)
     prefetch(rows.starts, far)
     prefetch(targets, far)
@@ -175,49 +231,40 @@ def _visit(rows: Any, targets: Any, sample_weight: Any, order: Any, position: in
 
 
 @piece
+def _row_ahead(order: Any, position: int, distance: int) -> int:
+    return order[position + distance if position + distance < len(order) else position]
+
+
+@piece
 def _prefetch_values(values: Any, entry: int) -> None:
     if values is not None:
         prefetch(values, entry)
 
 
-@specialised
-def train_rows(kind: str, width: int, solver: str) -> Callable[..., tuple[float, float]]:
-    """Build the kernel that trains on the rows in `order`.
+# Random numbers
 
-    It returns their weighted sums of the loss and of the squared slope, d loss / d score.
-    """
-    score_row = build_row_scorer(kind, width, RULES[solver])
-    step_weight = RULES[solver].step_weight
-    step_interactions = TERMS[kind].backward(width, RULES[solver])
 
-    def run(
-        rows: Any,
-        targets: Any,
-        sample_weight: Any,
-        order: Any,
-        loss: int,
-        tables: Any,
-        steps: Any,
-        scratch: Any,
-        slopes: Any,
-    ) -> tuple[float, float]:
-        summed_loss = summed_squares = 0.0
-        float_mode = swap_float_mode(FLUSH_SUBNORMALS)
-        for position in range(len(order)):
-            span = _visit(rows, targets, sample_weight, order, position)
-            row = unsigned(order[position])
-            for output in range(tables.n_outputs):
-                slopes[output] = score_row(rows, span, tables, output, scratch)
-            summed_loss += sample_weight[row] * loss_and_gradient(loss, slopes, targets[row])
-            for output in range(tables.n_outputs):
-                slope = slopes[output] * sample_weight[row]
-                summed_squares += slope * slopes[output]
-                step_interactions(rows, span, tables, output, scratch, slope, steps)
-                for entry in range(span.start, span.stop):
-                    unit, value = unit_at(rows, entry, tables, output), value_at(rows.values, entry)
-                    step_weight(tables.features, unit, slope * value, steps.linear)
-                step_weight(tables.shared, output, slope, steps.shared)
-        swap_float_mode(float_mode)
-        return summed_loss, summed_squares
+def shuffle(indices: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a shuffled copy. With short rows, NumPy's shuffle would take a fifth of an epoch."""
+    order = np.empty(len(indices), np.int64)
+    _fisher_yates(indices, int(rng.integers(2**62)), order)
+    return order
 
-    return run
+
+@kernel
+def _fisher_yates(indices: Any, seed: int, order: Any) -> None:
+    for at in range(len(indices)):
+        other = (mix64(seed + at) >> unsigned(32)) * unsigned(at + 1) >> unsigned(32)
+        order[at] = order[other]
+        order[other] = indices[at]
+
+
+@kernel
+def fill_noise(vectors: Any, features: Any, noise: Any, std: Any, add: bool, seed: int) -> None:
+    """Set each feature's vector to `std` times a random stretch of `noise`, or `add` that to it."""
+    for feature in features:
+        row, offset = unsigned(feature), mix64(feature + (seed << 32)) % unsigned(N_NOISE_OFFSETS)
+        for column in range(vectors.shape[1]):
+            value = noise[offset + unsigned(column)] * std[column]
+            # Reading fresh memory before writing it would fault each page twice.
+            vectors[row, column] = vectors[row, column] + value if add else value

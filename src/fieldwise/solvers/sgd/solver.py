@@ -1,247 +1,223 @@
-"""The gradient solvers' plan: hold rows out, search settings, stop early, then use every row."""
+"""The plan of a fit by a gradient solver.
+
+1. Split off a holdout, unless the user gave an `eval_set`.
+2. Train with early stopping, at the default hyperparameters.
+3. If epochs are cheap, search the L2 penalty and then the learning rate.
+4. For model="auto", stack the FM with target-encoded crosses where the holdout gains.
+5. Refit on all rows, at the best hyperparameters and number of epochs.
+
+Without early stopping, one run of a fixed length replaces all this. `partial_fit` is one epoch.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from fieldwise.kernels.threads import run_all
-from fieldwise.model.losses import LOGITS_PER_PROBIT
+from fieldwise.kernels.threads import limit_blas_threads, run_all
 from fieldwise.model.model import Model
-from fieldwise.model.weights import Weights, require_weights_memory
-from fieldwise.progress import Progress
-from fieldwise.solvers.gradient.adopting import assumed_state, penalty_multiplier
-from fieldwise.solvers.gradient.state import check_state
+from fieldwise.model.weights import invert_index_map
 from fieldwise.solvers.sgd.epochs import (
-    Checkpoint,
-    DivergenceError,
-    Feed,
-    MemoryFeed,
+    Dataset,
+    LocalDataset,
+    LocalValidationSet,
     Run,
-    Validation,
-    WithUnseenFeatures,
-    all_rows,
-    given_validation,
+    ValidationSet,
+    get_dataset,
+    get_eval_set,
     run_epochs,
     split_dataset,
 )
-from fieldwise.solvers.sgd.kernel import RULES
 from fieldwise.solvers.sgd.schedule import Hyperparameters
-from fieldwise.solvers.sgd.workspace import Start, fill_untrained, init_weights, renumbered_state
-from fieldwise.training.job import IMPORTED, Fit, Job
+from fieldwise.solvers.sgd.stacking import Stack, can_stack, fit_stack
+from fieldwise.solvers.sgd.warm_start import prepare_warm_start
+from fieldwise.solvers.sgd.workspace import NO_FEATURES, InitialState, require_training_memory
+from fieldwise.training.examples import Examples
+from fieldwise.training.job import Fit, Job, reading_state
+from fieldwise.training.validation import Measure, check_holdout, line_search
 
+_MAX_EPOCHS = 100
 _MAX_SEARCH_COST = 5e7
-"""Settings are searched where an epoch takes fewer vector operations: under a tenth of a second."""
-_SEARCH_FACTOR = 2.5
-_MIN_HOGWILD_COST = 4e6
+"""The SIMD operations of an epoch that is cheap enough for a search: under a tenth of a second."""
+_MAX_SEARCH_BYTES = 1 << 27
+_SEARCH_FACTORS = {-1: 1 / 2.5, 1: 2.5}
+"""What a step down or up multiplies a hyperparameter by."""
+_MAX_SEARCH_STEPS = 5
+_MIN_REFIT_SHARE = 0.03
+"""A holdout that is a smaller share of the rows is not worth a second run."""
 
 
 def fit(job: Job) -> Fit:
-    start = Start.of(job, init_weights(job), {}, is_blank=True)
-    return fit_from(start, all_rows(job), lambda: split_dataset(job), given_validation(job))
+    """Train on the job's rows, which are in memory or out-of-core."""
+    fm_job = job.with_model("fm") if job.settings.model == "auto" else job
+    if job.is_incremental:
+        return _fit_incrementally(fm_job)
+    initial = InitialState.from_job(fm_job)
+    if can_stack(job):
+        train, holdout = split_dataset(job)
+        if len(train) and len(holdout):
+            return _fit_stacked(initial, train, holdout)
+    return fit_dataset(initial, get_dataset(job), lambda: split_dataset(job), get_eval_set(job))
 
 
-def fit_from(
-    start: Start,
-    everything: Feed,
-    split: Callable[[], tuple[Feed, Feed]],
-    given: Validation | None,
+def fit_dataset(
+    initial: InitialState,
+    dataset: Dataset,
+    split: Callable[[], tuple[Dataset, Dataset]],
+    eval_set: ValidationSet | None,
 ) -> Fit:
-    """`split_dataset` gives rows to train on and rows to hold out, for want of `given` ones."""
-    job = start.job
-    stop_early = job.settings.early_stopping
-    if stop_early is None:
-        stop_early = given is not None or start.can_hold_out
-    # A constant target is fitted already: random factors could only spoil that.
+    """The plan without stacking. `split` divides `dataset` into training rows and a holdout."""
+    job, settings = initial.job, initial.job.settings
+    # The intercept fits a constant target already, and random factors could only spoil that.
     if job.spill is None and np.ptp(job.train.targets) == 0:
-        start = replace(start, fresh=start.fresh[:0])
+        initial = replace(initial, new_features=NO_FEATURES)
+    stop_early = settings.early_stopping
+    if stop_early is None:
+        stop_early = eval_set is not None or initial.can_hold_out
     if not stop_early:
-        _require_memory(job, start.weights, n_snapshots=0)
-        tuning = Hyperparameters(
-            job.settings.learning_rate, job.settings.l1, job.settings.l2, job.settings.fit_linear
-        )
-        n_epochs = job.settings.max_iter or int(np.clip(20_000 // len(everything), 10, 100))
-        return _fit_of(start, _run(start, tuning, everything, n_epochs, given, False))
-
-    chosen, validation = everything, given
-    if validation is None:
-        chosen, held = split()
-        if len(held) == 0 or len(chosen) == 0:
-            raise ValueError(
-                f"{len(everything)} rows are too few to hold some out: change validation_fraction, "
-                "or set early_stopping=False"
-            )
-        validation = held.as_validation()
-    best = best_run(start, chosen, validation)
-    return _fit_of(start, best) if given is not None else completed(start, best, everything, held)
+        require_training_memory(initial.weights, settings.solver, n_snapshots=0)
+        n_epochs = settings.max_iter or int(np.clip(20_000 // len(dataset), 10, _MAX_EPOCHS))
+        hyperparameters = Hyperparameters.from_settings(settings)
+        return _to_fit(initial, run_epochs(initial, hyperparameters, dataset, n_epochs, eval_set))
+    if eval_set is not None:
+        return _to_fit(initial, _tune(initial, dataset, eval_set))
+    train, holdout = split()
+    check_holdout(len(train), len(holdout))
+    best = _tune(initial, train, holdout.as_validation_set())
+    return _refit(initial, best, dataset, holdout)
 
 
-def completed(start: Start, best: Run, everything: Feed, held: Feed) -> Fit:
-    """Learn the rows too that the `best` run held out."""
-    if len(held) > 0.03 * len(everything):
-        best.weights = start.weights  # frees the pilot's
-        final = _run(start, best.schedule.hyperparameters, everything, best.epoch, None, False)
-    else:  # too few rows to be worth a second run
-        start = replace(
-            start, weights=best.weights, state=best.state, is_blank=False, fresh=start.fresh[:0]
-        )
-        final = _run(start, best.schedule.hyperparameters, held, 1, None, False)
-    return _fit_of(start, replace(final, history=best.history, epoch=best.epoch))
+def _fit_stacked(initial: InitialState, train: LocalDataset, holdout: LocalDataset) -> Fit:
+    """The plan with stacking, which needs a holdout even beside an `eval_set`."""
+    job, holdout_rows = initial.job, holdout.load()
+    best = _tune(initial, train, get_eval_set(job) or LocalValidationSet(holdout_rows))
+    with limit_blas_threads():
+        stack = fit_stack(job, best.weights, train, holdout_rows)
+    if stack:
+        if job.validation is None:
+            model = stack.add_to(Model(job.encoder, best.weights, job.link))
+            best.history[best.best_epoch - 1] |= _compute_metrics(job, model, holdout_rows)
+            del model  # a copy of the weights, which the refit has no room for
+        stack.add_rows(job, best.weights, holdout_rows, np.arange(len(holdout_rows)))
+    return _attach_stack(job, _refit(initial, best, get_dataset(job), holdout), stack)
 
 
-def resume(job: Job, previous: Fit | None, new_to_old: np.ndarray) -> Fit:
-    """One epoch on the job's rows. Feature i was feature `new_to_old[i]` of the `previous` model."""
-    if previous is None:
-        weights, state, history = init_weights(job), {}, []
-    else:
-        check_state(previous)
-        weights, history = previous.model.weights.reindex(new_to_old), previous.history
-        state = renumbered_state(previous.state, new_to_old)
-        if previous.solver != job.settings.solver or previous.model.link != job.link:
-            state = {name: array for name, array in state.items() if name.endswith("counts")}
-            link = previous.model.link
-            units = LOGITS_PER_PROBIT if link.is_probit else link.scale
-            weights = weights.rescale(units / job.link.scale)
-    _require_memory(job, weights, n_snapshots=previous is not None)
-    multipliers = previous.chosen.get("multipliers", ()) if previous else ()
-    if previous and previous.solver == IMPORTED:
-        state = _imported_state(job, weights, is_old=new_to_old >= 0)
-        multipliers = (1.0, penalty_multiplier(job.train.rows))
-    start = Start.of(job, weights, state, is_blank=previous is None)
-    tuning = Hyperparameters(
-        job.settings.learning_rate,
-        job.settings.l1,
-        job.settings.l2,
-        job.settings.fit_linear,
-        *multipliers,
-    )
-    job = replace(job, seed=job.seed + len(history))
-    run = _run(replace(start, job=job), tuning, all_rows(job), 1, given_validation(job), False)
-    epoch = len(history) + 1
-    return _fit_of(
-        start, replace(run, history=[*history, run.history[0] | {"epoch": epoch}], epoch=epoch)
-    )
-
-
-def _imported_state(job: Job, weights: Weights, is_old: np.ndarray) -> dict[str, np.ndarray]:
-    start = Start.of(job, weights, {}, is_blank=False)
-    sample = MemoryFeed(job.train, np.arange(0, len(job.train), 1 + len(job.train) // 20_000))
-    still = _run(
-        start,
-        Hyperparameters(0, 0, 0, job.settings.fit_linear),
-        sample,
-        1,
-        None,
-        False,
-        is_trial=True,
-    )
-    return assumed_state(still.state, len(sample), len(all_rows(job)), start.counts - 1, is_old)
-
-
-def _require_memory(job: Job, weights: Weights, n_snapshots: int) -> None:
-    copies = (1 + n_snapshots) * (1 if RULES[job.settings.solver].is_descent else 2)
-    require_weights_memory(weights.term, weights.n_features, weights.n_outputs, copies)
-
-
-def _run(
-    start: Start,
-    tuning: Hyperparameters,
-    chosen: Feed,
-    n_epochs: int,
-    validation: Validation | None,
-    stop_early: bool,
-    is_trial: bool = False,
-) -> Run:
-    """Trials are quiet and use one thread, so that several can go side by side."""
-    job = start.job
-    if validation is not None and job.validation is not None:
-        validation = WithUnseenFeatures(validation, start.counts)
-    progress = Progress() if is_trial else job.progress
-    is_threaded = job.hogwild and not is_trial and start.epoch_cost > _MIN_HOGWILD_COST
-    # A class's loss cannot run away as a value's can, and a few like targets set no yardstick.
-    is_open = start.is_blank and tuning.learning_rate is None and not job.link.is_classifier
-    is_open = is_open and start.can_hold_out
-    while True:
-        schedule = start.schedule(tuning)
-        spread = schedule.init_std
-        workspace = start.workspace(schedule, spread, job.n_threads if is_threaded else 1)
-        progress.start("Choosing the epoch" if stop_early else "Training", n_epochs * len(chosen))
-        checkpoint = None
-        if job.settings.checkpoint and not is_trial and start.is_blank:  # other runs are short
-            checkpoint = Checkpoint(job, start.counts, (tuning, len(chosen), n_epochs, stop_early))
-        try:
-            return run_epochs(
-                job,
-                workspace,
-                schedule,
-                chosen,
-                n_epochs,
-                validation,
-                stop_early,
-                progress,
-                checkpoint,
-                may_restart=is_open and tuning.rate_multiplier > 0.01,
-            )
-        except DivergenceError:
-            if tuning.learning_rate is not None or tuning.rate_multiplier < 1e-6:
-                raise
-            tuning = replace(tuning, rate_multiplier=tuning.rate_multiplier / 5)
-            del workspace
-
-
-def best_run(start: Start, chosen: Feed, validation: Validation) -> Run:
-    """Stop early at the default settings, then at their neighbours for as long as that pays."""
-    job = start.job
-    _require_memory(job, start.weights, n_snapshots=1)
-    n_epochs, tuning = (
-        job.settings.max_iter or 100,
-        Hyperparameters(
-            job.settings.learning_rate, job.settings.l1, job.settings.l2, job.settings.fit_linear
-        ),
-    )
-    best = _run(start, tuning, chosen, n_epochs, validation, True)
-    if start.epoch_cost > _MAX_SEARCH_COST or start.weights.vectors.nbytes > 1 << 27:
+def _tune(initial: InitialState, train: Dataset, validation: ValidationSet) -> Run:
+    """Stop early at the default hyperparameters, then search those that the user left unset."""
+    job, settings = initial.job, initial.job.settings
+    require_training_memory(initial.weights, settings.solver, n_snapshots=1)
+    n_epochs, defaults = settings.max_iter or _MAX_EPOCHS, Hyperparameters.from_settings(settings)
+    best = run_epochs(initial, defaults, train, n_epochs, validation, stop_early=True)
+    if initial.epoch_cost > _MAX_SEARCH_COST or initial.weights.vectors.nbytes > _MAX_SEARCH_BYTES:
         return best
 
-    def trial(tuning: Hyperparameters) -> Run:
-        return _run(start, tuning, chosen, n_epochs, validation, True, is_trial=True)
+    def run_trial(hyperparameters: Hyperparameters) -> Run:
+        return run_epochs(
+            initial, hyperparameters, train, n_epochs, validation, stop_early=True, is_trial=True
+        )
 
-    searched = {"l2_multiplier": job.settings.l2, "rate_multiplier": job.settings.learning_rate}
-    names = [name for name, given in searched.items() if given is None]
-    job.progress.start("Choosing the step and penalty", len(names))
-    for name in names:
-        best = _climb(best, name, trial, job.n_threads)
+    user_values = {"l2_multiplier": settings.l2, "rate_multiplier": settings.learning_rate}
+    multipliers = [name for name, value in user_values.items() if value is None]
+    job.progress.start("Choosing the step and penalty", len(multipliers))
+    for name in multipliers:
+        best = _search_multiplier(name, best, run_trial, job.n_threads)
         job.progress.advance(1)
     return best
 
 
-def _climb(best: Run, name: str, trial: Callable[[Hyperparameters], Run], n_threads: int) -> Run:
-    """Move one multiplier up or down while the validation rows clearly gain."""
-    factors = [1 / _SEARCH_FACTOR, _SEARCH_FACTOR]
-    for _ in range(5):
-        tuning = best.schedule.hyperparameters
-        neighbours = [replace(tuning, **{name: getattr(tuning, name) * by}) for by in factors]
-        runs = run_all(trial, neighbours, n_threads)
-        winner = min(range(len(runs)), key=lambda index: runs[index].measure.loss)
-        if not runs[winner].measure.clearly_beats(best.measure):
-            break
-        best, factors = runs[winner], [factors[winner]]
+def _search_multiplier(
+    name: str, start: Run, run_trial: Callable[[Hyperparameters], Run], n_threads: int
+) -> Run:
+    """Try both neighbours at once, then follow the better one while validation clearly gains."""
+
+    def run_neighbour(run: Run, direction: int) -> Run:
+        hyperparameters = run.schedule.hyperparameters
+        multiplier = getattr(hyperparameters, name) * _SEARCH_FACTORS[direction]
+        return run_trial(replace(hyperparameters, **{name: multiplier}))
+
+    direction, first_trial = min(
+        run_all(lambda way: (way, run_neighbour(start, way)), _SEARCH_FACTORS, n_threads),
+        key=lambda neighbour: neighbour[1].measure.loss,
+    )
+    best, _ = line_search(
+        start,
+        lambda best, at: first_trial if at == direction else run_neighbour(best, direction),
+        lambda trial, best: trial.measure.clearly_beats(best.measure),
+        [direction],
+        _MAX_SEARCH_STEPS,
+    )
     return best
 
 
-def _fit_of(start: Start, run: Run) -> Fit:
-    job, schedule = start.job, run.schedule
-    if job.settings.l1 == 0:  # L1's zeros stay zeros
-        fill_untrained(run.weights, job.encoder, start.counts)
+def _refit(initial: InitialState, best: Run, dataset: Dataset, holdout: Dataset) -> Fit:
+    """Learn the holdout too: by a new run on all rows, or if it is small, by one epoch on it."""
+    hyperparameters = best.schedule.hyperparameters
+    if len(holdout) > _MIN_REFIT_SHARE * len(dataset):
+        best.weights = initial.weights  # frees the tuned weights
+        final = run_epochs(initial, hyperparameters, dataset, best.best_epoch)
+    else:
+        tuned = replace(
+            initial,
+            weights=best.weights,
+            optimiser_state=best.optimiser_state,
+            is_warm_start=True,
+            new_features=NO_FEATURES,
+        )
+        final = run_epochs(tuned, hyperparameters, holdout, 1)
+    return replace(_to_fit(initial, final), history=best.history, best_iteration=best.best_epoch)
+
+
+def _fit_incrementally(job: Job) -> Fit:
+    """Train for one epoch, and add the rows to the target statistics of any crosses."""
+    previous = job.previous
+    if previous is None or previous.model.crosses is None:
+        return _fit_one_epoch(job, previous)
+    with reading_state():
+        stack = Stack.from_state(previous.state, previous.model.crosses)
+        previous = replace(previous, model=stack.remove_from(previous.model))
+        stack = stack.reindex(invert_index_map(job.new_to_old))
+    fit = _fit_one_epoch(job, previous)
+    stack.add_dataset(job, fit.model.weights, get_dataset(job))
+    return _attach_stack(job, fit, stack)
+
+
+def _fit_one_epoch(job: Job, previous: Fit | None) -> Fit:
+    if previous is None:
+        initial, history = InitialState.from_job(job), []
+        hyperparameters = Hyperparameters.from_settings(job.settings)
+        require_training_memory(initial.weights, job.settings.solver, n_snapshots=0)
+    else:
+        (initial, hyperparameters), history = prepare_warm_start(job, previous), previous.history
+    initial = replace(initial, job=replace(job, seed=job.seed + len(history)))  # a new shuffle
+    run = run_epochs(initial, hyperparameters, get_dataset(job), 1, get_eval_set(job))
+    history = [*history, run.history[0] | {"epoch": len(history) + 1}]
+    return replace(_to_fit(initial, run), history=history, best_iteration=len(history))
+
+
+def _to_fit(initial: InitialState, run: Run) -> Fit:
+    """The keys of `chosen` and `state` are part of the model file."""
+    job, schedule, hyperparameters = initial.job, run.schedule, run.schedule.hyperparameters
+    initial.fill_untrained(run.weights)
     has_interactions = run.weights.kind != "linear"
     chosen = {
         "learning_rate": schedule.learning_rates()[has_interactions],
         "l2": schedule.penalties()[has_interactions],
-        "multipliers": [
-            schedule.hyperparameters.rate_multiplier,
-            schedule.hyperparameters.l2_multiplier,
-        ],
+        "multipliers": [hyperparameters.rate_multiplier, hyperparameters.l2_multiplier],
     }
-    state = run.state | {"counts": start.counts, "pair_counts": start.pair_counts}
+    state = run.optimiser_state | {"counts": initial.counts, "pair_counts": initial.pair_counts}
     model = Model(job.encoder, run.weights, job.link)
-    return Fit(model, job.settings.solver, run.history, run.epoch, chosen, state)
+    return Fit(model, job.settings.solver, run.history, run.best_epoch, chosen, state)
+
+
+def _attach_stack(job: Job, fit: Fit, stack: Stack | None) -> Fit:
+    """Add the crosses to the fit, and put the whole model's `eval_set` metrics in its history."""
+    if stack:
+        fit = replace(fit, model=stack.add_to(fit.model), state=fit.state | stack.to_state())
+    if job.validation is not None:
+        fit.history[fit.best_iteration - 1] |= _compute_metrics(job, fit.model, job.validation)
+    return fit
+
+
+def _compute_metrics(job: Job, model: Model, examples: Examples) -> dict[str, float]:
+    scores = model.score_rows(examples.rows)
+    return Measure.from_scores(scores, examples, job.link, job.settings.eval_metric).metrics

@@ -1,10 +1,9 @@
-"""Rows that do not fit in memory."""
+"""Out-of-core training, on files whose rows do not fit in memory."""
 
 import tempfile
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file
@@ -13,12 +12,6 @@ from support.processes import run_python
 from support.samples import TASKS, classifier, clicks, with_tags
 
 from fieldwise import DataFileError, Files, FMClassifier
-from fieldwise.encoding.column_encoders import EncodingSettings, Vocabulary
-from fieldwise.encoding.sparse_rows import SparseRows
-from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.value_counts import TableValueCounts
-from fieldwise.files.formats import Batch
-from fieldwise.files.scan import UniformSample
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.training.examples import Examples, Spill
 
@@ -26,7 +19,7 @@ N_ROWS = 30_000
 SHORT = {"max_iter": 3, "early_stopping": False}
 
 
-def streamed(table, folder, suffix="csv"):
+def write_files(table, folder, suffix="csv"):
     getattr(table, f"to_{suffix}")(folder / f"rows.{suffix}", index=False)
     return Files(folder / f"rows.{suffix}", memory="1MB")
 
@@ -43,10 +36,10 @@ def test_a_file_sorted_by_target_trains_as_well_as_the_table_in_memory(loss, tmp
     (table, y), test = sample(N_ROWS), sample(5000, seed=1)
     for rows in (table, test[0]):  # or the loss would hang on where the bins' edges fall
         rows["price"] = rows["price"] > 200
-    files = streamed(table.assign(y=y).sort_values("y"), tmp_path)
-    of_file, in_memory = make(**SHORT).fit(files, "y"), make(**SHORT).fit(table, y)
-    assert loss_of(of_file, *test) < 1.02 * loss_of(in_memory, *test)
-    assert of_file.n_features_in_ == in_memory.n_features_in_
+    files = write_files(table.assign(y=y).sort_values("y"), tmp_path)
+    from_file, in_memory = make(**SHORT).fit(files, "y"), make(**SHORT).fit(table, y)
+    assert loss_of(from_file, *test) < 1.02 * loss_of(in_memory, *test)
+    assert from_file.n_features_in_ == in_memory.n_features_in_
 
 
 @pytest.mark.parametrize(
@@ -58,10 +51,10 @@ def test_models_and_solvers_stream_with_early_stopping(settings, tmp_path):
     (table, y), (new, new_y) = clicks(N_ROWS), clicks(5000, seed=1)
     table, new = with_tags(table), with_tags(new)
     settings = settings | {"max_iter": 4}
-    of_file = classifier(**settings).fit(streamed(table.assign(y=y), tmp_path, "parquet"), "y")
+    from_file = classifier(**settings).fit(write_files(table.assign(y=y), tmp_path, "parquet"), "y")
     expected = loss_of(classifier(**settings).fit(table, y), new, new_y)
-    assert loss_of(of_file, new, new_y) == pytest.approx(expected, rel=0.02)
-    assert "validation_loss" in of_file.history_[0]
+    assert loss_of(from_file, new, new_y) == pytest.approx(expected, rel=0.02)
+    assert "validation_loss" in from_file.history_[0]
 
 
 def test_a_libsvm_file_streams_with_the_scaling_of_its_matrix(tmp_path):
@@ -70,8 +63,8 @@ def test_a_libsvm_file_streams_with_the_scaling_of_its_matrix(tmp_path):
     X[-1, 2] = 1e9  # in no sample
     y = (X[:, 0] - 1e6) * X[:, 1] + rng.normal(0, 300, N_ROWS) > 0
     dump_svmlight_file(X, y, str(tmp_path / "rows.svm"))
-    of_file = classifier(**SHORT).fit(Files(tmp_path / "rows.svm", memory="1MB"))
-    assert loss_of(of_file, X, y) == pytest.approx(
+    from_file = classifier(**SHORT).fit(Files(tmp_path / "rows.svm", memory="1MB"))
+    assert loss_of(from_file, X, y) == pytest.approx(
         loss_of(classifier(**SHORT).fit(X, y), X, y), rel=0.03
     )
 
@@ -79,7 +72,7 @@ def test_a_libsvm_file_streams_with_the_scaling_of_its_matrix(tmp_path):
 def test_a_streamed_fit_repeats_and_finds_every_id_and_class(tmp_path):
     table, y = clicks(N_ROWS)
     table.loc[77, "user"], y[12_345] = "once", 2
-    files = streamed(table.assign(y=y), tmp_path)
+    files = write_files(table.assign(y=y), tmp_path)
     first, second = (
         FMClassifier(n_factors=3, random_state=0, max_iter=2).fit(files, "y") for _ in "12"
     )
@@ -96,7 +89,7 @@ def test_weights_count_in_a_stream(how, tmp_path):
     estimator = classifier(model="linear", **SHORT)
     if how == "class_weight":
         estimator.set_params(class_weight={1: 3, 2: 0})
-    estimator.fit(streamed(table, tmp_path), "y", {"column": "w", "array": weights}.get(how))
+    estimator.fit(write_files(table, tmp_path), "y", {"column": "w", "array": weights}.get(how))
     assert_allclose(estimator.predict_proba(table[:1]), [[0.25, 0.75, 0]], atol=0.05)
 
 
@@ -105,7 +98,7 @@ def test_partial_fit_streams_and_learns_new_ids(tmp_path):
     table, y = clicks(N_ROWS, seed=2)
     table["user"] = "new " + table["user"]
     before = loss_of(estimator, table, y)
-    estimator.partial_fit(streamed(table.assign(y=y), tmp_path), "y")
+    estimator.partial_fit(write_files(table.assign(y=y), tmp_path), "y")
     assert "user=new u3" in estimator.encoded_names_
     assert loss_of(estimator, table, y) < 0.9 * before
 
@@ -113,14 +106,14 @@ def test_partial_fit_streams_and_learns_new_ids(tmp_path):
 def test_a_solver_that_needs_all_rows_in_memory_says_so(tmp_path):
     table, y = clicks(N_ROWS)
     with pytest.raises(ValueError, match=r"in memory alone: use 'adagrad'.*--memory"):
-        FMClassifier(solver="mcmc").fit(streamed(table.assign(y=y), tmp_path), "y")
+        FMClassifier(solver="mcmc").fit(write_files(table.assign(y=y), tmp_path), "y")
 
 
 def test_no_temporary_file_outlives_a_fit_or_an_error(tmp_path, monkeypatch):
     (scratch := tmp_path / "scratch").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     table, y = clicks(N_ROWS)
-    files = streamed(table.assign(y=y), tmp_path)
+    files = write_files(table.assign(y=y), tmp_path)
     classifier(**SHORT).fit(files, "y")
     with files.paths.open("a") as file:
         file.write("u1,2\n")
@@ -129,7 +122,7 @@ def test_no_temporary_file_outlives_a_fit_or_an_error(tmp_path, monkeypatch):
     assert list(scratch.iterdir()) == []
 
 
-@pytest.mark.parametrize("max_buckets", [64, 3], ids=["at once", "in rounds"])
+@pytest.mark.parametrize("max_buckets", [64, 3], ids=["at once", "in passes"])
 def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(max_buckets, monkeypatch):
     monkeypatch.setattr("fieldwise.training.examples._MAX_BUCKETS", max_buckets)
 
@@ -139,46 +132,16 @@ def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(max_buc
             Rows(np.arange(101), np.int32(numbers), None, NO_FIELDS), 1.0 * numbers, np.ones(100)
         )
 
-    spill = Spill(map(batch, range(0, 10_000, 100)), 10_000, n_held=500, window_rows=1000)
+    spill = Spill(map(batch, range(0, 10_000, 100)), 10_000, n_holdout=500, window_rows=1000)
     windows = [spill.window(index) for index in range(len(spill.sizes))]
     assert list(map(len, windows)) == spill.sizes.tolist()
     assert_allclose(spill.sizes, [500] + [950] * 10, atol=10)
-    assert_array_equal(np.sort(np.concatenate([one.targets for one in windows])), range(10_000))
+    assert_array_equal(
+        np.sort(np.concatenate([window.targets for window in windows])), range(10_000)
+    )
     for window in windows:
         assert_array_equal(window.rows.features, window.targets)
         assert window.targets.mean() == pytest.approx(5000, abs=150)
-
-
-@pytest.mark.parametrize("is_sparse", [False, True])
-def test_the_sample_is_even_and_stays_in_few_pieces(is_sparse):
-    sample = UniformSample(max_bytes=0)
-    for first in range(0, 30_000, 100):
-        numbers = np.arange(first, first + 100)
-        rows = SparseRows([Rows(np.arange(101), numbers, None, NO_FIELDS)], has_fields=False)
-        sample.add(Batch(rows if is_sparse else pa.table({"n": numbers}), str, 0, 1.0 * numbers))
-    cells = [
-        one.data.span(0, len(one.data)).features if is_sparse else one.data["n"]
-        for one in sample.batches
-    ]
-    labels = np.concatenate([one.labels for one in sample.batches])
-    assert_array_equal(np.concatenate(cells), labels)
-    assert len(cells) < 20 and 400 < len(labels) <= 1000
-    assert labels.mean() == pytest.approx(15_000, rel=0.07)
-
-
-def test_counting_forgets_the_rarest_ids_to_stay_within_its_room():
-    census = TableValueCounts(
-        TableEncoder([Vocabulary("id", False, pa.array([], pa.int64()))]), 1000
-    )
-    with pytest.warns(UserWarning, match="over 1,000 ids"):
-        for first in range(0, 20_000, 500):
-            late = [f"late {first // 5000}"] * 3
-            census.add(
-                pa.table({"id": [*map(str, range(first, first + 500)), "often", "often", *late]}), 1
-            )
-            assert len(census.counts[0]) <= 1000
-    names = census.build_encoder(EncodingSettings())[0].feature_names()
-    assert names[2:] == ["id=often", *(f"id=late {number}" for number in range(4))]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "ffm"])

@@ -1,4 +1,4 @@
-"""A fit that is killed goes on from its last epoch."""
+"""A fit that is killed resumes from its last epoch."""
 
 import pytest
 from numpy.testing import assert_array_equal
@@ -15,15 +15,15 @@ def saves(monkeypatch):
     class Saves(list):
         limit = None
 
-    saves, write = Saves(), Checkpoint.write
+    saves, save = Saves(), Checkpoint.save
 
-    def counted_write(self, content):
-        write(self, content)
-        saves.append(len(content["run"]["history"]))
+    def save_and_count(self, trainer, run):
+        save(self, trainer, run)
+        saves.append(len(run.history))
         if len(saves) == saves.limit:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Checkpoint, "write", counted_write)
+    monkeypatch.setattr(Checkpoint, "save", save_and_count)
     return saves
 
 
@@ -48,7 +48,7 @@ def test_a_fit_resumed_after_any_epoch_equals_one_that_ran_through(settings, sav
         assert resumed.best_iteration_ == expected.best_iteration_
 
 
-def test_a_streamed_fit_without_a_seed_resumes(saves, tmp_path):
+def test_an_out_of_core_fit_without_a_seed_resumes(saves, tmp_path):
     table, y = clicks(20_000)
     table.assign(y=y).to_csv(tmp_path / "rows.csv")
     estimator, files = (

@@ -1,6 +1,6 @@
 """The training kernel against finite differences, and its rules against slow twins."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from types import SimpleNamespace
 
 import numpy as np
@@ -21,29 +21,29 @@ from support.internals import (
 from fieldwise.model.losses import LOSSES
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import CELL
-from fieldwise.solvers.sgd.kernel import PENALTY_SHARE, RULES, Step, Steps
+from fieldwise.solvers.sgd.kernel import PENALTY_SHARE, RULES, Step, Steps, shuffle
 from fieldwise.solvers.sgd.workspace import Workspace
 from fieldwise.training.examples import Examples
 
-RATE, IMPORTANCE, BRAKING = 0.1, 1.5, 0.7
+RATE, SAMPLE_WEIGHT, ACCUMULATOR_SCALE = 0.1, 1.5, 0.7
 FULL_ROW = np.array([[0.5, 1, 1, -2, 0.25, 1, 0, 0, -1.5]])
 """Fields of two and three features, of one with value 1, of none, and of one with another value."""
 
 
 def train(weights, solver, loss, matrix, targets, l2=0.0, l1=0.0):
     """The weights after one pass over the rows at a constant step, and their weighted loss."""
-    examples = Examples(rows_of(matrix, FIELDS), targets, np.full(len(matrix), IMPORTANCE))
-    workspace = Workspace(weights, solver, examples, np.zeros(0, np.int64), 1, is_blank=False)
+    examples = Examples(rows_of(matrix, FIELDS), targets, np.full(len(matrix), SAMPLE_WEIGHT))
+    workspace = Workspace(weights, solver, examples, is_warm_start=True)
     for block in workspace.blocks.values():
         block.cells[:, PENALTY_SHARE::CELL] = 1
-    penalised = Step(*np.float32([RATE, l2, RATE * l1, BRAKING]))
-    free = Step(*np.float32([RATE, 0, 0, BRAKING]))
+    penalised = Step(*np.float32([RATE, l2, RATE * l1, ACCUMULATOR_SCALE]))
+    free = Step(*np.float32([RATE, 0, 0, ACCUMULATOR_SCALE]))
     schedule = SimpleNamespace(
         steps=lambda _: Steps(penalised, penalised, free), observe=lambda *_: None
     )
     order = np.arange(len(matrix))
-    summed, _ = workspace.train(order, 0, len(order), LOSSES.index(loss), schedule, int)
-    return workspace.current(), summed / len(order)
+    loss_sum, _ = workspace.train(order, 0, len(order), LOSSES.index(loss), schedule, int)
+    return workspace.get_weights(), loss_sum / len(order)
 
 
 def row_loss(model, loss, outputs, x, target):
@@ -53,24 +53,26 @@ def row_loss(model, loss, outputs, x, target):
 def gradients(model, loss, outputs, x, target):
     """For each output, the gradient of the row's weighted loss by each of its parameters."""
     scores = textbook.scores(model, outputs, [x], FIELDS)[0]
-    slopes = textbook.finite_differences(lambda: textbook.loss(loss, scores, target), scores)
+    dlosses = textbook.finite_differences(lambda: textbook.loss(loss, scores, target), scores)
 
-    def of_output(own, slope):
+    def differentiate(parameters, dloss):
         by_name = {
-            name: textbook.finite_differences(lambda: textbook.score(model, own, x, FIELDS), array)
-            for name, array in own.items()
+            name: textbook.finite_differences(
+                lambda: textbook.score(model, parameters, x, FIELDS), array
+            )
+            for name, array in parameters.items()
         }
         if "r" in by_name:  # r[f, g] and r[g, f] are one parameter
             by_name["r"] += np.triu(by_name["r"], 1).T
-        return {name: IMPORTANCE * slope * gradient for name, gradient in by_name.items()}
+        return {name: SAMPLE_WEIGHT * dloss * gradient for name, gradient in by_name.items()}
 
-    return list(map(of_output, outputs, slopes))
+    return list(map(differentiate, outputs, dlosses, strict=True))
 
 
 def check_weights(weights, expected, tolerance=2e-5):
-    for found, wanted in zip(parameters_of(weights), expected, strict=True):
+    for actual, wanted in zip(parameters_of(weights), expected, strict=True):
         for name in wanted:
-            assert_allclose(found[name], wanted[name], atol=tolerance, err_msg=name)
+            assert_allclose(actual[name], wanted[name], atol=tolerance, err_msg=name)
     assert np.count_nonzero(weights.vectors) == np.count_nonzero(weights.factors), "padding"
 
 
@@ -79,11 +81,13 @@ def check_sgd_step(model, loss, n_factors, matrix):
     weights = random_weights(model, n_factors, FIELDS, n_outputs, np.random.default_rng(0))
     outputs = parameters_of(weights)
     stepped, weighted_loss = train(weights, "sgd", loss, matrix, np.ones(1))
-    expected_loss = IMPORTANCE * row_loss(model, loss, outputs, matrix[0], 1)
+    expected_loss = SAMPLE_WEIGHT * row_loss(model, loss, outputs, matrix[0], 1)
     assert weighted_loss == pytest.approx(expected_loss, abs=1e-4)
     expected = [
-        {name: own[name] - RATE * by_name[name] for name in own}
-        for own, by_name in zip(outputs, gradients(model, loss, outputs, matrix[0], 1), strict=True)
+        {name: parameters[name] - RATE * by_name[name] for name in parameters}
+        for parameters, by_name in zip(
+            outputs, gradients(model, loss, outputs, matrix[0], 1), strict=True
+        )
     ]
     check_weights(stepped, expected)
 
@@ -101,49 +105,51 @@ def test_an_sgd_step_follows_finite_differences_at_any_width(model, n_factors):
     check_sgd_step(model, "logistic", n_factors, FULL_ROW)
 
 
-def vector_square(model, own, by_name, x, i):
-    """What a row adds to feature i's sum. FM and FFM use the row's mean direction for speed."""
+def squared_vector_gradient(model, parameters, by_name, x, i):
+    """What a row adds to feature i's accumulator. FM and FFM use the mean direction, for speed."""
     used, scale = np.flatnonzero(x), by_name["w"][i]
     if model == "fm":
         directions = [by_name["v"][j] / by_name["w"][j] for j in used]
         return scale**2 * np.sum(np.square(directions)) / len(used)
     if model == "ffm":
-        n_fields = own["v"].shape[1]
-        sums = np.einsum("if,i,igk->fgk", np.eye(n_fields)[FIELDS], x, own["v"])
+        n_fields = parameters["v"].shape[1]
+        sums = np.einsum("if,i,igk->fgk", np.eye(n_fields)[FIELDS], x, parameters["v"])
         across = np.sum(sums[~np.eye(n_fields, dtype=bool)] ** 2) / len(used)
         return scale**2 * across + np.sum(by_name["v"][i, FIELDS[i]] ** 2)
     return np.sum(by_name["v"][i] ** 2)
 
 
-def items(model, own, by_name, x):
+def list_updates(model, parameters, by_name, x):
     """(name, index, square, is penalised) of all that a row updates with one step size each."""
     used = np.flatnonzero(x)
-    found = [("w0", (), by_name["w0"] ** 2, False)]
-    found += [("w", i, by_name["w"][i] ** 2, True) for i in used]
-    if "v" in own:
-        found += [("v", i, vector_square(model, own, by_name, x, i), True) for i in used]
-    if "r" in own:
-        found += [("r", (), np.sum(by_name["r"] ** 2), False)]
-    if "pairs" in own:
+    updates = [("w0", (), by_name["w0"] ** 2, False)]
+    updates += [("w", i, by_name["w"][i] ** 2, True) for i in used]
+    if "v" in parameters:
+        updates += [
+            ("v", i, squared_vector_gradient(model, parameters, by_name, x, i), True) for i in used
+        ]
+    if "r" in parameters:
+        updates += [("r", (), np.sum(by_name["r"] ** 2), False)]
+    if "pairs" in parameters:
         pairs = [(i, j) for i in used for j in used if i < j]
-        found += [("pairs", pair, by_name["pairs"][pair] ** 2, True) for pair in pairs]
-    return found
+        updates += [("pairs", pair, by_name["pairs"][pair] ** 2, True) for pair in pairs]
+    return updates
 
 
-def sgd(memory, weight, gradient, square, l1):
+def sgd(state, weight, gradient, square, l1):
     return weight - RATE * gradient
 
 
-def adagrad(memory, weight, gradient, square, l1):
-    memory["n"] = memory.get("n", 1) + square
-    return weight - RATE * gradient / np.sqrt(memory["n"])
+def adagrad(state, weight, gradient, square, l1):
+    state["n"] = state.get("n", 1) + square
+    return weight - RATE * gradient / np.sqrt(state["n"])
 
 
-def ftrl(memory, weight, gradient, square, l1):
+def ftrl(state, weight, gradient, square, l1):
     """Algorithm 1 of McMahan et al. 2013, started at `weight`."""
-    before, z = memory.get("n", 1), memory.get("z", -weight / RATE)
-    n = memory["n"] = before + square
-    z = memory["z"] = z + gradient - (np.sqrt(n) - np.sqrt(before)) / RATE * weight
+    before, z = state.get("n", 1), state.get("z", -weight / RATE)
+    n = state["n"] = before + square
+    z = state["z"] = z + gradient - (np.sqrt(n) - np.sqrt(before)) / RATE * weight
     return np.where(np.abs(z) <= l1, 0, -(z - np.sign(z) * l1) * RATE / np.sqrt(n))
 
 
@@ -159,15 +165,19 @@ def test_rules_equal_their_twins(model, solver, make_matrix, loss):
     rng, l2, l1 = np.random.default_rng(0), 0.3, 0.5 * (solver == "ftrl")
     weights = random_weights(model, 3, FIELDS, 3 if loss == "softmax" else 1, rng)
     matrix, targets = make_matrix(6, FIELDS, rng), rng.integers(2, size=6)
-    outputs, memories = parameters_of(weights), defaultdict(dict)
+    outputs, states = parameters_of(weights), defaultdict(dict)
     for x, target in zip(matrix, targets, strict=True):
         for output, by_name in enumerate(gradients(model, loss, outputs, x, target)):
-            own = outputs[output]
-            for name, at, square, is_penalised in items(model, own, by_name, x):
-                gradient = by_name[name][at] + is_penalised * l2 * own[name][at]
-                memory = memories[output, name, at]
-                own[name][at] = TWINS[solver](
-                    memory, own[name][at], gradient, BRAKING * square, is_penalised * l1
+            parameters = outputs[output]
+            for name, at, square, is_penalised in list_updates(model, parameters, by_name, x):
+                gradient = by_name[name][at] + is_penalised * l2 * parameters[name][at]
+                state = states[output, name, at]
+                parameters[name][at] = TWINS[solver](
+                    state,
+                    parameters[name][at],
+                    gradient,
+                    ACCUMULATOR_SCALE * square,
+                    is_penalised * l1,
                 )
     trained, _ = train(weights, solver, loss, matrix, targets, l2, l1)
     check_weights(trained, outputs, 2e-4)  # AdaGrad's inverse root has about four digits
@@ -176,3 +186,11 @@ def test_rules_equal_their_twins(model, solver, make_matrix, loss):
 def test_training_leaves_subnormal_numbers_switched_on():
     check_sgd_step("linear", "logistic", 3, FULL_ROW)
     assert np.float32(1e-37) * np.float32(1e-3) > 0
+
+
+def test_a_shuffle_makes_every_order_equally_likely():
+    rng = np.random.default_rng(0)
+    orders = Counter(tuple(shuffle(np.array([3, 5, 9]), rng)) for _ in range(6000))
+    assert {tuple(sorted(order)) for order in orders} == {(3, 5, 9)}
+    assert len(orders) == 6
+    assert all(900 < count < 1100 for count in orders.values())

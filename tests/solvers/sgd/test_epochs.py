@@ -1,3 +1,5 @@
+"""What a run reports of its epochs."""
+
 import numpy as np
 import pytest
 from support import samples

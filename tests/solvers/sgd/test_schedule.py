@@ -1,4 +1,4 @@
-"""The gradient solvers' own steps, and their search for better ones."""
+"""The default learning rates and penalties, and the test by which a search replaces them."""
 
 import numpy as np
 import pandas as pd
@@ -27,7 +27,7 @@ def test_separable_classes_do_not_blow_the_scores_up():
     assert np.abs(estimator.raw_score(id_table(ids))).max() < 100
 
 
-def test_further_epochs_do_not_learn_noisy_rows_by_heart():
+def test_further_epochs_do_not_overfit_noisy_rows():
     rng = np.random.default_rng(0)
     ids = (3000 ** rng.random((16_000, 10))).astype(int)
     y = rng.random(16_000) < expit(rng.normal(0, 0.3, 3000)[ids].sum(axis=1))
@@ -41,7 +41,7 @@ def test_further_epochs_do_not_learn_noisy_rows_by_heart():
     assert long < 1.005 * short
 
 
-def test_an_auc_wins_only_by_more_than_chance():
+def test_an_auc_wins_only_by_a_significant_margin():
     rng = np.random.default_rng(0)
     truth, weights = rng.normal(size=(2000, 1)), rng.uniform(0.5, 1.5, 2000)
     examples = Examples(
@@ -53,6 +53,6 @@ def test_an_auc_wins_only_by_more_than_chance():
         return Measure.from_scores(scores, examples, Link("logistic"), "auc")
 
     best = measure(0)
-    assert best.row_losses.mean() == pytest.approx(1 - best.figures["validation_auc"])
+    assert best.row_losses.mean() == pytest.approx(1 - best.metrics["validation_auc"])
     assert best.clearly_beats(measure(1))
     assert np.mean([measure(1).clearly_beats(measure(1)) for _ in range(100)]) < 0.3

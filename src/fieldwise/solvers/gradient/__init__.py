@@ -1,1 +1,0 @@
-"""Stochastic gradient training: one epoch loop for every model and update rule."""
