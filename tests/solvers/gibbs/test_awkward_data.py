@@ -10,7 +10,7 @@ from support.quality import constant_loss, loss_of
 from fieldwise import FMClassifier, FMRegressor
 
 
-def test_many_small_batches_do_not_wear_the_factors_down():
+def test_many_small_batches_do_not_shrink_the_factors():
     table, y = samples.ratings(6000)
     test, estimator = samples.ratings(3000, seed=1), samples.regressor(solver="mcmc", max_iter=60)
     before = loss_of(estimator.fit(table[:4000], y[:4000]), *test)
@@ -37,7 +37,7 @@ def test_new_ids_with_far_larger_targets_are_learned():
     assert np.median(estimator.predict(later)) == pytest.approx(1000, abs=20)
 
 
-def test_a_column_that_stops_following_its_id_is_learned_from_the_rows():
+def test_a_violated_functional_dependency_is_learned_from_the_rows():
     table, y, _ = samples.films(12_000)
     plan = np.where(np.arange(12_000) < 3000, table["user"], np.arange(12_000)) % 3
     table, y = table.assign(plan=plan), y + plan
@@ -103,5 +103,5 @@ def test_an_unseen_item_of_a_list_widens_the_interval():
     tags = rng.integers(50, size=(3000, 1))
     y = rng.normal(size=50)[tags[:, 0]] + rng.normal(0, 0.3, 3000)
     estimator = FMRegressor(random_state=0).fit({"tags": tags.tolist()}, y)
-    spreads = estimator.predict({"tags": [[1], [99]]}, return_std=True)[1]
-    assert spreads == pytest.approx([0.3, 1], rel=0.25)
+    stds = estimator.predict({"tags": [[1], [99]]}, return_std=True)[1]
+    assert stds == pytest.approx([0.3, 1], rel=0.25)

@@ -12,13 +12,13 @@ from support.quality import constant_loss, loss_of
 from fieldwise import FMClassifier, FMRegressor, load
 
 
-def labels(scores, seed):
+def draw_labels(scores, seed):
     return np.random.default_rng([seed, 2]).random(len(scores)) < expit(scores)
 
 
 def crossed_clicks(n_rows, seed=0):
     table, scores = samples.crossed(n_rows, seed)
-    return table, labels(scores, seed)
+    return table, draw_labels(scores, seed)
 
 
 def test_pairs_and_triples_are_found_and_are_public_weights(tmp_path):
@@ -44,7 +44,7 @@ def test_probabilities_are_calibrated():
     assert np.mean([abs((predicted - expit(scores))[rows].mean()) for rows in tenths]) < 0.025
 
 
-def test_counts_look_the_same_for_training_rows_as_for_new_ones():
+def test_count_encoding_is_leave_one_out():
     """The target is whether an id recurs, which a count of the row itself would shift by one."""
     rng = np.random.default_rng(0)
     recurring, once = np.repeat(np.arange(1500), 2), 10_000 + np.arange(3000)
@@ -83,7 +83,7 @@ def test_a_linear_truth_in_a_table_of_numbers_is_fitted_as_well_as_by_ridge():
 
 
 @pytest.mark.parametrize("solver", ["mcmc", "als"])
-def test_two_halves_in_turn_teach_as_much_as_both_at_once(solver):
+def test_partial_fit_on_two_halves_matches_one_fit(solver):
     table, y, _ = samples.films(16_000)
     test = samples.films(8000, seed=1)[:2]
     estimator = FMRegressor(solver=solver, n_factors=4, random_state=0)
@@ -93,7 +93,7 @@ def test_two_halves_in_turn_teach_as_much_as_both_at_once(solver):
     assert in_turn < 1.01 * both < half
 
 
-def test_a_classifier_goes_on_without_forgetting():
+def test_a_classifier_trains_incrementally_without_forgetting():
     (table, y), test = crossed_clicks(8000), crossed_clicks(10_000, seed=1)
     estimator = FMClassifier(random_state=0)
     both = loss_of(estimator.fit(table, y), *test)

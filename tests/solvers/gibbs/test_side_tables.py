@@ -7,6 +7,7 @@ from support import samples, textbook
 from support.quality import loss_of
 
 from fieldwise import FMRegressor, load
+from fieldwise.solvers import dispatch
 
 SOLVERS = {
     "auto": {"model": "auto", "solver": "auto", "max_iter": 80},
@@ -72,10 +73,8 @@ def test_an_eval_set_is_joined_too(estimator):
 
 @pytest.mark.parametrize("solver", ["mcmc", "als"])
 def test_rows_do_not_carry_the_side_features(solver, monkeypatch):
-    from fieldwise.solvers.dispatch import SOLVERS
-
-    jobs, real = [], SOLVERS[solver]
-    monkeypatch.setitem(SOLVERS, solver, real._replace(fit=lambda j: jobs.append(j) or real.fit(j)))
+    jobs, fit = [], dispatch.SOLVERS[solver]
+    monkeypatch.setitem(dispatch.SOLVERS, solver, lambda job: jobs.append(job) or fit(job))
     table, y, sides = samples.films(4000)
     sides["film"]["tags"] = [list(range(film % 7, 40)) for film in range(120)]
     samples.regressor(solver=solver, max_iter=10, l2=5).fit(table, y, side_tables=sides)

@@ -32,8 +32,8 @@ def test_ids_lists_and_a_raw_price_are_learned_as_the_public_weights_say(setting
     estimator = make_estimator(**settings).fit(samples.with_tags(table), y)
     table, y = make_data(1000, seed=1)
     table = samples.with_tags(table)
-    most = 0.85 if settings["model"] == "linear" else 0.8
-    assert loss_of(estimator, table, y) < most * constant_loss(loss, y)
+    max_share = 0.85 if settings["model"] == "linear" else 0.8
+    assert loss_of(estimator, table, y) < max_share * constant_loss(loss, y)
     rows = table[:4].assign(user=["u1", "u2", "new", None], price=[1, np.nan, 1e9, 300])
     expected = textbook.public_scores(estimator, rows)
     assert_allclose(estimator.raw_score(rows), expected, rtol=1e-4, atol=1e-4)
@@ -55,15 +55,15 @@ def test_a_sparse_matrix_is_learned(settings, with_values):
             format="csr",
         )
     estimator = samples.regressor(**settings).fit(matrix[:2000], y[:2000])
-    least = 0.45 if settings["model"] == "linear" else 0.93
-    assert estimator.score(matrix[2000:], y[2000:]) > least
+    min_r2 = 0.45 if settings["model"] == "linear" else 0.93
+    assert estimator.score(matrix[2000:], y[2000:]) > min_r2
     expected = textbook.public_scores(estimator, matrix[:3])
     assert_allclose(estimator.predict(matrix[:3]), expected, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("loss", ["logistic", "squared"])
 def test_a_seed_gives_one_model_on_any_number_of_threads(settings, loss, monkeypatch):
-    monkeypatch.setattr("fieldwise.solvers.bayes.factors._CHUNK_WORK", 5000)
+    monkeypatch.setattr("fieldwise.solvers.gibbs.factors._CHUNK_WORK", 5000)
     make_estimator, make_data = samples.TASKS[loss]
     table, y = make_data()
     first, again, other = (
@@ -77,7 +77,7 @@ def test_a_seed_gives_one_model_on_any_number_of_threads(settings, loss, monkeyp
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_saved_and_pickled_models_predict_and_go_on_training_alike(settings, loss, tmp_path):
+def test_saved_and_pickled_models_predict_and_warm_start_alike(settings, loss, tmp_path):
     make_estimator, make_data = samples.TASKS[loss]
     table, y = make_data()
     estimator = make_estimator(**settings | {"max_iter": 36}).fit(table, y)

@@ -8,7 +8,7 @@ from support.quality import loss_of
 from fieldwise import FMRegressor, load
 from fieldwise.cli import main
 from fieldwise.encoding import history
-from fieldwise.solvers.dispatch import SOLVERS
+from fieldwise.solvers import dispatch
 
 PAST_ONLY = {"user": "user", "item": "film", "time": "day", "past_only": True}
 
@@ -30,23 +30,24 @@ def expected(films, field="(history)"):
 
 @pytest.fixture
 def jobs(monkeypatch):
-    seen = []
-    for name, real in SOLVERS.items():
-        spy = real._replace(fit=lambda job, real=real: seen.append(job) or real.fit(job))
-        monkeypatch.setitem(SOLVERS, name, spy)
+    """The job of each fit, recorded at the last step that all solvers share."""
+    seen, attach = [], dispatch.attach_background
+    monkeypatch.setattr(
+        dispatch, "attach_background", lambda fit, job: seen.append(job) or attach(fit, job)
+    )
     return seen
 
 
-@pytest.mark.parametrize("most", [50, 3])
-def test_past_only_rows_hold_what_came_strictly_before_them(jobs, most, monkeypatch):
-    monkeypatch.setattr(history, "MAX_JOINED_ITEMS", most)
+@pytest.mark.parametrize("max_items", [50, 3])
+def test_past_only_rows_hold_what_came_strictly_before_them(jobs, max_items, monkeypatch):
+    monkeypatch.setattr(history, "MAX_JOINED_ITEMS", max_items)
     table, y, _ = dated(200)
     names = FMRegressor(user_history=PAST_ONLY, n_factors=3).fit(table, y).encoded_names_
     matrix = jobs[0].train.rows.to_matrix(len(names)).toarray()
     in_order = table.sort_values("day", kind="stable")
     for row, (user, _, day) in zip(matrix, table.itertuples(index=False), strict=True):
         films = in_order[(in_order["user"] == user) & (in_order["day"] < day)]["film"].tolist()
-        assert by_name(names, row, "(history)") == expected(films[-most:])
+        assert by_name(names, row, "(history)") == expected(films[-max_items:])
         assert by_name(names, row, "(last)") == expected(films[-1:], "(last)")
 
 

@@ -1,0 +1,49 @@
+"""The kernels that screen and score crosses, against slow reference implementations."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from fieldwise.kernels.rows import NO_FIELDS, Rows
+from fieldwise.model.crosses import Crosses
+from fieldwise.solvers.crosses import screening
+from fieldwise.solvers.crosses.keys import Keys
+
+N_ROWS = 400
+
+
+def test_the_gain_of_a_cross_is_its_two_score_tests():
+    rng = np.random.default_rng(0)
+    first, second = (
+        Keys.from_features([rng.integers(n_keys, size=N_ROWS, dtype=np.int32)])
+        for n_keys in (12, 9)
+    )
+    cells = np.unique(first.codes * 9 + second.codes, return_inverse=True)[1]
+    counts = np.bincount(cells)
+    gradients = rng.normal(size=N_ROWS) + rng.normal(size=len(counts))[cells] + (counts > 3)[cells]
+    rows = np.column_stack([gradients, gradients**2, rng.uniform(0.5, 1, N_ROWS), np.ones(N_ROWS)])
+    sums, squares, hessians, _ = (np.bincount(cells, column) for column in rows.T)
+    weights = 1 / (1 + 0.1 * hessians) ** 2
+    variance = (weights * hessians) ** 2 @ (2 - 2 / counts)
+    expected = (weights @ (sums**2 - squares)) ** 2 / (variance + 1) / 2
+    buckets = np.log2(counts).astype(int)
+    by_bucket = np.bincount(buckets, sums) ** 2 / (np.bincount(buckets, hessians) + 5)
+    expected += np.maximum(0, by_bucket - 2).sum() / 2
+    assert screening._measure_gains(first, [second], rows.astype("f4")) == pytest.approx(
+        [expected], 1e-3
+    )
+
+
+def test_crosses_add_the_weights_of_a_rows_combinations():
+    rng = np.random.default_rng(0)
+    offsets = np.array([0, 4, 8, 12])
+    features = (rng.integers(4, size=(N_ROWS, 3)) + offsets[:3]).astype(np.int32)
+    members = np.unique(
+        [*features[:20], *(np.append(row[::2], -1) for row in features[:9])], axis=0
+    )
+    weights = rng.normal(size=(len(members), 2)).astype(np.float32)
+    crosses = Crosses(np.int32([[0, 1, 2], [0, 2, -1]]), members.astype(np.int32), weights)
+    sums, starts = np.zeros((N_ROWS, 2), np.float32), 3 * np.arange(N_ROWS + 1)
+    crosses.add_to(sums, Rows(starts, features.ravel(), None, NO_FIELDS), offsets, weights)
+    holds = [[set(member) <= {*row, -1} for member in members] for row in features]
+    assert_allclose(sums, holds @ weights, atol=1e-6)
