@@ -145,10 +145,6 @@ class Vocabulary(CategoricalEncoder):
     def empty(cls, column: str, is_list: bool) -> Self:
         return cls(column, is_list, pa.array([], pa.int64()))
 
-    # TEMPORARY
-    def without_ids(self) -> Self:
-        return self.empty(self.column, self.is_list)
-
     def __getstate__(self) -> dict[str, Any]:
         """Pickle without the cached index."""
         return {"column": self.column, "is_list": self.is_list, "ids": self.ids}

@@ -16,7 +16,6 @@ from scipy import sparse
 from fieldwise.encoding.column_encoders import (
     FIRST_ID,
     ROLES,
-    ColumnEncoder,
     EncodingSettings,
     Vocabulary,
 )
@@ -152,18 +151,6 @@ class JoinedEncoder(TableEncoder):
         joined = sparse.hstack(blocks, format="csr")
         rows = Rows.from_matrix(joined, self._cached_fields if with_fields else None)
         return rows if has_values else rows._replace(values=None)
-
-    # TEMPORARY
-    def key_part(self, side: SideTable) -> tuple[int, ColumnEncoder]:
-        return next((n, e) for n, e in enumerate(self.column_encoders) if e.column == side.key)
-
-    def by_id(self, side: SideTable) -> sparse.csr_array:
-        vocabulary = self.key_part(side)[1]
-        assert isinstance(vocabulary, Vocabulary)
-        rows = side.rows.take(np.append([0] * FIRST_ID, side.find_rows(vocabulary.ids)))
-        earlier = self.sides[: self.sides.index(side)]
-        first = self.inputs.n_features + sum(other.encoder.n_features for other in earlier)
-        return rows._replace(features=rows.features + first).to_matrix(self.n_features)
 
 
 def _fit_side_table(
