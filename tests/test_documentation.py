@@ -98,3 +98,16 @@ def test_links_lead_to_files(page):
     """Building the site checks those of the manual."""
     links = re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_architecture_page_names_files_and_functions_that_exist():
+    text, source = (ROOT / "docs/architecture.md").read_text("utf-8"), ROOT / "src/fieldwise"
+    paths = re.findall(r"`([\w/]+\.py)`", text)
+    assert [
+        path for path in paths if not ((source / path).exists() or (ROOT / path).exists())
+    ] == []
+    steps = re.findall(r"^\| [^|]+ \| `([\w/]+\.py)` \| ([^|]+) \|$", text, re.MULTILINE)
+    assert len(steps) > 30
+    for path, names in steps:
+        defined = re.findall(r"(?:def|class) (\w+)", (source / path).read_text("utf-8"))
+        assert set(re.findall(r"\w+", names)) <= set(defined), path

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from support import samples
-from support.internals import random_weights
 
 from fieldwise import FMClassifier, import_model
 from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.explaining.background import compute_background
 from fieldwise.model.crosses import Crosses, features_by_column
+from support import samples
+from support.internals import random_weights
 
 OTHER_TOOLS = Path(__file__).parents[1] / "persistence" / "other_tools"
 ITEMS = pd.DataFrame(
