@@ -11,18 +11,16 @@ from fieldwise.files.source import STANDARD_STREAM, Files
 from fieldwise.progress import show_progress
 
 
-@options.reads_files
-@options.add_options(options.COLUMN_ENCODING)
+@options.accept_files(options.COLUMN_ENCODING)
 def convert(
     files: Files,
     to: Annotated[Literal["libffm", "libsvm"], typer.Option(help="The text to write.")] = "libffm",
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="The file to write; - is standard output.")
+        Path, options.output_option("The file to write; - is standard output.")
     ] = STANDARD_STREAM,
     target: options.Target = None,
     like: Annotated[
-        list[str] | None,
-        typer.Option(help="Number features as for this training file.", metavar="FILE"),
+        list[str] | None, options.file_option("Number features as for this training file.")
     ] = None,
     labels: Annotated[
         bool,
@@ -42,7 +40,7 @@ def convert(
     """
     training_files = replace(files, paths=like) if like else files
     for path in filter(None, [output, names]):
-        options.check_output(path, options.list_paths(files, training_files), may_be_stream=True)
+        options.check_output(path, files, training_files, may_be_stream=True)
     if names == output:
         raise ValueError("--names and --output must differ")
     from fieldwise.files.writing import open_output, write_tables
@@ -60,25 +58,24 @@ def convert(
                 write_tables(names, [converter.list_features()])
 
 
-@options.reads_files
+@options.accept_files()
 def split(
     files: Files,
     train: Annotated[Path, typer.Option(help="The file for the rows to train on.")],
     test: Annotated[Path, typer.Option(help="The file for the rows to test on.")],
     test_fraction: Annotated[float, typer.Option(help="The share of rows to test on.")] = 0.2,
     time: Annotated[
-        str | None,
-        typer.Option(help="Test on the latest rows, not on random ones.", metavar="COLUMN"),
+        str | None, options.column_option("Test on the latest rows, not on random ones.")
     ] = None,
     user: Annotated[
-        str | None, typer.Option(help="Take the share from each user's rows.", metavar="COLUMN")
+        str | None, options.column_option("Take the share from each user's rows.")
     ] = None,
     random_state: Annotated[int | None, typer.Option(help=options.RANDOM_STATE_HELP)] = None,
     quiet: options.Quiet = False,
 ) -> None:
     """Cut a table into rows to train on and rows to test on, at random or by time."""
     for output in (train, test):
-        options.check_output(output, files.expand_paths(), may_be_stream=True)
+        options.check_output(output, files, may_be_stream=True)
     if train.resolve() == test.resolve():
         raise ValueError("--train and --test must be different files")
     from fieldwise.files.writing import write_tables
@@ -86,8 +83,8 @@ def split(
 
     with show_progress(options.should_show_bar(quiet, train, test), "Splitting"):
         if time:
-            parts = time_split(files, time, test_fraction, user=user)
+            tables = time_split(files, time, test_fraction, user=user)
         else:
-            parts = random_split(files, test_fraction, user=user, random_state=random_state)
-        for output, part in zip((train, test), parts, strict=True):
-            write_tables(output, [part])
+            tables = random_split(files, test_fraction, user=user, random_state=random_state)
+        for output, table in zip((train, test), tables, strict=True):
+            write_tables(output, [table])

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _CLASS_COLUMN = "(class)"
 
 
-@options.reads_files
+@options.accept_files()
 def explain(
     model: options.ModelPath,
     files: Files,
@@ -35,8 +35,7 @@ def explain(
         ),
     ] = "rows",
     background: Annotated[
-        list[str] | None,
-        typer.Option(help="Compare with these rows, not the training rows.", metavar="FILE"),
+        list[str] | None, options.file_option("Compare with these rows, not the training rows.")
     ] = None,
     label: Annotated[str | None, typer.Option(help="The class whose score to explain.")] = None,
     by: Annotated[
@@ -61,24 +60,23 @@ def explain(
     )
     files, side_files = options.parse_side_tables(files, side_table)
     background_files = replace(files, paths=background) if background else None
-    inputs = options.list_paths(files, background_files, *side_files.values())
-    options.check_output(output, [model, *inputs], may_be_stream=True)
+    inputs = model, files, background_files, *side_files.values()
+    options.check_output(output, *inputs, may_be_stream=True)
     import pyarrow as pa
 
     from fieldwise.explaining import reports
-    from fieldwise.files.reader import Reader, ReadRequest, concatenate_labelled_rows
+    from fieldwise.files.reader import ReadRequest, concatenate_labelled_rows, open_reader
     from fieldwise.files.scoring import score_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import resolve_n_jobs
 
     fitted, task = load_model(model, side_files)
     explained, n_threads = reports.select_output(task.classes, label), resolve_n_jobs(n_jobs)
-    kept = options.deduplicate(keep)
+    kept = keep or []
 
     def read_batches(source: Files, kept: list[str]) -> Iterator[ScoredBatch]:
         # Scoring them reports a bad cell by its file and line.
-        with source.open() as opened:
-            reader = Reader(opened, source, ReadRequest(fitted.encoder, kept=kept))
+        with open_reader(source, ReadRequest(fitted.encoder, kept=kept)) as reader:
             yield from score_batches(fitted, reader, progress, n_threads)
 
     def read_all(source: Files) -> Any:
@@ -97,10 +95,8 @@ def explain(
             return
         if show == "importances":
             explainer = reports.get_explainer(fitted, background_rows, by)
-            importances = reports.Importances(explainer, explained)
-            for scored in read_batches(files, []):
-                importances.add(scored.rows.data)
-            columns = importances.columns()
+            batches = (scored.rows.data for scored in read_batches(files, []))
+            columns = reports.tabulate_importances(explainer, batches, explained)
         elif show == "interactions":
             names, strengths = reports.compute_interaction_strengths(
                 fitted, read_all(files), background_rows, explained
@@ -115,7 +111,7 @@ def explain(
 def _explain_batch(
     explainer: Explainer, scored: ScoredBatch, classes: Any, output: Output | None, kept: list[str]
 ) -> pa.Table:
-    """The kept cells and the Shapley values. Without an `output`, each row has a line per class."""
+    """Tabulate kept cells and Shapley values. Without an `output`, a row has a line per class."""
     import numpy as np
     import pyarrow as pa
 
@@ -140,13 +136,12 @@ def _explain_batch(
     return pa.concat_tables(by_class).take(interleaved)
 
 
-@options.reads_files
+@options.accept_files()
 def embed(
     model: options.ModelPath,
     files: Files = None,  # type: ignore[assignment]
     field: Annotated[
-        str | None,
-        typer.Option(help="Write this field's vectors by id, and no rows.", metavar="COLUMN"),
+        str | None, options.column_option("Write this field's vectors by id, and no rows.")
     ] = None,
     output: options.TableOutput = STANDARD_STREAM,
     keep: options.Keep = None,
@@ -164,11 +159,11 @@ def embed(
     if field is not None:
         options.refuse("--field", keep=keep, side_table=side_table)
     files, side_files = options.parse_side_tables(files, side_table)
-    inputs = [] if field is not None else options.list_paths(files, *side_files.values())
-    options.check_output(output, [model, *inputs], may_be_stream=True)
+    inputs = model, files if files.paths else None, *side_files.values()
+    options.check_output(output, *inputs, may_be_stream=True)
     import pyarrow as pa
 
-    from fieldwise.files.reader import Reader, ReadRequest
+    from fieldwise.files.reader import ReadRequest, open_reader
     from fieldwise.files.scoring import as_columns, embed_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import resolve_n_jobs
@@ -183,7 +178,9 @@ def embed(
         write_tables(output, [pa.table({"id": list(map(str, labels))} | columns)])
         return
     embedder, names = Embedder.from_model(fm, linear), column_names(fm, linear, task.classes)
-    with show_progress(options.should_show_bar(quiet, output)) as progress, files.open() as opened:
-        reader = Reader(opened, files, ReadRequest(fm.encoder, kept=options.deduplicate(keep)))
+    with (
+        show_progress(options.should_show_bar(quiet, output)) as progress,
+        open_reader(files, ReadRequest(fm.encoder, kept=keep or ())) as reader,
+    ):
         tables = embed_batches(embedder, names, reader, progress, resolve_n_jobs(n_jobs))
         write_tables(output, tables)

@@ -39,7 +39,7 @@ def inspect(model: options.ModelPath, as_json: options.AsJson = False) -> None:
 
 def export(
     model: options.ModelPath,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
+    output: Annotated[Path, options.output_option("The file to write.")],
     to: Annotated[
         Literal["onnx", "fieldwise"] | None,
         typer.Option(help="By default onnx if the output ends in .onnx.", show_default=False),
@@ -55,7 +55,7 @@ def export(
         raise ValueError(f"the name {output.name} does not tell the format: set --to")
     if not is_onnx:
         options.refuse("a model file: it is for ONNX", sparse=sparse)
-    options.check_output(output, [model])
+    options.check_output(output, model)
     from fieldwise.archive import write_archive
     from fieldwise.persistence.inference import open_model_file, restore_model_and_task
 
@@ -98,7 +98,7 @@ def import_(
     as_json: options.AsJson = False,
 ) -> None:
     """Turn a libFM, libffm or xLearn model into a fieldwise model that predicts the same."""
-    options.check_output(output, [model])
+    options.check_output(output, model)
     from fieldwise import import_model
 
     estimator = import_model(
@@ -143,7 +143,7 @@ def print_model(estimator: Any, path: Path, as_json: bool) -> None:
 
 
 def _describe_model(estimator: Any, path: Path) -> dict[str, Any]:
-    """What `--json` says of a model. Its settings are those that differ from the defaults."""
+    """Describe a model for `--json`, with only the settings that differ from the defaults."""
     defaults = type(estimator)().get_params()
     describe = _describe_recommender if is_recommender(estimator) else _describe_predictor
     return describe(estimator) | {
@@ -194,7 +194,7 @@ def print_json(content: dict[str, Any]) -> None:
 
 
 def _to_json_value(value: Any) -> Any:
-    """JSON has no NaN, and takes none of NumPy's types."""
+    """Convert NumPy's types to Python's, and NaN and infinities, which JSON lacks, to None."""
     if isinstance(value, dict):
         return {str(key): _to_json_value(item) for key, item in value.items()}
     if hasattr(value, "tolist"):

@@ -1,12 +1,12 @@
 """Arguments and options that several commands share: their declarations, parsing and checks."""
 
 import functools
-import inspect
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -23,7 +23,7 @@ RANDOM_STATE_HELP = "A seed, so that a run repeats."
 
 
 def in_panel(panel: str) -> Callable[..., Any]:
-    """A factory of options whose help is under the heading `panel`."""
+    """Return a factory of options whose help is under the heading `panel`."""
 
     def make_option(help: str, *names: str, **settings: Any) -> Any:
         return typer.Option(
@@ -36,6 +36,18 @@ def in_panel(panel: str) -> Callable[..., Any]:
 _columns, _reading = in_panel("Columns"), in_panel("Reading")
 
 
+def column_option(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, metavar="COLUMN")
+
+
+def file_option(help: str) -> Any:
+    return typer.Option(help=help, metavar="FILE")
+
+
+def output_option(help: str) -> Any:
+    return typer.Option("--output", "-o", help=help)
+
+
 def _column_list(help: str) -> Any:
     return Annotated[list[str] | None, _columns(help, metavar="COLUMN")]
 
@@ -46,21 +58,13 @@ def _side_tables(effect: str) -> Any:
 
 
 ModelPath = Annotated[Path, typer.Argument(help="A model file.", metavar="MODEL")]
-ModelOutput = Annotated[Path, typer.Option("--output", "-o", help="The model file to write.")]
-TableOutput = Annotated[
-    Path,
-    typer.Option("--output", "-o", help="A .csv, .tsv or .parquet file; - is standard output."),
-]
-Keep = Annotated[
-    list[str] | None, typer.Option(help="Copy this column to the output.", metavar="COLUMN")
-]
+ModelOutput = Annotated[Path, output_option("The model file to write.")]
+TableOutput = Annotated[Path, output_option("A .csv, .tsv or .parquet file; - is standard output.")]
+Keep = Annotated[list[str] | None, column_option("Copy this column to the output.")]
 Target = Annotated[
-    str | None,
-    typer.Option("--target", "-t", help="The column to predict, in a table.", metavar="COLUMN"),
+    str | None, column_option("The column to predict, in a table.", "--target", "-t")
 ]
-Weight = Annotated[
-    str | None, typer.Option(help="The column that says how much a row counts.", metavar="COLUMN")
-]
+Weight = Annotated[str | None, column_option("The column that says how much a row counts.")]
 KeptSideTables = Annotated[list[str] | None, _side_tables("The model keeps it.")]
 SideTables = Annotated[
     list[str] | None,
@@ -114,48 +118,34 @@ _READING: OptionGroup = {
 }
 
 
-def add_options(group: OptionGroup) -> Callable[[Command], Command]:
-    """Give a command a group of options. Its `**params` receive those that the user sets."""
+def accept_files(group: OptionGroup | None = None) -> Callable[[Command], Command]:
+    """Give a command paths and the options of `Files`, which it receives together as `files`.
+
+    It also gets the options in `group`: its `**params` receive those that the user sets.
+    """
+    group = group or {}
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
-        def run(**arguments: Any) -> None:
-            params = _pop_options(arguments, group)
-            command(**arguments, **params)
+        def run(files: list[str], **arguments: Any) -> None:
+            reading, params = _pop_options(arguments, _READING), _pop_options(arguments, group)
+            if reading.get("separator") == r"\t":
+                reading["separator"] = "\t"
+            command(files=Files(files or [], **reading), **arguments, **params)
 
-        parameters = inspect.signature(command).parameters.values()
-        named = [parameter for parameter in parameters if parameter.kind != parameter.VAR_KEYWORD]
-        return _set_signature(run, named, group)
+        parameters = dict(signature(command).parameters)
+        parameters.pop("params", None)
+        parameters["files"] = parameters["files"].replace(annotation=_PATHS)
+        for name, kind in (group | _READING).items():
+            parameters[name] = Parameter(
+                name, Parameter.KEYWORD_ONLY, default=None, annotation=kind
+            )
+        # Typer reads a command's options from its signature and its annotations.
+        run.__signature__ = Signature(list(parameters.values()))  # type: ignore[attr-defined]
+        run.__annotations__ = {name: parameter.annotation for name, parameter in parameters.items()}
+        return run
 
     return decorate
-
-
-def reads_files(command: Command) -> Command:
-    """Give a command paths and the options of `Files`, which it receives together as `files`."""
-
-    @functools.wraps(command)
-    def run(files: list[str], **arguments: Any) -> None:
-        reading = _pop_options(arguments, _READING)
-        if reading.get("separator") == r"\t":
-            reading["separator"] = "\t"
-        command(files=Files(files or [], **reading), **arguments)
-
-    parameters = dict(inspect.signature(command).parameters)
-    parameters["files"] = parameters["files"].replace(annotation=_PATHS)
-    return _set_signature(run, list(parameters.values()), _READING)
-
-
-def _set_signature(
-    command: Command, parameters: list[inspect.Parameter], group: OptionGroup
-) -> Command:
-    """Typer reads a command's options from its signature and its annotations."""
-    parameters = parameters + [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in group.items()
-    ]
-    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return command
 
 
 def _pop_options(arguments: dict[str, Any], group: OptionGroup) -> dict[str, Any]:
@@ -173,7 +163,7 @@ def refuse(subject: str, **options: Any) -> None:
 
 
 def parse_side_tables(files: Files, pairs: list[str] | None) -> tuple[Files, dict[str, Files]]:
-    """The main files, and those of each `--side-table`. `--ignore KEY.NAME` goes to the latter."""
+    """Return the main files and each `--side-table`'s, which gets any `--ignore KEY.NAME`."""
     ignored, side_files = list(files.ignore), {}
     for pair in pairs or []:
         key, _, path = pair.partition("=")
@@ -189,26 +179,19 @@ def parse_side_tables(files: Files, pairs: list[str] | None) -> tuple[Files, dic
 
 
 def with_dialect(files: Files, path: str | None) -> Files | None:
-    """Another table, to be read with the separator, quotes and so on of `files`."""
+    """Return another table, to be read with the separator, quotes and so on of `files`."""
     return replace(files, paths=path, format=None, header=None, ignore=()) if path else None
 
 
-def list_paths(*sources: Files | None) -> list[Path]:
-    return [path for files in sources if files for path in files.expand_paths()]
-
-
-def deduplicate(columns: list[str] | None) -> list[str]:
-    return list(dict.fromkeys(columns or []))
-
-
 def should_show_bar(quiet: bool, *outputs: Path) -> bool:
-    """Only on a terminal, and not where it would be drawn over the rows of `outputs`."""
+    """Whether to draw a progress bar: only on a terminal, and not over the rows of `outputs`."""
     prints_rows = STANDARD_STREAM in outputs and sys.stdout.isatty()
     return sys.stderr.isatty() and not (quiet or prints_rows)
 
 
-def check_output(output: Path, inputs: Iterable[Path | None], may_be_stream: bool = False) -> None:
-    """Fail before any work if `output` cannot be written, or is one of the `inputs`."""
+def check_output(output: Path, *inputs: Files | Path | None, may_be_stream: bool = False) -> None:
+    """Fail before any work if data files are missing, or `output` is unwritable or an input."""
+    paths = [path for source in inputs if source for path in _list_paths(source)]
     if output == STANDARD_STREAM:
         if not may_be_stream:
             raise ValueError("a model cannot go to standard output: give --output a file's name")
@@ -218,8 +201,12 @@ def check_output(output: Path, inputs: Iterable[Path | None], may_be_stream: boo
         tempfile.TemporaryFile(dir=target.parent).close()
     except OSError as error:
         raise type(error)(f"cannot write {output}: {error.strerror}") from None
-    if target.exists() and any(_is_same_file(target, path) for path in inputs if path):
+    if target.exists() and any(_is_same_file(target, path) for path in paths):
         raise ValueError(f"cannot write {output}: it is an input of this command")
+
+
+def _list_paths(source: Files | Path) -> list[Path]:
+    return source.expand_paths() if isinstance(source, Files) else [source]
 
 
 def _is_same_file(output: Path, source: Path) -> bool:

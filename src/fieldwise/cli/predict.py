@@ -23,7 +23,7 @@ _CANDIDATES_HELP = "A table of the items to choose from."
 _ExcludeSeen = Annotated[bool, _recommender("Whether to leave out a user's earlier interactions.")]
 
 
-@options.reads_files
+@options.accept_files()
 def predict(
     model: options.ModelPath,
     files: Files,
@@ -49,30 +49,28 @@ def predict(
     if interval and raw:
         raise ValueError("--interval bounds predictions, and not the scores of --raw")
     files, side_files = options.parse_side_tables(files, side_table)
-    inputs = options.list_paths(files, *side_files.values())
-    options.check_output(output, [model, *inputs], may_be_stream=True)
+    options.check_output(output, model, files, *side_files.values(), may_be_stream=True)
     import pyarrow as pa
 
-    from fieldwise.files.reader import Reader, ReadRequest
-    from fieldwise.files.scoring import score_batches
+    from fieldwise.files.reader import ReadRequest, open_reader
+    from fieldwise.files.scoring import check_kept_columns, score_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import resolve_n_jobs
 
     fitted, task = load_model(model, side_files, may_be_network=True)
     if interval and fitted.variance is None:
         raise ValueError(f"{model} has no predictive variance: train it with --solver mcmc")
-    kept = options.deduplicate(keep)
+    request = ReadRequest(fitted.encoder, kept=keep or ())
 
     def tabulate(scored: ScoredBatch) -> pa.Table:
         results = _tabulate_predictions(task, scored.scores, raw)
         if interval:
             results = _tabulate_intervals(task, scored, interval) | results
-        if clashes := [name for name in kept if name in results]:
-            raise ValueError(f"cannot keep the column {clashes[0]!r}: a result has that name")
-        return pa.table({name: scored.batch.data[name] for name in kept} | results)
+        check_kept_columns(request.kept, results)
+        return pa.table({name: scored.batch.data[name] for name in request.kept} | results)
 
-    with show_progress(options.should_show_bar(quiet, output)) as progress, files.open() as opened:
-        reader = Reader(opened, files, ReadRequest(fitted.encoder, kept=kept))
+    show_bar = options.should_show_bar(quiet, output)
+    with show_progress(show_bar) as progress, open_reader(files, request) as reader:
         batches = score_batches(fitted, reader, progress, resolve_n_jobs(n_jobs), bool(interval))
         write_tables(output, map(tabulate, batches))
 
@@ -104,13 +102,13 @@ def _tabulate_intervals(task: Task, scored: ScoredBatch, level: float) -> dict[s
     }
 
 
-@options.reads_files
+@options.accept_files()
 def recommend(
     model: options.ModelPath,
     files: Files = None,  # type: ignore[assignment]
     n: Annotated[int, typer.Option("--top", "-n", help="Items for each user.", min=1)] = 10,
     output: options.TableOutput = STANDARD_STREAM,
-    candidates: Annotated[str | None, typer.Option(help=_CANDIDATES_HELP, metavar="FILE")] = None,
+    candidates: Annotated[str | None, options.file_option(_CANDIDATES_HELP)] = None,
     context: Annotated[
         list[str] | None, typer.Option(help="A value for all users.", metavar="COLUMN=VALUE")
     ] = None,
@@ -141,8 +139,8 @@ def recommend(
     items, fresh, excluded = (
         options.with_dialect(files, path) for path in (candidates, interactions, exclude)
     )
-    inputs = options.list_paths(users, items, fresh, excluded, *side_files.values())
-    options.check_output(output, [model, *inputs], may_be_stream=True)
+    inputs = model, users, items, fresh, excluded, *side_files.values()
+    options.check_output(output, *inputs, may_be_stream=True)
     import pyarrow as pa
 
     from fieldwise.files.writing import write_tables
@@ -170,17 +168,9 @@ def recommend(
             options.refuse(_PREDICTOR, user=user, similar_to=similar_to, interactions=fresh)
             if users is None or items is None:
                 raise ValueError(f"{_PREDICTOR} needs a file of users, and --candidates")
-            ranked_class = _parse_label(label, task)
+            classes, label = task.classes, _parse_label(label, task)
             columns = rank_by_prediction(
-                fitted,
-                task.classes,
-                users,
-                items,
-                n,
-                excluded,
-                context_values,
-                ranked_class,
-                n_threads,
+                fitted, classes, users, items, n, excluded, context_values, label, n_threads
             )
     table = pa.table(columns)
     starts = range(0, len(table) + 1, _WRITE_BATCH_ROWS)  # an empty table still gets its header
@@ -198,12 +188,12 @@ def _parse_context(pairs: list[str] | None) -> dict[str, str]:
 
 
 def _parse_label(text: str | None, task: Task) -> Any:
-    """The class that prints as `text`, or else `text` itself."""
+    """Return the class that prints as `text`, or else `text` itself."""
     classes = [] if task.classes is None else task.classes.tolist()
     return {str(label): label for label in classes}.get(str(text), text)
 
 
-@options.reads_files
+@options.accept_files()
 def evaluate(
     model: options.ModelPath,
     files: Files,

@@ -95,8 +95,7 @@ _NOT_FOR_NETWORKS = (
 _NOT_FOR_CONTINUING = ("task", "max_iter", "checkpoint", "early_stopping")
 
 
-@options.reads_files
-@options.add_options(_MODEL_OPTIONS | _NETWORK_OPTIONS | options.COLUMN_ENCODING)
+@options.accept_files(_MODEL_OPTIONS | _NETWORK_OPTIONS | options.COLUMN_ENCODING)
 def train(
     files: Files,
     output: options.ModelOutput,
@@ -105,9 +104,7 @@ def train(
     side_table: options.KeptSideTables = None,
     validation: Annotated[
         list[str] | None,
-        typer.Option(
-            help="A file to stop early on; by default, rows are held out.", metavar="FILE"
-        ),
+        options.file_option("A file to stop early on; by default, rows are held out."),
     ] = None,
     continue_from: Annotated[
         Path | None, typer.Option(help="Go on training this model, on these rows.", metavar="MODEL")
@@ -134,8 +131,8 @@ def train(
         params["user_history"] = _parse_user_history(params)
     files, side_files = options.parse_side_tables(files, side_table)
     validation_files = replace(files, paths=validation) if validation else None
-    inputs = options.list_paths(files, validation_files, *side_files.values())
-    options.check_output(output, [*inputs, continue_from, params.get("fm")])
+    models = continue_from, params.get("fm")
+    options.check_output(output, files, validation_files, *side_files.values(), *models)
     _check_model_options(params)
     from fieldwise.solvers.sgd.epochs import clear_checkpoints
     from fieldwise.training.inputs import FitArguments
@@ -187,7 +184,7 @@ def _refuse(subject: str, params: _Params, names: Iterable[str]) -> None:
 
 
 def _parse_network_options(params: _Params) -> _Params:
-    """`--fm` as an estimator, with the task and the loss that it implies, and `--hidden-layers`."""
+    """Parse `--hidden-layers`, and load `--fm`, which also implies a task and a loss."""
     parsed: _Params = {}
     if path := params.get("fm"):
         from fieldwise import load
@@ -236,8 +233,8 @@ def _train_from_scratch(arguments: FitArguments, params: _Params, quiet: bool) -
             params |= _parse_class_weight(class_weight, scan.targets)
         estimator = _create_estimator(task or _infer_task(scan, quiet), params)
         _, target, weight, eval_set, *_ = arguments
-        resuming = options.drop_unset(checkpoint=params.get("checkpoint"))
-        return estimator.fit(scan, target, weight, eval_set, side_tables=side_tables, **resuming)
+        checkpoint = options.drop_unset(checkpoint=params.get("checkpoint"))  # networks take none
+        return estimator.fit(scan, target, weight, eval_set, side_tables=side_tables, **checkpoint)
 
 
 def _create_estimator(task: str, params: _Params) -> Any:
@@ -279,7 +276,7 @@ def _scan_files(stack: ExitStack, arguments: FitArguments, estimator: Any) -> tu
 
 
 def _infer_task(scan: Scan, quiet: bool) -> str:
-    """Regression for numbers with more than two values, and else classification."""
+    """Choose regression for numbers with more than two values, and else classification."""
     y, name = scan.targets, scan.reader.request.target
     column = scan.reader.type_inference.types.get(name) if name else None
     if column and column.mismatch and column.is_mismatch_suspicious:
@@ -309,21 +306,20 @@ def _parse_class_weight(text: str, labels: np.ndarray) -> _Params:
     return {"class_weight": weights}
 
 
-def _column(help: str) -> Any:
-    return typer.Option(help=help, metavar="COLUMN")
-
-
-@options.reads_files
-@options.add_options(_RECOMMENDER_OPTIONS | options.COLUMN_ROLES)
+@options.accept_files(_RECOMMENDER_OPTIONS | options.COLUMN_ROLES)
 def train_recommender(
     files: Files,
     output: options.ModelOutput,
-    user: Annotated[str, _column("The users' ids.")] = "user",
-    item: Annotated[str, _column("The items' ids.")] = "item",
-    weight: Annotated[str | None, _column("Counts or weights, such as plays.")] = None,
+    user: Annotated[str, options.column_option("The users' ids.")] = "user",
+    item: Annotated[str, options.column_option("The items' ids.")] = "item",
+    weight: Annotated[
+        str | None, options.column_option("Counts or weights, such as plays.")
+    ] = None,
     context: Annotated[
         list[str] | None,
-        _column("A context column. By default, text that recurs is one; '' means none."),
+        options.column_option(
+            "A context column. By default, text that recurs is one; '' means none."
+        ),
     ] = None,
     side_table: options.KeptSideTables = None,
     n_jobs: options.Threads = None,
@@ -339,7 +335,7 @@ def train_recommender(
     For example: fieldwise train-recommender plays.csv --item song --output songs.fm
     """
     files, side_files = options.parse_side_tables(files, side_table)
-    options.check_output(output, options.list_paths(files, *side_files.values()))
+    options.check_output(output, files, *side_files.values())
     from fieldwise import FMRecommender
 
     params["context"] = list(filter(None, context)) if context else "auto"

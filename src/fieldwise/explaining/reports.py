@@ -4,7 +4,7 @@
 stands for the training rows.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -105,6 +105,21 @@ class Importances:
             "field": [names[group] for group in order],
             "importance": self._sums[order] / self._n_rows,
         }
+
+
+def tabulate_importances(
+    explainer: Explainer, batches: Iterable[Any], output: Output | None
+) -> dict[str, Any]:
+    """Return each group's mean absolute Shapley value over prepared `batches`, largest first."""
+    names = explainer.groups.names
+    sums, n_rows = np.zeros(len(names)), 0
+    for prepared in batches:
+        for rows in encode_chunks(explainer.model, prepared, explainer.chunk_rows):
+            sums += _reduce_outputs(np.abs(explainer.explain_rows(rows)).sum(axis=2), output)
+            n_rows += rows.n_rows
+    _require_rows(n_rows)
+    order = np.argsort(-sums, kind="stable")
+    return {"field": [names[group] for group in order], "importance": sums[order] / n_rows}
 
 
 def compute_interaction_strengths(

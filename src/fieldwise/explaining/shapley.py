@@ -184,10 +184,9 @@ def _attribute_pairs_with_mean(
     for output, pairs in enumerate(build_pair_matrices(model.weights)):
         entries = pairs.tocoo()
         halves = entries.data * means[entries.col] * np.float64(model.link.scale / 2)
-        for members, signed in [(entries.row, halves), (entries.col, -halves)]:
-            values.append(signed)
-            features.append(entries.row)
-            results.append(feature_groups[members] * n_outputs + output)
+        values += [halves, -halves]
+        features += [entries.row, entries.row]
+        results += [feature_groups[ends] * n_outputs + output for ends in entries.coords]
     indices = np.concatenate(features), np.concatenate(results)
     shape = (len(feature_groups), len(groups.names) * n_outputs)
     return sparse.csr_array((np.concatenate(values), indices), shape)

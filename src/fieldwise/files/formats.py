@@ -48,14 +48,13 @@ class Batch:
     """Set only for a CSV file, whose cells are all still text."""
     sample_weight: np.ndarray | None = None
     """Set only if the weights came as an array, and not as a column."""
-    starts_file: bool = False
 
     def filter(self, mask: np.ndarray) -> Self:
         """Select rows. The result cannot locate them in the file."""
         return replace(
             self,
             data=self.data.filter(mask),
-            locate=_locate_unknown,
+            locate=lambda row: "a row",
             labels=None if self.labels is None else self.labels[mask],
             sample_weight=None if self.sample_weight is None else self.sample_weight[mask],
         )
@@ -63,10 +62,6 @@ class Batch:
     def make_error(self, row: int, problem: str, column: str | None = None) -> DataFileError:
         location = self.locate(int(row)) + ("" if column is None else f", column {column!r}")
         return DataFileError(f"{location}: {problem}")
-
-
-def _locate_unknown(row: int) -> str:
-    return "a row"
 
 
 def quote_text(text: str) -> str:

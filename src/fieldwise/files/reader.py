@@ -5,6 +5,7 @@ since a later batch may still change a column's type. `Reader.to_labelled_rows` 
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -68,6 +69,13 @@ class LabelledRows(NamedTuple):
     """The sample weights."""
 
 
+@contextmanager
+def open_reader(files: Files, request: ReadRequest) -> Iterator[Reader]:
+    """Yield a reader of `files`. The temporary copies of any pipes last until the block ends."""
+    with files.open() as data_files:
+        yield Reader(data_files, files, request)
+
+
 class Reader:
     """Reads `data_files`, which `files.open()` gave, as one data set."""
 
@@ -80,7 +88,8 @@ class Reader:
         self.name = data_files[0].name + (f" and {n_others:,} more" if n_others else "")
         self._input_columns = request.encoder.input_columns if request.encoder else None
         self._weight_column = request.weights if isinstance(request.weights, str) else None
-        self._extra_columns = [*filter(None, [request.target, self._weight_column]), *request.kept]
+        extra_columns = [*filter(None, [request.target, self._weight_column]), *request.kept]
+        self._extra_columns = list(dict.fromkeys(extra_columns))
         self._ignored = [files.ignore] if isinstance(files.ignore, str) else list(files.ignore)
         self._check_format()
         self.type_inference = self._start_type_inference()
@@ -126,43 +135,44 @@ class Reader:
         return TypeInference(self.files, specs, default)
 
     def read_batches(self, progress: Progress, n_threads: int) -> Iterator[Batch]:
-        """Yield validated batches. A CSV column's type is final only after the last of them."""
+        """Yield validated batches. A CSV column's type is final only after the last of them.
+
+        Each table must have the columns that were read from the first.
+        """
+        progress.start("Reading", self.n_file_bytes, unit="B")
+        selection, names = self._select_columns(), None
         sample_weight, n_rows = self.request.weights, 0
-        for batch in self._parse_files(progress, n_threads):
-            if batch.separator:
-                self.type_inference.narrow(batch, n_threads)
-            if not self.is_sparse:
-                _check_list_lengths(batch, self._get_feature_columns(batch), self._list_columns)
-            if isinstance(sample_weight, np.ndarray):
-                span = slice(n_rows, n_rows + len(batch.data))
-                batch = replace(batch, sample_weight=sample_weight[span])
-            if batch.starts_file:
-                totals = _TotalsDetector(self.request.target)
-            if self.request.with_targets:
-                targets = self.extract_targets(batch)
-                if batch.separator:
-                    totals.check(batch, targets)
-                self._extract_sample_weight(batch)
-            n_rows += len(batch.data)
-            yield batch
+        for file in self.data_files:
+            totals = _TotalsDetector(self.request.target)
+            for batch in self._parse_file(file, selection, n_threads):
+                if not self.is_sparse:
+                    names = names or batch.data.column_names
+                    batch = replace(batch, data=batch.data.select(names))
+                if isinstance(sample_weight, np.ndarray):
+                    span = slice(n_rows, n_rows + len(batch.data))
+                    batch = replace(batch, sample_weight=sample_weight[span])
+                self._check_batch(batch, totals, n_threads)
+                n_rows += len(batch.data)
+                yield batch
+                progress.advance(batch.n_file_bytes)
+            if names and selection.with_others:
+                selection = ColumnSelection(names)
         if isinstance(sample_weight, np.ndarray) and len(sample_weight) != n_rows:
             raise ValueError(
                 f"{self.name}: {n_rows:,} rows, but sample_weight has {len(sample_weight):,}"
             )
 
-    def _parse_files(self, progress: Progress, n_threads: int) -> Iterator[Batch]:
-        """Yield the batches of all files. Each table must have the columns read from the first."""
-        progress.start("Reading", self.n_file_bytes, unit="B")
-        selection, names = self._select_columns(), None
-        for file in self.data_files:
-            if names and selection.with_others:
-                selection = ColumnSelection(names)
-            for number, batch in enumerate(self._parse_file(file, selection, n_threads)):
-                if not self.is_sparse:
-                    names = names or batch.data.column_names
-                    batch = replace(batch, data=batch.data.select(names), starts_file=number == 0)
-                yield batch
-                progress.advance(batch.n_file_bytes)
+    def _check_batch(self, batch: Batch, totals: _TotalsDetector, n_threads: int) -> None:
+        """Narrow the column types, and raise an error for a bad cell, target or sample weight."""
+        if batch.separator:
+            self.type_inference.narrow(batch, n_threads)
+        if not self.is_sparse:
+            _check_list_lengths(batch, self._get_feature_columns(batch), self._list_columns)
+        if self.request.with_targets:
+            targets = self.extract_targets(batch)
+            if batch.separator:
+                totals.check(batch, targets)
+            self._extract_sample_weight(batch)
 
     def _parse_file(
         self, file: DataFile, selection: ColumnSelection, n_threads: int

@@ -86,16 +86,16 @@ class Scan:
         """Return `rows` and drop the reference, so that they are freed when the caller is done."""
         return vars(self).pop("rows")
 
-    def batches(self, free_room: bool = False) -> Iterator[LabelledRows]:
+    def batches(self, is_last_pass: bool = False) -> Iterator[LabelledRows]:
         """Iterate over all rows in order.
 
-        With `free_room` this is the last pass: it runs backwards and truncates the spool.
+        The last pass runs backwards and truncates the spool, which frees its disk space.
         """
         if (spool := self._spool) is None:
             return iter([self.rows])
 
         def read(index: int) -> LabelledRows:
-            return self.reader.to_labelled_rows(spool.pop() if free_room else spool[index])
+            return self.reader.to_labelled_rows(spool.pop() if is_last_pass else spool[index])
 
         batches = map_in_order(read, range(len(spool)), n_threads=1, ahead=1)
         return (batch for batch in batches if len(batch.y))

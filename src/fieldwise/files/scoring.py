@@ -1,6 +1,6 @@
 """Score or embed files batch by batch, on several threads and in the order of their rows."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -30,6 +30,8 @@ class ScoredBatch(NamedTuple):
 def score_batches(
     model: Model, reader: Reader, progress: Progress, n_threads: int, with_variances: bool = False
 ) -> Iterator[ScoredBatch]:
+    """Yield each batch with its scores. An error in a row names its file and line."""
+
     def score(item: tuple[Batch, LabelledRows]) -> ScoredBatch:
         batch, rows = item
         if not len(batch.data):
@@ -48,8 +50,7 @@ def embed_batches(
 ) -> Iterator[pa.Table]:
     """Yield tables of the request's kept columns, and then the embeddings under `names`."""
     kept = reader.request.kept
-    if clashes := [name for name in kept if name in names]:
-        raise ValueError(f"cannot keep the column {clashes[0]!r}: a result has that name")
+    check_kept_columns(kept, names)
 
     def split_batches() -> Iterator[tuple[Batch, Any, tuple[int, int]]]:
         for batch, rows in _read_converted(reader, progress, n_threads):
@@ -67,6 +68,12 @@ def embed_batches(
         return pa.table(kept_columns | as_columns(vectors, names))
 
     return map_in_order(embed, split_batches(), n_threads)
+
+
+def check_kept_columns(kept: Iterable[str], result_names: Collection[str]) -> None:
+    """Refuse to copy an input column to the output under the name of a result."""
+    if clashes := [name for name in kept if name in result_names]:
+        raise ValueError(f"cannot keep the column {clashes[0]!r}: a result has that name")
 
 
 def as_columns(vectors: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:

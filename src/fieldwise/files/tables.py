@@ -15,7 +15,7 @@ from fieldwise.encoding.column_encoders import ROLES, ColumnEncoder, EncodingSet
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.files.formats import normalize_name
-from fieldwise.files.reader import Reader, ReadRequest
+from fieldwise.files.reader import Reader, ReadRequest, open_reader
 from fieldwise.files.scan import Scan
 from fieldwise.files.source import DataFileError, Files, as_files, is_files
 from fieldwise.files.type_inference import (
@@ -49,8 +49,7 @@ def load_table(
     if files.header is None:  # columns are found by name, even if all cells are text
         files = replace(files, header=True)
     request = ReadRequest(settings=replace(settings, categorical=(*settings.categorical, *ids)))
-    with files.open() as data_files:
-        reader = Reader(data_files, files, request)
+    with open_reader(files, request) as reader:
         declared = reader.type_inference.specs
         specs = {name: spec._replace(trim=True) for name, spec in declared.items()}
         specs |= derive_fitted_specs(column_encoders)
@@ -86,9 +85,8 @@ def restrict_to_main_table(settings: EncodingSettings, keys: Collection[str]) ->
 
 
 def _load_side_table(files: Files, key: str, encoding: EncodingSettings | Encoder) -> pa.Table:
-    request = _make_side_request(key, encoding)
-    with files.open() as data_files:
-        return _read_whole(Reader(data_files, files, request), "a side table")
+    with open_reader(files, _make_side_request(key, encoding)) as reader:
+        return _read_whole(reader, "a side table")
 
 
 def _make_side_request(key: str, encoding: EncodingSettings | Encoder) -> ReadRequest:

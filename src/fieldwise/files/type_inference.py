@@ -154,10 +154,13 @@ class Cell(NamedTuple):
     """A cell that is kept for a later message."""
 
     text: str
-    locate_problem: Callable[[str], DataFileError]
+    batch: Batch
+    """Without its data, which can then be freed."""
+    row: int
+    column: str
 
     def make_error(self, problem: str) -> DataFileError:
-        return self.locate_problem(f"{quote_text(self.text)} {problem}")
+        return self.batch.make_error(self.row, f"{quote_text(self.text)} {problem}", self.column)
 
 
 @dataclass
@@ -210,9 +213,7 @@ class ColumnType:
         return self.candidates[names[0]] if names else None
 
     def _keep_cell(self, batch: Batch, row: int) -> Cell:
-        """Return a cell that can locate itself, without holding on to the batch's data."""
-        locate_problem = partial(replace(batch, data=None).make_error, row, column=self.name)
-        return Cell(batch.data[self.name][row].as_py(), locate_problem)
+        return Cell(batch.data[self.name][row].as_py(), replace(batch, data=None), row, self.name)
 
     def _record_mismatch(self, batch: Batch, formats: list[CellFormat]) -> None:
         """Find the cell at which the formats that fitted most cells of a sample failed."""

@@ -4,6 +4,7 @@ import lzma
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -42,21 +43,19 @@ def open_output(path: Path) -> Iterator[Any]:
 
 def write_tables(path: Path, tables: Iterable[pa.Table]) -> None:
     """Write one or more tables to one file: Parquet or TSV if the suffix says so, else CSV."""
-    tables = iter(tables)
-    first = next(tables)
+    tables, suffix = iter(tables), get_format_suffix(path)
+    first = next(tables)  # before the output is opened, so that an early error writes nothing
     with open_output(path) as stream:
-        if get_format_suffix(path) == ".parquet":
+        if suffix == ".parquet":
             import pyarrow.parquet as pq
 
             with pq.ParquetWriter(stream, first.schema) as writer:
-                writer.write_table(first)
-                for table in tables:
+                for table in chain([first], tables):
                     writer.write_table(table.cast(first.schema))
             return
-        separator = "\t" if get_format_suffix(path) == ".tsv" else ","
-        stream.write(_format_csv(first, separator, with_header=True))
-        for table in tables:
-            stream.write(_format_csv(table, separator, with_header=False))
+        separator = "\t" if suffix == ".tsv" else ","
+        for number, table in enumerate(chain([first], tables)):
+            stream.write(_format_csv(table, separator, with_header=number == 0))
 
 
 def _format_csv(table: pa.Table, separator: str, with_header: bool) -> pa.Buffer:

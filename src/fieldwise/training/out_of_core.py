@@ -78,7 +78,9 @@ def spill_examples(
     fraction = settings.validation_fraction or default_validation_fraction(counts.n_rows)
     n_holdout = min(int(fraction * counts.n_rows), 2 * window_rows)
     progress.start("Encoding and shuffling", scan.n_rows)
-    batches = map_in_order(encode_batch, scan.batches(free_room=True), n_threads, ahead=n_threads)
+    batches = map_in_order(
+        encode_batch, scan.batches(is_last_pass=True), n_threads, ahead=n_threads
+    )
     return Spill(batches, counts.n_rows, n_holdout, window_rows)
 
 
