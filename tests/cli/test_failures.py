@@ -45,6 +45,7 @@ def snapshot():
         ("predict m.fm late.csv -o old.csv", "late.csv, line 7, column 'price': 'five' is not a"),
         ("predict m.fm typo.csv -o old.csv", "typo.csv has no column 'user'"),
         ("predict m.fm clicks.csv --keep id", "no column 'id'"),
+        ("predict m.fm clicks.csv --keep id --keep id", "no column 'id'; it has"),
         ("predict m.fm clicks.csv --interval 90", "--interval must be between 0 and 1"),
         ("predict m.fm clicks.csv --interval 0.9", "train it with --solver mcmc"),
         ("predict m.fm clicks.csv --side-table user=late.csv", "without a side table for 'user'"),

@@ -12,7 +12,7 @@ from fieldwise.kernels.rows import NO_FIELDS, Rows
 
 
 @pytest.mark.parametrize("is_sparse", [False, True])
-def test_the_sample_is_even_and_stays_in_few_pieces(is_sparse):
+def test_the_sample_is_uniform_and_stays_in_few_batches(is_sparse):
     sample = UniformSample(max_bytes=0)
     for first in range(0, 30_000, 100):
         numbers = np.arange(first, first + 100)

@@ -12,6 +12,7 @@ import typer
 
 from fieldwise.cli import options
 from fieldwise.cli.models import is_recommender, print_model
+from fieldwise.cli.options import column_option
 from fieldwise.files.source import Files
 from fieldwise.progress import show_progress
 
@@ -310,16 +311,12 @@ def _parse_class_weight(text: str, labels: np.ndarray) -> _Params:
 def train_recommender(
     files: Files,
     output: options.ModelOutput,
-    user: Annotated[str, options.column_option("The users' ids.")] = "user",
-    item: Annotated[str, options.column_option("The items' ids.")] = "item",
-    weight: Annotated[
-        str | None, options.column_option("Counts or weights, such as plays.")
-    ] = None,
+    user: Annotated[str, column_option("The users' ids.")] = "user",
+    item: Annotated[str, column_option("The items' ids.")] = "item",
+    weight: Annotated[str | None, column_option("Counts or weights, such as plays.")] = None,
     context: Annotated[
         list[str] | None,
-        options.column_option(
-            "A context column. By default, text that recurs is one; '' means none."
-        ),
+        column_option("A context column. By default, text that recurs is one; '' means none."),
     ] = None,
     side_table: options.KeptSideTables = None,
     n_jobs: options.Threads = None,

@@ -55,8 +55,8 @@ class ReadRequest:
     classes: np.ndarray | None = None
     """The values that the target may take, if they are known."""
     is_regression: bool = False
-    weights: str | np.ndarray | None = None
-    """The sample weights: the name of their column, or one for each row."""
+    sample_weight: str | np.ndarray | None = None
+    """The name of the weights' column, or a weight for each row."""
     kept: Sequence[str] = ()
     """Further columns for the batches to hold, which the caller copies to its output."""
 
@@ -87,7 +87,8 @@ class Reader:
         n_others = len(data_files) - 1
         self.name = data_files[0].name + (f" and {n_others:,} more" if n_others else "")
         self._input_columns = request.encoder.input_columns if request.encoder else None
-        self._weight_column = request.weights if isinstance(request.weights, str) else None
+        sample_weight = request.sample_weight
+        self._weight_column = sample_weight if isinstance(sample_weight, str) else None
         extra_columns = [*filter(None, [request.target, self._weight_column]), *request.kept]
         self._extra_columns = list(dict.fromkeys(extra_columns))
         self._ignored = [files.ignore] if isinstance(files.ignore, str) else list(files.ignore)
@@ -141,7 +142,7 @@ class Reader:
         """
         progress.start("Reading", self.n_file_bytes, unit="B")
         selection, names = self._select_columns(), None
-        sample_weight, n_rows = self.request.weights, 0
+        sample_weight, n_rows = self.request.sample_weight, 0
         for file in self.data_files:
             totals = _TotalsDetector(self.request.target)
             for batch in self._parse_file(file, selection, n_threads):

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from fieldwise.encoding.column_encoders import ROLES, ColumnEncoder, EncodingSettings
 from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.side_tables import restrict_roles
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.files.formats import normalize_name
 from fieldwise.files.reader import Reader, ReadRequest, open_reader
@@ -77,11 +78,9 @@ def load_side_tables(side_tables: Any, encoding: EncodingSettings | Encoder) -> 
 def restrict_to_main_table(settings: EncodingSettings, keys: Collection[str]) -> EncodingSettings:
     """Drop the columns of the side tables of `keys`, and declare those keys categorical."""
     prefixes = tuple(f"{key}." for key in keys)
-    roles: Any = {
-        role: tuple(name for name in getattr(settings, role) if not name.startswith(prefixes))
-        for role in ROLES
-    }
-    return replace(settings, **roles | {"categorical": (*roles["categorical"], *keys)})
+    declared = [name for role in ROLES for name in getattr(settings, role)]
+    main = restrict_roles(settings, [name for name in declared if not name.startswith(prefixes)])
+    return replace(main, categorical=(*main.categorical, *keys))
 
 
 def _load_side_table(files: Files, key: str, encoding: EncodingSettings | Encoder) -> pa.Table:

@@ -208,7 +208,7 @@ def request_labelled_rows(
         raise TypeError(f"with files, y is the name of the target's column, not {type(y).__name__}")
     if not isinstance(sample_weight, str | None):
         sample_weight = _as_weights(sample_weight, len(sample_weight))
-    request = ReadRequest(encoder, with_targets=True, target=y, weights=sample_weight)
+    request = ReadRequest(encoder, with_targets=True, target=y, sample_weight=sample_weight)
     if task is None:
         return request
     return replace(
