@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fieldwise.encoding.ids import as_ids, hash_buckets, to_keys
+from fieldwise.encoding.ids import as_ids, hash_to_buckets, to_keys
 from fieldwise.encoding.tables import as_contiguous
 
 
@@ -57,8 +57,7 @@ def test_text_keys_equal_their_twin(cells, skipped):
 
 @given(st.lists(st.integers(-(2**63), 2**63 - 1)), st.integers(1, 2**30))
 def test_buckets_equal_their_twin(keys, n_buckets):
-    buckets = np.empty(len(keys), np.int32)
-    hash_buckets(np.array(keys, np.int64), n_buckets, buckets)
+    buckets = hash_to_buckets(np.array(keys, np.int64), n_buckets)
     assert buckets.tolist() == [slow_mix64(key) % n_buckets for key in keys]
 
 

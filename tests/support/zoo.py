@@ -116,7 +116,7 @@ def crosses_case(model, task):
     """Crosses within one column and with side columns; some combinations have no weight."""
     estimator, train, new = table_case(model, task)
     old, rng = estimator._fit.model, np.random.default_rng(1)
-    names = [getattr(part, "label", part.column) for part in old.encoder.column_encoders]
+    names = [part.feature_names()[0].split("=")[0] for part in old.encoder.column_encoders]
     chosen = [
         "user item",
         "user day.weekday",

@@ -13,7 +13,6 @@ which is saved with the model.
 import itertools
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -22,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.ids import IdCounts, as_ids, concat_ids, hash_buckets, to_keys
+from fieldwise.encoding.ids import IdCounts, as_ids, concat_ids, hash_to_buckets, to_keys
 from fieldwise.encoding.tables import (
     CALENDAR,
     NUMBER_READERS,
@@ -48,6 +47,7 @@ SAMPLE_ROWS = 200_000
 """Rows that suffice to estimate quantiles and to infer a column's role."""
 
 _ID_NAME = re.compile(r"(^|[\W_])(?i:ids?|key|uid|zip)$|[a-z](Id|ID)$")
+"""Matches column names such as `user_id` and `movieId`."""
 _CYCLE_DAYS = {"month": 365, "weekday": 7, "hour": 1}
 
 
@@ -233,9 +233,7 @@ class HashEncoder(CategoricalEncoder):
 
     def _find_codes(self, ids: pa.Array) -> np.ndarray:
         keys, is_present = to_keys(ids)
-        buckets = np.empty(len(keys), np.int32)
-        hash_buckets(as_readonly(keys), self.n_buckets, buckets)
-        return (buckets + 1) * is_present
+        return (hash_to_buckets(keys, self.n_buckets) + 1) * is_present
 
     def describe(self) -> str:
         return f"{'lists of ' if self.is_list else ''}ids in {self.n_buckets:,} hash buckets"
@@ -254,11 +252,6 @@ class NumericEncoder(ColumnEncoder):
 
     reading: str
     """Which number: a key of `NUMBER_READERS`."""
-
-    @property
-    def label(self) -> str:
-        """The column's name, followed by the calendar unit if one is read."""
-        return f"{self.column}.{self.reading}" if self.reading in CALENDAR else self.column
 
     def read_numbers(self, cells: pa.Array) -> np.ndarray:
         return NUMBER_READERS[self.reading](cells, self.column)
@@ -284,11 +277,11 @@ class BinEncoder(NumericEncoder):
         return f"{'dates' if self.reading == 'time' else 'numbers'} in {len(self.edges) + 1} bins"
 
     def feature_names(self) -> list[str]:
-        bins: Sequence[Any] | None = CALENDAR.get(self.reading)
-        if bins is None:
-            edges = ["-inf", *map(self._format_edge, self.edges.tolist()), "inf"]
-            bins = [f"[{low}, {high})" for low, high in itertools.pairwise(edges)]
-        return [f"{self.label}={name}" for name in ["(missing)", *bins]]
+        if values := CALENDAR.get(self.reading):
+            return [f"{self.column}.{self.reading}={value}" for value in ["(missing)", *values]]
+        edges = ["-inf", *map(self._format_edge, self.edges.tolist()), "inf"]
+        bins = (f"[{low}, {high})" for low, high in itertools.pairwise(edges))
+        return [f"{self.column}={name}" for name in ["(missing)", *bins]]
 
     def _format_edge(self, edge: float) -> str:
         return str(np.datetime64(int(edge), "s")) if self.reading == "time" else f"{edge:.12g}"
@@ -320,6 +313,9 @@ class ScaleEncoder(NumericEncoder):
     centre: float
     scale: float
 
+    n_features = 2
+    is_one_hot = False
+
     @classmethod
     def fit(cls, column: str, reading: str, numbers: np.ndarray) -> Self:
         """Standardise by the mean and standard deviation of some finite `numbers`."""
@@ -331,14 +327,6 @@ class ScaleEncoder(NumericEncoder):
         scale = scale if scale > 1e-12 * size else size
         # Clip, since a product of two values extrapolates wildly far outside the training range.
         return cls(column, reading, low - 4 * scale, high + 4 * scale, centre, scale)
-
-    @property
-    def n_features(self) -> int:
-        return 2
-
-    @property
-    def is_one_hot(self) -> bool:
-        return False
 
     def encode(self, cells: pa.Array) -> EncodedColumn:
         numbers = self.read_numbers(cells)
@@ -389,8 +377,8 @@ def fit_column(
 ) -> list[ColumnEncoder]:
     """Choose and fit the encoders of one column.
 
-    Without a declared `role`, it is inferred from the cells and from `targets`, which are the
-    rows' targets, or a number that stands for each.
+    A `role` of None is inferred from the cells and from `targets`, which has one number per row:
+    its target, or a numeric summary of it.
     """
     if may_be_numeric(cells.type, role):
         reading = "time" if is_date(cells.type) else "number"

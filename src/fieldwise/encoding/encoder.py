@@ -64,7 +64,7 @@ class Encoder(Protocol):
     def field_names(self) -> list[str]: ...
 
     def feature_names(self, features: np.ndarray | None = None) -> list[str]:
-        """Name the given features, or all. Naming a few does not build the names of the others."""
+        """Name the given features, or all. Naming a few ids does not name a whole vocabulary."""
 
     def feature_labels(self, field: str) -> list[Any]:
         """Label each feature of a field: by its id, or by its name if it stands for no id."""
@@ -157,7 +157,7 @@ def convert_sparse_rows(encoder: Encoder, rows: SparseRows) -> SparseRows | spar
 
 
 def leave_out_sides(encoder: Encoder, names: tuple[str, ...]) -> Encoder:
-    """Return an encoder that does not join these side tables, for a solver that reads by id."""
+    """Return an encoder that skips these side tables, for a solver that joins them itself."""
     return replace(encoder, left_out=names) if isinstance(encoder, JoinedEncoder) else encoder
 
 

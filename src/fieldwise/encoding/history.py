@@ -129,11 +129,11 @@ def add_history(
 
 
 def append_past_histories(
-    rows: Rows, pasts: list[sparse.csr_array], encoder: Encoder, with_fields: bool
+    rows: Rows, histories: list[sparse.csr_array], encoder: Encoder, with_fields: bool
 ) -> Rows:
     """Append the matrices from `add_history` to rows that were encoded without the histories."""
-    n_other_features = encoder.n_features - sum(past.shape[1] for past in pasts)
-    matrix = sparse.hstack([rows.to_matrix(n_other_features), *pasts], format="csr")
+    n_other_features = encoder.n_features - sum(history.shape[1] for history in histories)
+    matrix = sparse.hstack([rows.to_matrix(n_other_features), *histories], format="csr")
     return _as_rows(matrix, encoder.fields if with_fields else None)
 
 

@@ -157,9 +157,15 @@ def _fill_text_keys(ends: np.ndarray, text: np.ndarray, keys: np.ndarray) -> Non
         keys[cell] = text_key(text, start, stop) if stop > start else 0
 
 
+def hash_to_buckets(keys: np.ndarray, n_buckets: int) -> np.ndarray:
+    """The hashing trick: return each key's bucket."""
+    buckets = np.empty(len(keys), np.int32)
+    _fill_buckets(as_readonly(keys), n_buckets, buckets)
+    return buckets
+
+
 @kernel
-def hash_buckets(keys: np.ndarray, n_buckets: int, buckets: np.ndarray) -> None:
-    """The hashing trick: write each key's bucket to `buckets`."""
+def _fill_buckets(keys: np.ndarray, n_buckets: int, buckets: np.ndarray) -> None:
     for cell in range(len(keys)):
         buckets[cell] = mix64(keys[cell]) % np.uint64(n_buckets)
 

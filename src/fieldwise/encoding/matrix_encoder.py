@@ -49,6 +49,8 @@ class MatrixEncoder:
 
     input_columns = None
     column_encoders = sides = ()
+    offsets = np.zeros(1, np.int64)
+    column_encoder_fields = NO_FIELDS
     has_fixed_width = True
     has_fields = is_imported = False
 
@@ -123,11 +125,9 @@ class MatrixEncoder:
             rows = encode_dense(matrix, span, self.centres, self.multipliers)
         else:
             rows = self._encode_sparse(matrix, span)
-        n_fields = len(self.field_names)
-        if with_fields and not _has_one_per_field(
-            rows.starts, rows.features, self.fields, n_fields
-        ):
-            return rows._replace(fields=self.fields[rows.features])
+        starts, features, n_fields = rows.starts, rows.features, len(self.field_names)
+        if with_fields and not _has_one_per_field(starts, features, self.fields, n_fields):
+            return rows._replace(fields=self.fields[features])
         return rows
 
     def _encode_sparse(self, matrix: CsrMatrix, span: tuple[int, int]) -> Rows:
@@ -135,9 +135,8 @@ class MatrixEncoder:
         starts, features, values = _read_entries(matrix, span, centres)
         if self._is_scaled:
             values = self.multipliers[features] * (1 if values is None else values)
-        return Rows(
-            starts, np.require(features, np.int32, ["C", "W"]), as_float32(values), NO_FIELDS
-        )
+        features = np.require(features, np.int32, ["C", "W"])
+        return Rows(starts, features, as_float32(values), NO_FIELDS)
 
     @cached_property
     def multipliers(self) -> np.ndarray:
@@ -157,25 +156,11 @@ class MatrixEncoder:
     def n_features(self) -> int:
         return len(self.fields)
 
-    @property
-    def n_columns(self) -> int:
-        return self.n_features
-
-    @property
-    def file_width(self) -> int:
-        return self.n_features
+    n_columns = file_width = n_features
 
     @property
     def inputs(self) -> Self:
         return self
-
-    @property
-    def offsets(self) -> np.ndarray:
-        return np.zeros(1, np.int64)
-
-    @property
-    def column_encoder_fields(self) -> np.ndarray:
-        return NO_FIELDS
 
     @property
     def field_sources(self) -> np.ndarray:

@@ -13,12 +13,7 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import (
-    FIRST_ID,
-    ROLES,
-    EncodingSettings,
-    Vocabulary,
-)
+from fieldwise.encoding.column_encoders import FIRST_ID, ROLES, EncodingSettings, Vocabulary
 from fieldwise.encoding.ids import to_keys
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_contiguous, as_table, format_names, is_list
@@ -45,8 +40,7 @@ class SideTable:
         columns = table.select(encoder.field_names)
         missing = pa.table({name: pa.nulls(1, columns[name].type) for name in columns.column_names})
         chunks = [encoder.encode(chunk, with_fields=False) for chunk in (missing, columns)]
-        rows = concatenate_rows(chunks)
-        return cls(_read_unique_ids(key, table), encoder, rows)
+        return cls(_read_unique_ids(key, table), encoder, concatenate_rows(chunks))
 
     @property
     def key(self) -> str:
@@ -69,11 +63,11 @@ class SideTable:
 
 @dataclass(frozen=True, eq=False)
 class JoinedEncoder(TableEncoder):
-    """Its `column_encoders` are those of the main table, then those of each side table."""
+    """The `Encoder` of a table with side tables, whose column encoders follow the table's."""
 
     sides: list[SideTable] = field()
     left_out: tuple[str, ...] = ()
-    """The names of side tables that `encode` does not join, for a solver that reads them by id."""
+    """The names of side tables that `encode` skips, for a solver that joins them itself."""
 
     @classmethod
     def from_sides(cls, inputs: TableEncoder, sides: list[SideTable]) -> Self:

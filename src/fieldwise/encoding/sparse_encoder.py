@@ -7,14 +7,14 @@ are dropped, as libFM, libffm and xLearn do. `sparse_rows.py` defines keys.
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
 from fieldwise.encoding.column_encoders import ROLES, EncodingSettings
-from fieldwise.encoding.ids import hash_buckets
+from fieldwise.encoding.ids import hash_to_buckets
 from fieldwise.encoding.matrix_encoder import CHUNK_ENTRIES, MatrixEncoder, as_float32, as_matrix
 from fieldwise.encoding.sparse_rows import (
     INDEX_BITS,
@@ -77,7 +77,7 @@ class SparseEncoder(MatrixEncoder):
         centre: bool,
         n_threads: int,
     ) -> tuple[Self, np.ndarray]:
-        """Add the keys of `data` as `with_keys` does, and fit their scales."""
+        """Add the frequent keys of `data` as `with_keys` does, and fit their scales."""
 
         def convert(chunks: list[Rows]) -> Iterator[np.ndarray]:
             return (self.convert_keys(chunk.features, data.has_fields) for chunk in chunks)
@@ -93,12 +93,11 @@ class SparseEncoder(MatrixEncoder):
 
         shards = [data.chunks[thread::n_threads] for thread in range(n_threads)]
         keys = merge_keys(run_all(find_distinct, shards, n_threads))
-        counts = np.ones(len(keys), np.int64)
         if settings.min_frequency:
             finder = KeyFinder(keys)
-            counts = np.sum(run_all(count, shards, n_threads), axis=0)
+            keys = keys[np.sum(run_all(count, shards, n_threads), axis=0) >= settings.min_frequency]
         scales = np.full(len(keys), 0.0 if data.has_values else 1.0)
-        encoder, new_to_old = self.with_keys(keys, counts, scales, settings, fields)
+        encoder, new_to_old = self.with_keys(keys, scales, fields)
         return encoder.fit_scales(data, centre) if data.has_values else encoder, new_to_old
 
     def grow(self, data: SparseRows, settings: EncodingSettings) -> tuple[Self, np.ndarray]:
@@ -108,19 +107,14 @@ class SparseEncoder(MatrixEncoder):
         return super().fit_scales(self.to_matrix(data), centre)
 
     def with_keys(
-        self,
-        keys: np.ndarray,
-        counts: np.ndarray,
-        scales: np.ndarray,
-        settings: EncodingSettings,
-        fields: Any,
+        self, keys: np.ndarray, scales: np.ndarray, fields: Any
     ) -> tuple[Self, np.ndarray]:
-        """Add those of the distinct `keys` that occur often enough.
+        """Return an encoder that also has the distinct `keys`, and its `new_to_old` map.
 
-        `fields` labels each index's field. The `new_to_old` map has -1 for each new feature.
+        `fields` labels each index's field. The map has -1 for each new feature.
         """
-        is_frequent = (counts >= (settings.min_frequency or 1)) & (keys >= 0)
-        keys, scales = keys[is_frequent], scales[is_frequent]
+        is_valid = keys >= 0  # see `convert_keys`
+        keys, scales = keys[is_valid], scales[is_valid]
         if self.n_features:
             encoder, new_keys = self, keys[self._finder.find(keys) < 0]
             all_keys = merge_keys([self.keys, self._drop_new_fields(new_keys)])
@@ -211,9 +205,7 @@ class SparseEncoder(MatrixEncoder):
         return rows.to_matrix(self.n_features)
 
     def encode(self, data: SparseRows, with_fields: bool, n_threads: int = 1) -> Rows:
-        def encode_chunk(span: tuple[int, int]) -> Rows:
-            return self.encode_span(data, span, with_fields)
-
+        encode_chunk = partial(self.encode_span, data, with_fields=with_fields)
         self._finder  # noqa: B018  (build it once, before the threads ask for it)
         spans = split_range(len(data), self.chunk_rows(data)) or [(0, 0)]
         return concatenate_rows(map_in_order(encode_chunk, spans, n_threads), len(data))
@@ -232,13 +224,14 @@ class SparseEncoder(MatrixEncoder):
         return filter_entries(rows, features >= 0) if features.min(initial=0) < 0 else rows
 
     def convert_keys(self, keys: np.ndarray, has_fields: bool) -> np.ndarray:
-        """Convert a file's keys to this encoder's: hashed or not, with fields or without."""
+        """Convert a file's keys to this encoder's: hashed or not, with fields or without.
+
+        An index whose field is needed, but neither given nor known, becomes -1.
+        """
         if has_fields and not self.has_fields:
             keys = keys & MAX_INDEX
         if self.hash_size:
-            buckets = np.empty(len(keys), np.int32)
-            hash_buckets(as_readonly(keys & MAX_INDEX), self.hash_size, buckets)
-            keys = keys & ~MAX_INDEX | buckets
+            keys = keys & ~MAX_INDEX | hash_to_buckets(keys & MAX_INDEX, self.hash_size)
         if self.has_fields and not has_fields and len(keys):
             features = self._features_by_index.find(keys)
             keys = np.where(features >= 0, self.keys[features], -1)
@@ -291,16 +284,11 @@ class ImportedEncoder(SparseEncoder):
     is_imported = True
 
     def with_keys(
-        self,
-        keys: np.ndarray,
-        counts: np.ndarray,
-        scales: np.ndarray,
-        settings: EncodingSettings,
-        fields: Any,
+        self, keys: np.ndarray, scales: np.ndarray, fields: Any
     ) -> tuple[Self, np.ndarray]:
         if self.normalization == "xlearn-fm":
-            keys, counts = np.concatenate([keys, keys + LINEAR_TWIN]), np.tile(counts, 2)
-        encoder, new_to_old = super().with_keys(keys, counts, np.ones(len(keys)), settings, fields)
+            keys = np.concatenate([keys, keys + LINEAR_TWIN])
+        encoder, new_to_old = super().with_keys(keys, np.ones(len(keys)), fields)
         return replace(encoder, scales=np.ones(encoder.n_features)), new_to_old
 
     def fit_scales(self, data: SparseRows, centre: bool) -> Self:

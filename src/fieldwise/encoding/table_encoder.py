@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -40,6 +40,7 @@ class TableEncoder:
 
     has_fixed_width = True
     has_fields = is_imported = False
+    centred = np.zeros(0, np.intp)
 
     def __post_init__(self) -> None:
         if self.n_features > MAX_FEATURES:
@@ -101,9 +102,7 @@ class TableEncoder:
         return self.encode(table, with_fields=False).to_matrix(self.n_features)
 
     def encode(self, table: pa.Table, with_fields: bool, n_threads: int = 1) -> Rows:
-        def encode_chunk(span: tuple[int, int]) -> Rows:
-            return self.encode_span(table, span, with_fields)
-
+        encode_chunk = partial(self.encode_span, table, with_fields=with_fields)
         spans = split_range(table.num_rows, _CHUNK_ROWS) or [(0, 0)]
         return concatenate_rows(map_in_order(encode_chunk, spans, n_threads), table.num_rows)
 
@@ -175,10 +174,6 @@ class TableEncoder:
     def multipliers(self) -> np.ndarray:
         return np.broadcast_to(1.0, self.n_features)
 
-    @property
-    def centred(self) -> np.ndarray:
-        return np.zeros(0, np.intp)
-
     def feature_names(self, features: np.ndarray | None = None) -> list[str]:
         if features is None:
             return [name for encoder in self.column_encoders for name in encoder.feature_names()]
@@ -214,9 +209,7 @@ class TableEncoder:
     def n_columns(self) -> int:
         return len(self.input_columns)
 
-    @property
-    def file_width(self) -> int:
-        return self.n_columns
+    file_width = n_columns
 
     @property
     def field_sources(self) -> np.ndarray:

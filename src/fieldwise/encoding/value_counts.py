@@ -31,12 +31,12 @@ class _BoundedCounts:
         while sum(map(len, self.counts)) > self._max_ids:
             max(self.counts, key=len).forget_rarest()
             if not self._has_warned:
+                self._has_warned = True
                 warnings.warn(
                     f"the rows hold over {self._max_ids:,} ids, so the rarest get no weights of "
                     "their own: allow more memory, or set hash_size",
                     stacklevel=2,
                 )
-            self._has_warned = True
 
 
 class TableValueCounts(_BoundedCounts):
@@ -89,10 +89,10 @@ class SparseValueCounts(_BoundedCounts):
 
     def build_encoder(self, settings: EncodingSettings) -> tuple[SparseEncoder, np.ndarray]:
         [counts] = self.counts
-        scales = np.sqrt(np.maximum(counts.mean_squares, 0))
-        encoder, new_to_old = self.encoder.with_keys(
-            counts.index.keys(), counts.counts, scales, settings, self._fields
-        )
+        is_frequent = counts.counts >= (settings.min_frequency or 1)
+        keys = counts.index.keys()[is_frequent]
+        scales = np.sqrt(np.maximum(counts.mean_squares[is_frequent], 0))
+        encoder, new_to_old = self.encoder.with_keys(keys, scales, self._fields)
         if self._sample is not None:
             unscaled = replace(encoder, scales=np.zeros(encoder.n_features))
             centred = unscaled.fit_scales(self._sample, centre=True)

@@ -270,7 +270,7 @@ def encode_lists(
     if with_fields:
         fields = graph.add_input("fields", np.int64, shape, "As in a libffm file.").pad(0, 1, 0)
     match encoder:
-        case SparseEncoder(hash_size=int()):
+        case SparseEncoder() if encoder.hash_size:
             raise ValueError("ONNX has no operator that hashes 'indices': fit without hash_size")
         case ImportedEncoder():
             keys, values = _normalise(encoder.normalization, keys, values)

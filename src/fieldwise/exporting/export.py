@@ -3,7 +3,8 @@
 N counts rows and C outputs. Each term is a tensor of doubles (N, C); weights are stored as float32.
 
 The factors' term is computed from each field's sum of xᵢvᵢ. Squaring those sums also pairs each
-feature with itself, which the model does not, so ½ s(i, i) xᵢ² is subtracted again.
+feature with itself, which the model does not. So the *self-pairs* ½ s(i, i) xᵢ² are subtracted,
+where s(i, j) is the weight of the pair of features i and j: ⟨vᵢ, vⱼ⟩ in an FM.
 """
 
 import json
@@ -58,9 +59,8 @@ def write_onnx(
     if link.n_outputs == 1:
         output, shape = raw_scores.apply("Squeeze", [1]), ["rows"]
     if classes is None:
-        graph.add_output(
-            "prediction", _predict_mean(link, output), "f8", shape, "The expected value."
-        )
+        prediction = _predict_mean(link, output)
+        graph.add_output("prediction", prediction, "f8", shape, "The expected value.")
     else:
         _add_class_outputs(graph, link, classes, raw_scores)
     graph.add_output("raw_score", output, "f8", shape, "The score before the link.")
@@ -127,8 +127,7 @@ def _sum_codes(graph: Graph, weights: Weights, block: CodeBlock) -> tuple[Tensor
     """Return a block's linear term less its self-pairs, and its Σ xᵢvᵢ as (N, 1, C × factors)."""
     linear, self_pairs, factors = weights.linear[block.features], None, None
     if weights.n_factors:
-        fields = np.full(len(linear), block.field)
-        self_pairs = _compute_self_strengths(weights, block.features, fields) / 2
+        self_pairs = _compute_self_pairs(weights, block.field, block.features) / 2
         factors = graph.gather(_flatten_factors(weights, block.features), block.codes)
     if block.values is None:
         table = linear if self_pairs is None else linear - self_pairs
@@ -147,8 +146,7 @@ def _sum_side_lists(
     matrix = block.matrix.astype(np.float64)
     table, factors = matrix @ weights.linear[block.features], None
     if weights.n_factors:
-        fields = np.full(matrix.shape[1], block.field)
-        table -= matrix.power(2) @ _compute_self_strengths(weights, block.features, fields) / 2
+        table -= matrix.power(2) @ _compute_self_pairs(weights, block.field, block.features) / 2
         factors = graph.gather(matrix @ _flatten_factors(weights, block.features), block.side_rows)
     return graph.gather(table, block.side_rows).apply("Squeeze", [1]), factors
 
@@ -195,10 +193,8 @@ def _score_dense(graph: Graph, model: Model) -> list[Tensor]:
         first, second = map(select, split_keys(weights.pairs.keys()))
         terms.append(multiply(first * second, weights.pair_weights))
     if weights.n_factors:
-        self_strengths = _compute_self_strengths(weights, _ALL_FEATURES, encoder.fields)
-        terms.append(multiply(x * x, self_strengths / -2))
-        fields = encoder.fields * weights.term.uses_fields
-        factors = _flatten_factors(weights, _ALL_FEATURES)
+        terms.append(multiply(x * x, _compute_self_pairs(weights, encoder.fields) / -2))
+        fields, factors = encoder.fields * weights.term.uses_fields, _flatten_factors(weights)
         by_field = [np.flatnonzero(fields == field) for field in range(fields.max() + 1)]
         sums = [multiply(select(columns), factors[columns]).unsqueeze(1) for columns in by_field]
         terms.append(_score_factors(weights, graph.concat(sums)))
@@ -220,27 +216,21 @@ def _score_lists(graph: Graph, model: Model) -> list[Tensor]:
 def _score_list_factors(
     graph: Graph, model: Model, features: Tensor, x: Tensor, fields: Tensor | None
 ) -> Tensor:
-    """`x` has the values as (N, length, 1). Without `fields`, the features imply them."""
+    """Return the factors' term. `x` is (N, length, 1); without `fields`, features imply them."""
     weights, feature_fields = model.weights, model.encoder.fields
     if fields:
-        tables = [
-            _compute_self_strengths(weights, _ALL_FEATURES, np.full(len(feature_fields), field))
-            for field in range(weights.n_fields)
-        ]
-        self_strengths = graph.gather(
-            np.concatenate(tables), fields * weights.n_features + features
-        )
+        tables = [_compute_self_pairs(weights, field) for field in range(weights.n_fields)]
+        self_pairs = graph.gather(np.concatenate(tables), fields * weights.n_features + features)
     else:
-        table = _compute_self_strengths(weights, _ALL_FEATURES, feature_fields)
-        self_strengths = graph.gather(table, features)
-    factors = graph.gather(_flatten_factors(weights, _ALL_FEATURES), features) * x
+        self_pairs = graph.gather(_compute_self_pairs(weights, feature_fields), features)
+    factors = graph.gather(_flatten_factors(weights), features) * x
     if weights.term.uses_fields:
         fields = fields or graph.gather(feature_fields.astype(np.int32), features, "i8")
         is_in_field = fields.unsqueeze(1).apply("Equal", np.arange(weights.n_fields)[:, None])
         field_sums = is_in_field.cast("f8").apply("MatMul", factors)
     else:
         field_sums = factors.sum(1, keepdims=True)
-    return _score_factors(weights, field_sums) - (self_strengths * x * x).sum(1) * 0.5
+    return _score_factors(weights, field_sums) - (self_pairs * x * x).sum(1) * 0.5
 
 
 # Terms for any kind of input
@@ -262,8 +252,10 @@ def _score_factors(weights: Weights, field_sums: Tensor) -> Tensor:
     return (sums * sums.graph.add_node("MatMul", field_weights.astype("f8"), sums)).sum(2, 3) * 0.5
 
 
-def _compute_self_strengths(weights: Weights, features: slice, fields: np.ndarray) -> np.ndarray:
-    """Compute s(i, i), the strength of each feature's pair with itself, as (features, C)."""
+def _compute_self_pairs(
+    weights: Weights, fields: np.ndarray | int, features: slice = _ALL_FEATURES
+) -> np.ndarray:
+    """Compute s(i, i) as (features, C). `fields` is each feature's field, or one for all."""
     factors = weights.factors[features]
     if factors.ndim == 4:
         factors = factors[np.arange(len(factors)), :, fields]
@@ -272,7 +264,7 @@ def _compute_self_strengths(weights: Weights, features: slice, fields: np.ndarra
     return squares if field_weights is None else squares * field_weights[:, fields, fields].T
 
 
-def _flatten_factors(weights: Weights, features: slice) -> np.ndarray:
+def _flatten_factors(weights: Weights, features: slice = _ALL_FEATURES) -> np.ndarray:
     factors = weights.factors[features]
     return factors.reshape(len(factors), -1)
 

@@ -42,7 +42,7 @@ class Scorer:
         self._encode = row_encoder.encode
         self._run_kernel = _RowKernel(model, row_encoder.has_values).score
         self._link = link = model.link
-        # Imported models may have a link with a probit or bounds, which no shortcut applies.
+        # The fast paths below do not apply the probit or the bounds of an imported model's link.
         self._plain_loss = link.loss if link == link.as_trainable() else None
         self._score(dict.fromkeys(columns or ()))  # warm up, so that no request loads a kernel
 

@@ -56,20 +56,16 @@ _PLAIN_NUMBERS = {float, bool, np.float64, np.float32, np.int64, np.int32}
 
 
 class TableRowEncoder:
-    """Has a look-up for each one-hot column encoder, and an appender for each other one."""
+    """Encodes a dict of cells: one-hot columns by a look-up, and the others by an appender."""
 
     def __init__(self, encoder: Encoder, with_fields: bool) -> None:
         inputs = encoder.inputs
         self._encoder = encoder
         self._columns = [column_encoder.column for column_encoder in inputs.column_encoders]
-        self._lookups: list[Any] = []
-        self._appenders: list[_Appender | None] = []
-        for column_encoder, offset in zip(
-            inputs.column_encoders, inputs.offsets.tolist(), strict=False
-        ):
-            lookup, appender = _build_cell_encoder(column_encoder, offset)
-            self._lookups.append(lookup)
-            self._appenders.append(appender)
+        offsets = inputs.offsets[:-1].tolist()
+        cell_encoders = list(map(_build_cell_encoder, inputs.column_encoders, offsets, strict=True))
+        self._lookups: list[Any] = [lookup for lookup, _ in cell_encoders]
+        self._appenders = [appender for _, appender in cell_encoders]
         self._sides, offset = [], inputs.n_features
         for side in encoder.sides:
             # With this offset, an id maps to its side row, and an unknown one to at most 0.
@@ -122,7 +118,7 @@ class TableRowEncoder:
         try:
             rows = self._encoder.encode_span(self._encoder.prepare([dict(row)]), (0, 1), False)
         except (TypeError, ValueError) as error:
-            raise error from None
+            raise error from None  # the fast path's own error would only confuse
         values = np.ones(len(rows.features), np.float32) if rows.values is None else rows.values
         return rows.features, values if self.has_values else None
 
@@ -149,6 +145,7 @@ def _build_cell_encoder(
 def _append_any(
     encoder: ColumnEncoder, offset: int, cell: Any, features: list[int], values: list[float]
 ) -> None:
+    """The appender of any column encoder that has no fast path."""
     encoded = encoder.encode(_as_column_of_one(cell, encoder))
     features += (encoded.codes + offset).tolist()
     values += [1.0] * len(encoded.codes) if encoded.values is None else encoded.values.tolist()
