@@ -11,8 +11,8 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone, is_classifier
 
 from fieldwise.encoding.column_encoders import ROLES
-from fieldwise.estimators import docstrings
 from fieldwise.estimators.base import Columns, Predictor, is_fitted, store_params
+from fieldwise.estimators.docstrings import CLASSIFIER, NETWORK, REGRESSOR, ROWS, format_section
 from fieldwise.estimators.exchange import as_fm_estimator
 from fieldwise.estimators.fm import FMClassifier, FMEstimator, FMRegressor
 from fieldwise.estimators.summary import Summary, summarise
@@ -23,12 +23,6 @@ _SHAPE_PARAMS = ("n_factors", "fields", *ROLES, "min_frequency", "hash_size")
 """They configure the default FM, so they must stay unset if the user passes an `fm`."""
 _SHARED_PARAMS = ("loss", "class_weight", "eval_metric", "n_jobs", "random_state", "verbose")
 """They apply to the network and to an FM that it trains."""
-_CLASSIFIER_DOC = docstrings.format_section(
-    docstrings.NETWORK, docstrings.CLASSIFIER, docstrings.ROWS
-)
-_REGRESSOR_DOC = docstrings.format_section(
-    docstrings.NETWORK, docstrings.REGRESSOR, docstrings.ROWS
-)
 
 
 class NetworkEstimator(Predictor):
@@ -125,7 +119,7 @@ def _resolve_fm(params: dict[str, Any], fm_type: type[FMClassifier | FMRegressor
 class FNNClassifier(NetworkEstimator, ClassifierMixin, BaseEstimator):
     __doc__ = f"""A classifier whose score is a multilayer perceptron's, on an FM's embeddings.
 
-    {_CLASSIFIER_DOC}
+    {format_section(NETWORK, CLASSIFIER, ROWS)}
 
     Examples
     --------
@@ -170,7 +164,7 @@ class FNNClassifier(NetworkEstimator, ClassifierMixin, BaseEstimator):
 class FNNRegressor(NetworkEstimator, RegressorMixin, BaseEstimator):
     __doc__ = f"""A regressor whose score is a multilayer perceptron's, on an FM's embeddings.
 
-    {_REGRESSOR_DOC}
+    {format_section(NETWORK, REGRESSOR, ROWS)}
     """
 
     def __init__(
@@ -208,7 +202,7 @@ class FNNRegressor(NetworkEstimator, RegressorMixin, BaseEstimator):
 class DeepFMClassifier(NetworkEstimator, ClassifierMixin, BaseEstimator):
     __doc__ = f"""A classifier whose score is an FM's plus a perceptron's on that FM's embeddings.
 
-    {_CLASSIFIER_DOC}
+    {format_section(NETWORK, CLASSIFIER, ROWS)}
     """
 
     _is_deepfm = True
@@ -218,7 +212,7 @@ class DeepFMClassifier(NetworkEstimator, ClassifierMixin, BaseEstimator):
 class DeepFMRegressor(NetworkEstimator, RegressorMixin, BaseEstimator):
     __doc__ = f"""A regressor whose score is an FM's plus a perceptron's on that FM's embeddings.
 
-    {_REGRESSOR_DOC}
+    {format_section(NETWORK, REGRESSOR, ROWS)}
     """
 
     _is_deepfm = True

@@ -27,7 +27,7 @@ from fieldwise.model.weights import Weights
 from fieldwise.nn.network_training import NetworkSettings, train_network
 from fieldwise.nn.training_loop import (
     TrainingLoop,
-    default_batch_size,
+    choose_batch_size,
     randomise_weights,
     refuse_out_of_core,
 )
@@ -106,7 +106,7 @@ def fit_network(
 def _read_rows(
     fm: FMEstimator, fm_settings: Settings, arguments: FitArguments, progress: Progress
 ) -> tuple[LabelledRows, Any]:
-    """The checked rows, and any `eval_set` with their target's name and their files' options."""
+    """The checked rows, and any `eval_set`, which inherits their target name and file options."""
     if arguments.eval_set is not None:
         eval_set = unpack_eval_set(arguments.eval_set, arguments.target)
         arguments = arguments._replace(eval_set=eval_set)
@@ -243,7 +243,7 @@ def _plan_loop(
 ) -> TrainingLoop:
     return TrainingLoop(
         max_iter=settings.max_iter,
-        batch_size=min(settings.batch_size or default_batch_size(len(train)), len(train)),
+        batch_size=min(settings.batch_size or choose_batch_size(len(train)), len(train)),
         early_stopping=validation is not None and settings.early_stopping is not False,
         eval_metric=settings.eval_metric,
         progress=progress,
@@ -252,7 +252,7 @@ def _plan_loop(
 
 
 def _choose_dropout(fm: Model, examples: Examples) -> float:
-    """The more of the loss the FM leaves unexplained, the noisier the targets: so drop out more."""
+    """The default rate. It grows with the loss that the FM leaves, a sign of noisy targets."""
     sample = examples.take(np.arange(0, len(examples), 1 + len(examples) // 20_000))
     targets, weights, scores = sample.targets, sample.sample_weight, fm.score_rows(sample.rows)
     constant = np.broadcast_to(fm.link.best_constant(targets, weights), scores.shape)

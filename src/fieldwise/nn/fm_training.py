@@ -20,22 +20,23 @@ from fieldwise.nn.training_loop import (
     Learner,
     RowAdaGrad,
     TrainingLoop,
+    choose_batch_size,
     count_features,
-    default_batch_size,
     randomise_weights,
     refuse_out_of_core,
     use_threads,
 )
 from fieldwise.progress import show_progress
+from fieldwise.solvers.sgd.epochs import split_dataset
 from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
-from fieldwise.solvers.sgd.workspace import fill_untrained, init_weights
+from fieldwise.solvers.sgd.workspace import InitialState, fill_untrained, init_weights
 from fieldwise.training.background import attach_background
 from fieldwise.training.build import build_job
 from fieldwise.training.examples import Examples
 from fieldwise.training.inputs import FitArguments
 from fieldwise.training.job import IMPORTED, Fit, Job
 from fieldwise.training.settings import Settings, check_params
-from fieldwise.training.validation import can_hold_out, check_holdout, split_holdout
+from fieldwise.training.validation import can_hold_out, check_holdout
 
 _ADAM_RATE = 0.01
 """For the dense parameters: the intercept and FwFM's field weights."""
@@ -85,26 +86,29 @@ def _adapt_settings(settings: Settings) -> Settings:
 
 def _fit_job(job: Job, batch_size: int | None, device: torch.device) -> Fit:
     """Train with early stopping. After a holdout, refit on all rows for as many epochs."""
-    settings, blank = job.settings, Model(job.encoder, init_weights(job), job.link)
+    settings, untrained = job.settings, Model(job.encoder, init_weights(job), job.link)
 
     def add_fields(examples: Examples) -> Examples:
-        return replace(examples, rows=attach_fields(blank, examples.rows))
+        return replace(examples, rows=attach_fields(untrained, examples.rows))
 
     early_stopping = settings.early_stopping
     if early_stopping is None:
         early_stopping = job.validation is not None or can_hold_out(job.train.targets)
     has_holdout = early_stopping and not job.validation
-    train, validation = _split_examples(job) if has_holdout else (job.train, job.validation)
+    train, validation = job.train, job.validation
+    if has_holdout:
+        train, validation = (dataset.load() for dataset in split_dataset(job))
+        check_holdout(len(train), len(validation))
     train, validation = add_fields(train), validation and add_fields(validation)
     loop = TrainingLoop(
         max_iter=settings.max_iter,
-        batch_size=batch_size or default_batch_size(len(train)),
+        batch_size=batch_size or choose_batch_size(len(train)),
         early_stopping=early_stopping,
         eval_metric=settings.eval_metric,
         progress=job.progress,
         overfits_fast=False,
     )
-    step_cost = 300 * loop.batch_size * blank.weights.row_cost(job.train.rows)
+    step_cost = 300 * loop.batch_size * untrained.weights.row_cost(job.train.rows)
     with use_threads(settings.n_jobs, step_cost):
         fit = _train_fm(job, train, validation, loop, device)
         if not has_holdout:
@@ -113,17 +117,11 @@ def _fit_job(job: Job, batch_size: int | None, device: torch.device) -> Fit:
         return replace(fit, model=_train_fm(job, add_fields(job.train), None, loop, device).model)
 
 
-def _split_examples(job: Job) -> tuple[Examples, Examples]:
-    fraction, rng = job.settings.validation_fraction, np.random.default_rng(job.seed)
-    train, holdout = split_holdout(job.train.targets, job.link, fraction, rng)
-    check_holdout(len(train), len(holdout))
-    return job.train.take(train), job.train.take(holdout)
-
-
 def _train_fm(
     job: Job, train: Examples, validation: Examples | None, loop: TrainingLoop, device: torch.device
 ) -> Fit:
-    weights, schedule = init_weights(job), _create_schedule(job, train)
+    weights, hyperparameters = init_weights(job), Hyperparameters.from_settings(job.settings)
+    schedule = InitialState.from_job(replace(job, train=train)).create_schedule(hyperparameters)
     randomise_weights(weights, train, schedule.init_std, job.seed, with_linear=False)
     model = Model(job.encoder, weights, job.link)
     learner = _FMLearner(model, train, validation, device, schedule, loop.batch_size)
@@ -131,18 +129,6 @@ def _train_fm(
     weights = learner.module.to_weights()
     fill_untrained(weights, job.encoder, count_features(train, weights))
     return Fit(Model(job.encoder, weights, job.link), IMPORTED, history, best_epoch)
-
-
-def _create_schedule(job: Job, train: Examples) -> Schedule:
-    return Schedule(
-        Hyperparameters(job.settings.learning_rate, 0, job.settings.l2, job.settings.fit_linear),
-        job.settings.model,
-        "adagrad",
-        not job.link.is_classifier,
-        len(train),
-        float(train.rows.sum_of_squares()) / len(train),
-        job.link.mean_squared_gradient(train.targets, train.sample_weight),
-    )
 
 
 class _FMLearner(Learner):

@@ -27,7 +27,7 @@ from fieldwise.training.examples import Examples
 from fieldwise.training.validation import EarlyStopping, Measure
 
 _FINAL_DECAY = 0.2
-"""In each epoch the learning rate decays linearly to this share, to end with little noise."""
+"""In each epoch the learning rate decays linearly to this fraction, to end with little noise."""
 _PATIENCE_STEPS = 150
 """The patience of early stopping, in batches."""
 _MIN_THREADED_STEP_COST = 1e8
@@ -141,7 +141,7 @@ class TrainingLoop:
         return scores
 
 
-def default_batch_size(n_rows: int) -> int:
+def choose_batch_size(n_rows: int) -> int:
     return int(np.clip(2 * n_rows**0.5, 16, 4096))
 
 
@@ -154,7 +154,7 @@ def refuse_out_of_core(n_rows: int) -> NoReturn:
 
 @contextmanager
 def use_threads(n_jobs: int | None, step_cost: float) -> Iterator[None]:
-    """Set PyTorch's threads for steps as long as `step_cost` multiply-adds of a matmul."""
+    """Set PyTorch's thread count. `step_cost` is one batch's, in multiply-adds of a matmul."""
     previous = torch.get_num_threads()
     is_serial = n_jobs is None and step_cost < _MIN_THREADED_STEP_COST
     torch.set_num_threads(1 if is_serial else resolve_n_jobs(n_jobs))

@@ -40,7 +40,7 @@ _MAX_ROW_LENGTH_FOR_GRAMIAN = 32
 
 @dataclass(frozen=True)
 class Hyperparameters:
-    """The constants of the loss, whether given or chosen."""
+    """The hyperparameters of the iALS loss, whether the user or the search set them."""
 
     confidence: float
     """α: an observed pair counts 1 + α times as much as an unobserved one."""
@@ -114,14 +114,13 @@ class Problem:
         return hyperparameters.scale_penalty(self.degrees[side], self.typical_degrees[side])
 
     def sweep(self, hyperparameters: Hyperparameters, state: State) -> None:
+        """Run one iteration of ALS on `state`, in place."""
         for side in (ITEMS, USERS):
             self.update_side(hyperparameters, state, side)
 
     def update_side(self, hyperparameters: Hyperparameters, state: State, side: int) -> None:
-        fixed_factors = state.factors[1 - side]
-        gramian = state.diagonalize(fixed_factors)
         penalties = self.compute_penalties(hyperparameters, side)
-        state.solve(side, self.rows[side], fixed_factors, gramian, penalties, hyperparameters)
+        state.solve(side, self.rows[side], state.factors[1 - side], penalties, hyperparameters)
 
 
 def fill_uniform(factors: np.ndarray, limit: float, rng: np.random.Generator) -> None:
@@ -201,11 +200,12 @@ class State:
         side: int,
         rows: Rows,
         fixed_factors: np.ndarray,
-        gramian: np.ndarray,
         penalties: np.ndarray,
         hyperparameters: Hyperparameters,
+        weights: np.ndarray | None = None,
     ) -> None:
-        """Update the factors of one side."""
+        """Update the factors of one side. `weights` are as `diagonalize` takes them."""
+        gramian = self.diagonalize(fixed_factors, weights)
         prior_terms = self.compute_prior_terms(side, penalties, hyperparameters.feature_trust)
         alpha = np.float32(hyperparameters.confidence)
         system = LeastSquares(fixed_factors, gramian, alpha, penalties, prior_terms)

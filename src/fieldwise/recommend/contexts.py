@@ -179,9 +179,8 @@ class ContextProblem:
 
     @cached_property
     def _blocks(self) -> list[_Block]:
-        return list(
-            map(self._build_block, self.queries.codes, self.queries.cardinalities, strict=True)
-        )
+        codes, cardinalities, _ = self.queries
+        return list(map(self._build_block, codes, cardinalities, strict=True))
 
     def _build_block(self, codes: np.ndarray, n_values: int) -> _Block:
         strengths, n_queries = self._strengths, len(codes)
@@ -215,10 +214,9 @@ class ContextProblem:
 
     def sweep(self, hyperparameters: Hyperparameters, state: State) -> None:
         """Update the item factors, then each context's, then the user factors."""
-        query_vectors = self.queries.embed(state)
-        gramian = state.diagonalize(query_vectors, self._query_weights)
+        query_vectors, weights = self.queries.embed(state), self._query_weights
         penalties = self.problem.compute_penalties(hyperparameters, ITEMS)
-        state.solve(ITEMS, self._rows[ITEMS], query_vectors, gramian, penalties, hyperparameters)
+        state.solve(ITEMS, self._rows[ITEMS], query_vectors, penalties, hyperparameters, weights)
 
         user_factors, item_factors = state.factors
         gramian, query_vectors = state.diagonalize(item_factors), self.queries.embed(state)
@@ -242,7 +240,7 @@ class ContextProblem:
         user_block, *context_blocks = self._blocks
         contexts = zip(context_blocks, state.context_factors, self.queries.codes[1:], strict=True)
         for block, factors, codes in contexts:
-            # A value has as many pairs as many users have, and as much noise.
+            # A value pools the pairs of many users, and their noise: penalise it as that many.
             equivalent_users = 1 + np.diff(block.rows.starts) / self.problem.typical_degrees[USERS]
             penalties = hyperparameters.context_l2 * hyperparameters.l2 * equivalent_users
             deltas = update(block, factors, penalties.astype(np.float32), OMITTED)
@@ -277,9 +275,8 @@ class ContextModel:
         """
         shifts = np.zeros((len(user_indices), self.factors.shape[1]), np.float32)
         frequencies = take_rows(self.user_frequencies, user_indices)
-        for encoder, offset in zip(
-            self.encoder.column_encoders, self.encoder.offsets, strict=False
-        ):
+        encoders, offsets = self.encoder.column_encoders, self.encoder.offsets
+        for encoder, offset in zip(encoders, offsets[:-1], strict=True):
             if encoder.column not in contexts.column_names:
                 continue
             block = slice(offset, offset + encoder.n_features)

@@ -17,7 +17,6 @@ from fieldwise.recommend.indexing import (
     look_up_ids,
     read_ids,
     require_columns,
-    select_columns,
     take_values,
 )
 
@@ -108,8 +107,8 @@ def ranking_measures(
     {'precision': 0.5, 'recall': 1.0, 'ndcg': 1.0, 'map': 1.0}
     """
     k = check_count(k, "k")
-    held_out = select_columns(held_out, [user, item], "held_out")
-    recommended = select_columns(recommended, [user, item], "recommended")
+    held_out = as_named_table(held_out, "held_out", [user, item])
+    recommended = as_named_table(recommended, "recommended", [user, item])
     if held_out.num_rows == 0:
         raise ValueError("held_out has no rows")
     users, user_indices = factorize_ids(read_ids(held_out, user), user)

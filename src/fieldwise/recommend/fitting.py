@@ -1,11 +1,10 @@
 """Fit a recommender: encode the interactions, search for hyperparameters, then run ALS on all."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from scipy import sparse
 
 from fieldwise.encoding.column_encoders import ROLES, Vocabulary
 from fieldwise.encoding.side_tables import (
@@ -22,7 +21,7 @@ from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.threads import limit_blas_threads, resolve_n_jobs
 from fieldwise.kernels.vectors import padded_width
 from fieldwise.progress import Progress
-from fieldwise.recommend.als import ITEMS, USERS, FeatureRegression, Hyperparameters, Problem, State
+from fieldwise.recommend.als import ITEMS, USERS, FeatureRegression, Problem, State
 from fieldwise.recommend.contexts import (
     ContextModel,
     ContextProblem,
@@ -39,23 +38,13 @@ from fieldwise.recommend.model import (
     Tower,
     take_features,
 )
-from fieldwise.recommend.search import FEATURE_TRUSTS, search_hyperparameters
+from fieldwise.recommend.search import FEATURE_TRUSTS, Solution, search_hyperparameters
 from fieldwise.training.settings import draw_seed
 
 _SWEEPS_AFTER_SEARCH, _SWEEPS_WITHOUT_SEARCH = 6, 12
 _MIN_WORK_FOR_THREADS = 2e6
 """Below this many pairs times factors, a second thread costs more than it gains."""
 _SUBJECT = "the table of interactions"
-
-
-class _Solution(NamedTuple):
-    state: State
-    """The user factors include each user's mean context. The items' Gramian is diagonal."""
-    user_frequencies: sparse.csr_array | None
-    """As `ContextModel` has them; None without contexts."""
-    hyperparameters: Hyperparameters
-    n_sweeps: int
-    history: list[dict[str, float]]
 
 
 @interruptible
@@ -70,9 +59,8 @@ def fit_recommender(
     interactions = Interactions.from_table(table, id_columns, weight_column, _SUBJECT, n_threads)
     if interactions.table.num_rows == 0:
         raise ValueError("every weight is zero" if len(table) else "the table has no rows")
-    other_columns = [
-        name for name in table.column_names if name not in (*id_columns, weight_column)
-    ]
+    main_columns = (*id_columns, weight_column)
+    other_columns = [name for name in table.column_names if name not in main_columns]
     context_columns = _select_context_columns(interactions, other_columns, settings)
     seed = draw_seed(settings.random_state)
     side_tables = load_side_tables(side_tables, settings.encoding)
@@ -96,7 +84,7 @@ def fit_recommender(
             queries = QueryTable.from_interactions(interactions, context_encoder, counts, unit)
 
     job = RecommenderJob(problem, regressions, queries, settings, seed, n_threads, progress)
-    state, user_frequencies, hyperparameters, n_sweeps, history = _solve(job)
+    (hyperparameters, state, history), context, n_sweeps = _solve(job, context_encoder)
 
     users, items = (
         _build_tower(state, side, ids, sides.get(side), interactions.table[ids.column].type)
@@ -104,10 +92,6 @@ def fit_recommender(
     )
     if hyperparameters.weight_power != 1:
         weighting = Weighting.fit(counts, unit, hyperparameters.weight_power)
-    context = None
-    if context_encoder:
-        context_factors = np.vstack(state.context_factors)[:, : state.n_factors].copy()
-        context = ContextModel(context_encoder, context_factors, user_frequencies)
     model = RecommenderModel(users, items, counts, weighting, hyperparameters, context)
     unused_columns = [name for name in other_columns if name not in context_columns]
     return RecommenderFit(model, weight_column, unused_columns, n_sweeps, history)
@@ -137,7 +121,7 @@ def _select_context_columns(
 def _encode_side_table(
     data: Any, ids: Vocabulary, degrees: np.ndarray, settings: RecommenderSettings
 ) -> SideTable:
-    """Log popularity stands in for the target that tells numeric columns from codes."""
+    """Encode the ids' features. Role inference needs a target, and gets their log popularity."""
     key = ids.column
     declared = [name for role in ROLES for name in getattr(settings.encoding, role)]
     side_columns = [name for name in declared if name.startswith(f"{key}.")]
@@ -172,8 +156,14 @@ def _fit_context_encoder(
     return encoder
 
 
-def _solve(job: RecommenderJob) -> _Solution:
-    """Choose the hyperparameters that were left open, then sweep over all pairs."""
+def _solve(
+    job: RecommenderJob, context_encoder: TableEncoder | None
+) -> tuple[Solution, ContextModel | None, int]:
+    """Search for the hyperparameters that are unset, then sweep over all pairs.
+
+    The last result is the number of those sweeps. In the solution, the items' Gramian is diagonal,
+    and the user factors include each user's mean context.
+    """
     _require_memory(job)
     if job.problem.strengths.nnz * job.max_factors < _MIN_WORK_FOR_THREADS:
         job = replace(job, n_threads=1)
@@ -196,13 +186,15 @@ def _solve(job: RecommenderJob) -> _Solution:
             (context_problem or problem).sweep(hyperparameters, state)
             job.progress.advance(1)
             job.progress.report({"sweep": sweep + 1})
-        user_frequencies = None
-        if context_problem:
-            user_frequencies = context_problem.compute_user_frequencies()
-            state.factors[USERS] += user_frequencies @ np.vstack(state.context_factors)
+        context = None
+        if context_problem and context_encoder:
+            frequencies = context_problem.compute_user_frequencies()
+            factors = np.vstack(state.context_factors)
+            state.factors[USERS] += frequencies @ factors
+            unpadded = factors[:, : state.n_factors].copy()
+            context = ContextModel(context_encoder, unpadded, frequencies)
         state.fit_feature_factors(job.regressions)
-    history = search.history if search else []
-    return _Solution(state, user_frequencies, hyperparameters, n_sweeps, history)
+    return Solution(hyperparameters, state, search.history if search else []), context, n_sweeps
 
 
 def _require_memory(job: RecommenderJob) -> None:

@@ -32,22 +32,18 @@ def check_count(value: Any, name: str) -> int:
     return int(value)
 
 
-def as_named_table(data: Any, subject: str) -> pa.Table:
+def as_named_table(data: Any, subject: str, required: Sequence[str] = ()) -> pa.Table:
     if not has_column_names(data):
         raise TypeError(f"{subject} must be a table with named columns, not {type(data).__name__}")
-    return as_table(data)
+    table = as_table(data)
+    require_columns(table, required, subject)
+    return table
 
 
 def require_columns(table: pa.Table, names: Sequence[str], subject: str) -> None:
     if missing := [name for name in names if name not in table.column_names]:
         present = format_names(table.column_names)
         raise ValueError(f"{subject} has no column {format_names(missing)}; it has {present}")
-
-
-def select_columns(data: Any, names: Sequence[str], subject: str) -> pa.Table:
-    table = as_named_table(data, subject)
-    require_columns(table, names, subject)
-    return table.select(names)
 
 
 def read_ids(table: pa.Table, name: str) -> pa.Array:

@@ -86,6 +86,8 @@ class RecommenderSettings:
 
 @dataclass(frozen=True, eq=False)
 class RecommenderJob:
+    """The encoded interactions and the settings, as the search and the last sweeps take them."""
+
     problem: Problem
     regressions: dict[int, FeatureRegression]
     """For each side that has a side table."""
@@ -102,7 +104,7 @@ class RecommenderJob:
         return self.settings.n_factors or (128 if min(self.problem.strengths.shape) >= 256 else 32)
 
     def choose_defaults(self) -> Hyperparameters:
-        """Return the user's hyperparameters, and for the others what suits data of this shape."""
+        """Return the hyperparameters that the user set, with heuristic values for the rest."""
         settings = self.settings
         if (confidence := settings.confidence) is None:
             confidence = self._guess_confidence()

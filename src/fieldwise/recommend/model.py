@@ -69,20 +69,25 @@ class Entities(NamedTuple):
         return Entities(self.ids.take(rows), None if self.features is None else self.features[rows])
 
 
+class NewInteractions(NamedTuple):
+    """Interactions that a request brings, to fold in without a refit."""
+
+    interactions: Interactions
+    items: Entities
+    """Their distinct items, with the request's features."""
+
+
 class QueryBatch(NamedTuple):
-    """The users of a request, with what else it says of them."""
+    """The users of a request, with their contexts and new interactions."""
 
     users: Entities
     contexts: pa.Table | None
     """A row for each user."""
-    new_interactions: Interactions | None
-    """To fold in."""
-    new_items: Entities | None
-    """The distinct items of `new_interactions`."""
+    new: NewInteractions | None
 
 
 class Embeddings(NamedTuple):
-    """What a tower knows of some entities."""
+    """The result of looking entities up in a tower."""
 
     indices: np.ndarray
     """Among the ids that were trained on, or -1."""
@@ -183,7 +188,10 @@ def append_side_ids(ids: pa.Array, side_table: SideTable | None) -> pa.Array:
 
 @dataclass(frozen=True, eq=False)
 class RecommenderModel:
-    """In its methods, `candidates` of None stand for the whole catalogue: `items.all_ids`."""
+    """The two towers, with what fold-in and contexts need.
+
+    In its methods, `candidates` of None stand for the whole catalogue: `items.all_ids`.
+    """
 
     users: Tower
     items: Tower
@@ -215,7 +223,7 @@ class RecommenderModel:
 
     @cached_property
     def _item_gramian(self) -> np.ndarray:
-        """Its diagonal, which is all of it: training leaves the factors on its eigenvectors."""
+        """The diagonal of the items' Gramian. Training leaves its other entries zero."""
         return _pad(np.square(self.items.factors).sum(axis=0, dtype=np.float64)[None])[0]
 
     @cached_property
@@ -275,25 +283,25 @@ class RecommenderModel:
     def embed_queries(self, queries: QueryBatch, n_threads: int) -> np.ndarray:
         """Return the query vectors, float32 (users, k + 1)."""
         users = self.users.embed(queries.users)
-        if queries.new_items is not None:
-            self._fold_in(queries, self.items.embed(queries.new_items), users, n_threads)
+        if queries.new:
+            self._fold_in(queries.new, queries.users, users, n_threads)
         if self.context and queries.contexts is not None:
             users.factors[:] += self.context.compute_shifts(users.indices, queries.contexts)
         return np.column_stack([users.factors, np.maximum(users.is_unknown, _TIE_BREAK)])
 
     def _fold_in(
-        self, queries: QueryBatch, new_items: Embeddings, users: Embeddings, n_threads: int
+        self, new: NewInteractions, entities: Entities, users: Embeddings, n_threads: int
     ) -> None:
-        """Solve anew, in place, for the users with new interactions, on those and their old ones.
+        """Refit, in place, the `users` who have new interactions, on those and their old ones.
 
         The item factors stay fixed. An item that is known by its features alone gets a column
         after those of the trained items.
         """
-        n_items = self.user_items.shape[1]
+        new_items, n_items = self.items.embed(new.items), self.user_items.shape[1]
         n_columns = n_items + len(new_items.indices)
         columns = np.where(new_items.indices >= 0, new_items.indices, np.arange(n_items, n_columns))
         columns[new_items.is_unknown] = -1
-        new_counts = self._count_new_interactions(queries, columns, n_columns)
+        new_counts = self._count_pairs(new.interactions, entities, columns, n_columns)
         if not (active := np.flatnonzero(np.diff(new_counts.indptr))).size:
             return
         old_counts = take_rows(self.user_items, users.indices[active])
@@ -308,7 +316,7 @@ class RecommenderModel:
 
         hyperparameters, degrees = self.hyperparameters, np.diff(strengths.indptr)
         penalties = hyperparameters.scale_penalty(degrees, self._typical_user_degree)
-        predicted = self.users.predict_factors(queries.users.take(active))
+        predicted = self.users.predict_factors(entities.take(active))
         prior_terms = _pad(penalties[:, None] * (hyperparameters.feature_trust * predicted))
         alpha = np.float32(hyperparameters.confidence)
         system = LeastSquares(
@@ -330,20 +338,18 @@ class RecommenderModel:
             columns = np.full(self.user_items.shape[1] + 1, -1, np.int32)
             columns[look_up_ids(self.items.vocabulary, ids)] = np.arange(len(ids))
             seen = build_matrix(to_row_indices(seen), columns[seen.indices], shape)
-        if queries.new_items is None:
+        if not (new := queries.new):
             return seen
-        columns = locate_ids(ids, queries.new_items.ids)
-        return seen + self._count_new_interactions(queries, columns, len(ids))
+        columns = locate_ids(ids, new.items.ids)
+        return seen + self._count_pairs(new.interactions, queries.users, columns, len(ids))
 
-    def _count_new_interactions(
-        self, queries: QueryBatch, item_columns: np.ndarray, n_columns: int
+    def _count_pairs(
+        self, new: Interactions, users: Entities, item_columns: np.ndarray, n_columns: int
     ) -> sparse.csr_array:
-        """Return (queries, `n_columns`) counts. `item_columns` places each of the new items."""
-        new = queries.new_interactions
-        assert new is not None
+        """Return (users, `n_columns`) counts. `item_columns` places each item of `new`."""
         shape, counts = (len(new.users.ids), n_columns), new.to_counts(self.weighting.unit)
         by_user = build_matrix(new.user_indices, item_columns[new.item_indices], shape, counts)
-        return take_rows(by_user, look_up_ids(new.users, queries.users.ids))
+        return take_rows(by_user, look_up_ids(new.users, users.ids))
 
 
 def _pad(vectors: np.ndarray) -> np.ndarray:

@@ -45,6 +45,7 @@ from fieldwise.recommend.indexing import (
 from fieldwise.recommend.interactions import Interactions
 from fieldwise.recommend.model import (
     Entities,
+    NewInteractions,
     QueryBatch,
     RecommenderFit,
     RecommenderModel,
@@ -58,7 +59,7 @@ _CHUNK_ROWS = 1024
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """One call. The methods of `FMRecommender` document the arguments of the public ones here."""
+    """One call to a fitted recommender. `FMRecommender` documents the public methods."""
 
     model: RecommenderModel
     side_tables: dict[str, SideTable]
@@ -142,9 +143,8 @@ class Request:
         names = self._id_columns
         table = as_named_table(self._load_files(pairs, names), "pairs")
         pairs = Interactions.from_table(table, names, None, "the table of pairs", self.n_threads)
-        new_interactions = self._read_new_interactions(interactions)
-        context_columns = [name for name in self._context_columns if name in table.column_names]
-        queries, query_indices = self._group_by_query(pairs, context_columns, new_interactions)
+        new = self._read_new_interactions(interactions)
+        queries, query_indices = self._group_by_query(pairs, table.column_names, new)
         query_vectors = self.model.embed_queries(queries, self.n_threads)
         items = self._join_features(self.model.items, pairs.items.ids)
         candidate_vectors = self.model.embed_candidates(items)
@@ -206,9 +206,9 @@ class Request:
         self, users: Any, context: Any, interactions: Any
     ) -> tuple[QueryBatch, dict[str, Any]]:
         """Return the queries, and the columns that identify each one's list in the result."""
-        tower, new_interactions = self.model.users, self._read_new_interactions(interactions)
+        tower, new = self.model.users, self._read_new_interactions(interactions)
         if users is None:
-            vocabulary = tower.vocabulary if new_interactions is None else new_interactions.users
+            vocabulary = new.interactions.users if new else tower.vocabulary
             users = tower.restore_type(vocabulary.ids)
         users, table = self._read_entities(tower, users, "users")
         names = [name for name in self._context_columns if name in table.column_names]
@@ -222,8 +222,7 @@ class Request:
             elif len(cells) > 1:
                 per_user[name] = cells
         contexts = pa.table(per_user | shared) if per_user or shared else None
-        queries = self._build_queries(users, contexts, new_interactions)
-        return queries, {tower.column: table[tower.column]} | per_user
+        return QueryBatch(users, contexts, new), {tower.column: table[tower.column]} | per_user
 
     def _read_context(self, context: Any, n_users: int) -> dict[str, pa.Array]:
         """Return columns that each have one value for all users, or one for each."""
@@ -249,24 +248,18 @@ class Request:
         return columns
 
     def _group_by_query(
-        self, pairs: Interactions, context_columns: list[str], new_interactions: Interactions | None
+        self, pairs: Interactions, columns: list[str], new: NewInteractions | None
     ) -> tuple[QueryBatch, np.ndarray]:
-        """Return the distinct users and contexts among `pairs`, and each row's index in them."""
-        encoders = [
-            encoder for encoder in self._context_encoders if encoder.column in context_columns
-        ]
+        """Return the distinct users and contexts among `pairs`, and each row's index in them.
+
+        Only contexts that are among `columns` count.
+        """
+        names = [name for name in self._context_columns if name in columns]
+        encoders = [encoder for encoder in self._context_encoders if encoder.column in names]
         query_indices, first_rows, (user_indices, *_) = factorize_queries(pairs, encoders)
         users = self._join_features(self.model.users, pairs.users.ids.take(user_indices))
-        contexts = pairs.table.select(context_columns).take(first_rows) if context_columns else None
-        return self._build_queries(users, contexts, new_interactions), query_indices
-
-    def _build_queries(
-        self, users: Entities, contexts: pa.Table | None, new_interactions: Interactions | None
-    ) -> QueryBatch:
-        if new_interactions is None:
-            return QueryBatch(users, contexts, None, None)
-        new_items = self._join_features(self.model.items, new_interactions.items.ids)
-        return QueryBatch(users, contexts, new_interactions, new_items)
+        contexts = pairs.table.select(names).take(first_rows) if names else None
+        return QueryBatch(users, contexts, new), query_indices
 
     def _read_candidates(self, candidates: Any) -> tuple[Entities | None, pa.Array]:
         """Return the distinct candidates, or None for the catalogue, and their ids for output."""
@@ -317,8 +310,11 @@ class Request:
     def _join_features(self, tower: Tower, ids: pa.Array) -> Entities:
         return Entities.from_side_table(ids, self.side_tables.get(tower.column))
 
-    def _read_new_interactions(self, data: Any) -> Interactions | None:
-        return None if data is None else self._read_interactions(data, "interactions")
+    def _read_new_interactions(self, data: Any) -> NewInteractions | None:
+        if data is None:
+            return None
+        new = self._read_interactions(data, "interactions")
+        return NewInteractions(new, self._join_features(self.model.items, new.items.ids))
 
     def _read_interactions(self, data: Any, subject: str) -> Interactions:
         """Without the column of weights, each row has the median weight of the training data."""

@@ -63,9 +63,8 @@ def rank_by_prediction(
         raise ValueError("recommend needs a model that was fitted on a table, and not on a matrix")
 
     def read_table(data: Any, subject: str) -> pa.Table:
-        return as_named_table(
-            load_table(data, column_encoders=model.encoder.inputs.column_encoders), subject
-        )
+        table = load_table(data, column_encoders=model.encoder.inputs.column_encoders)
+        return as_named_table(table, subject)
 
     users, candidates = read_table(users, "users"), read_table(candidates, "candidates")
     _check_columns(names, users, candidates, context)
@@ -179,17 +178,15 @@ def _find_best(
             return Queries(vectors)
         return Queries(vectors, sign * shared_terms.score(batch, 0))
 
-    def build_softmax_queries(batch: slice) -> Queries:
-        """A softmax is no dot product: the kernel gets empty vectors, and it all as offsets."""
-        scores = np.stack(
-            [
-                embed_queries(batch, output) @ candidate_vectors[output].T
-                for output in range(n_outputs)
-            ]
-        )
+    def score_densely(batch: slice, output: int) -> np.ndarray:
+        scores = embed_queries(batch, output) @ candidate_vectors[output].T
         if shared_terms is not None:
-            for output in range(n_outputs):
-                scores[output] += shared_terms.score(batch, output)
+            scores += shared_terms.score(batch, output)
+        return scores
+
+    def build_softmax_queries(batch: slice) -> Queries:
+        """A softmax is no dot product, so the kernel gets empty vectors and ranks the offsets."""
+        scores = np.stack([score_densely(batch, output) for output in range(n_outputs)])
         log_probabilities = log_softmax(scores, axis=0)[objective.output]
         return Queries(np.zeros((len(log_probabilities), 0)), log_probabilities)
 
@@ -350,11 +347,8 @@ class _SharedTerms(NamedTuple):
         """Return a dense (queries of the batch, candidates) array."""
         left, right = self.query_monomials[batch] @ self.weights[output], self.candidate_monomials
         scores = np.zeros((left.shape[0], right.shape[1]), np.float32)
-        _add_sparse_product(
-            (left.indptr, left.indices, left.data),
-            (right.indptr, right.indices, right.data),
-            scores,
-        )
+        operands = [(matrix.indptr, matrix.indices, matrix.data) for matrix in (left, right)]
+        _add_sparse_product(*operands, scores)
         return scores
 
 

@@ -40,10 +40,11 @@ type _Move = Callable[[Hyperparameters, float], Hyperparameters]
 """Moves one hyperparameter by some number of grid steps, up or down."""
 
 
-class SearchResult(NamedTuple):
+class Solution(NamedTuple):
+    """Fitted factors, their hyperparameters, and the trials that chose those."""
+
     hyperparameters: Hyperparameters
     state: State
-    """The best trial's, as a warm start for training on all pairs."""
     history: list[dict[str, float]]
 
 
@@ -67,8 +68,11 @@ class _Trial(NamedTuple):
         return gain > standard_error
 
 
-def search_hyperparameters(job: RecommenderJob) -> SearchResult | None:
-    """Return None if nothing is left to choose, or if the data is too small to tell."""
+def search_hyperparameters(job: RecommenderJob) -> Solution | None:
+    """Return the best trial, as a warm start for training on all pairs.
+
+    Return None if nothing is left to choose, or if the data is too small to tell.
+    """
     settings = job.settings
     if not (_list_moves(job) or job.regressions or job.queries or settings.n_factors is None):
         return None
@@ -139,7 +143,7 @@ class _Search:
         self.holdout = _Holdout(users, relevant[users], self.train.strengths[users])
         self.history: list[dict[str, float]] = []
 
-    def run(self) -> SearchResult:
+    def run(self) -> Solution:
         job, settings, moves = self.job, self.job.settings, _list_moves(self.job)
         # Held-out pairs pass for negatives, and that noise calls for a higher penalty.
         correction = (self.train.strengths.nnz / job.problem.strengths.nnz) ** 0.5
@@ -159,10 +163,8 @@ class _Search:
             best = self._tune_feature_trust(best)
         if job.queries:
             best = self._tune_context_l2(best, job.queries)
-        hyperparameters = self._replace_l2(
-            best.hyperparameters, best.hyperparameters.l2 * correction
-        )
-        return SearchResult(hyperparameters, best.state, self.history)
+        l2 = best.hyperparameters.l2 * correction
+        return Solution(self._replace_l2(best.hyperparameters, l2), best.state, self.history)
 
     def _replace_l2(self, hyperparameters: Hyperparameters, l2: float) -> Hyperparameters:
         """Set `l2`, unless the user has fixed it."""
@@ -221,10 +223,8 @@ class _Search:
         for power in _WEIGHT_POWERS:
             previous_rms = self.temper(best.hyperparameters.weight_power).rms_strength
             l2 = best.hyperparameters.l2 * self.temper(power).rms_strength / previous_rms
-            hyperparameters = replace(
-                self._replace_l2(best.hyperparameters, l2), weight_power=power
-            )
-            trial = self._run_trial(hyperparameters, best.state)
+            hyperparameters = self._replace_l2(best.hyperparameters, l2)
+            trial = self._run_trial(replace(hyperparameters, weight_power=power), best.state)
             if not trial.clearly_beats(best):
                 break
             best = trial
@@ -234,9 +234,8 @@ class _Search:
         """Halve the factors until that clearly hurts. Fewer need less of a penalty."""
         trial = best
         while (n_factors := trial.state.n_factors // 2) >= _MIN_FACTORS:
-            hyperparameters = self._replace_l2(
-                trial.hyperparameters, trial.hyperparameters.l2 * 0.9
-            )
+            l2 = trial.hyperparameters.l2 * 0.9
+            hyperparameters = self._replace_l2(trial.hyperparameters, l2)
             trial = self._run_trial(hyperparameters, trial.state.truncate(n_factors))
             if best.clearly_beats(trial):
                 break
