@@ -5,7 +5,6 @@ from typing import Any
 
 from sklearn.base import is_classifier
 
-from fieldwise.archive import Content
 from fieldwise.estimators.fm import FMClassifier, FMRegressor
 from fieldwise.estimators.recommender import FMRecommender
 from fieldwise.model.network import Network
@@ -30,7 +29,9 @@ def load(path: str | os.PathLike[str], *, memory_map: bool = False) -> Any:
     """
     with open_model_file(path, memory_map) as content:
         if content["estimator"] == "FMRecommender":
-            return _build_recommender(content)
+            recommender = FMRecommender(**check_recommender_params(content["parameters"]))
+            recommender._fit = restore_recommender(content)
+            return recommender
         record = restore_estimator(content)
         estimator, is_network = _build_estimator(record), isinstance(record.fit.model, Network)
         require(is_classifier(estimator) == record.task.link.is_classifier, "the estimator")
@@ -73,9 +74,3 @@ def _build_estimator(record: EstimatorRecord) -> Any:
     estimator = _ESTIMATORS[record.name](**record.parameters)
     estimator._fit, estimator._task = record.fit, record.task
     return estimator
-
-
-def _build_recommender(content: Content) -> FMRecommender:
-    recommender = FMRecommender(**check_recommender_params(content["parameters"]))
-    recommender._fit = restore_recommender(content)
-    return recommender

@@ -50,4 +50,4 @@ def test_long_lists_of_labels_are_read_in_pieces_as_one():
     vector = task.as_vector(labels, len(labels), "y")
     classes = task.find_classes(vector)
     for form in (vector, vector.astype(object)):
-        assert classes[task.encode_labels(form, classes, "y").astype(int)].tolist() == labels
+        assert classes[task.encode_labels(form, classes).astype(int)].tolist() == labels

@@ -167,17 +167,22 @@ def embed(
     from fieldwise.files.scoring import as_columns, embed_batches
     from fieldwise.files.writing import write_tables
     from fieldwise.kernels.threads import resolve_n_jobs
-    from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_embeddings
-    from fieldwise.model.network import embedding_model
+    from fieldwise.model.embedding import (
+        Embedder,
+        get_field_embeddings,
+        name_columns,
+        name_coordinates,
+    )
+    from fieldwise.model.network import get_embedding_model
 
     fitted, task = load_model(model, side_files, may_be_network=True)
-    fm = embedding_model(fitted)
+    fm = get_embedding_model(fitted)
     if field is not None:
-        labels, vectors = field_embeddings(fm, field, linear)
-        columns = as_columns(vectors, coordinate_names(fm, linear, task.classes))
+        labels, vectors = get_field_embeddings(fm, field, linear)
+        columns = as_columns(vectors, name_coordinates(fm, linear, task.classes))
         write_tables(output, [pa.table({"id": list(map(str, labels))} | columns)])
         return
-    embedder, names = Embedder.from_model(fm, linear), column_names(fm, linear, task.classes)
+    embedder, names = (Embedder.from_model(fm, linear), name_columns(fm, linear, task.classes))
     with (
         show_progress(options.should_show_bar(quiet, output)) as progress,
         open_reader(files, ReadRequest(fm.encoder, kept=keep or ())) as reader,

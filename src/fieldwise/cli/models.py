@@ -159,10 +159,10 @@ def _describe_model(estimator: Any, path: Path) -> dict[str, Any]:
 
 def _describe_predictor(estimator: Any) -> dict[str, Any]:
     from fieldwise.estimators.base import get_fit
-    from fieldwise.model.network import embedding_model
+    from fieldwise.model.network import get_embedding_model
 
     model, task = get_fit(estimator).model, estimator._task
-    fm = embedding_model(model)
+    fm = get_embedding_model(model)
     weights = fm.weights
     arrays = [weights.intercept, weights.linear, weights.factors, weights.pair_weights]
     arrays += [fm.crosses.weights] if fm.crosses else []

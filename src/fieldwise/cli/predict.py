@@ -89,10 +89,10 @@ def _tabulate_predictions(task: Task, scores: np.ndarray, raw: bool) -> dict[str
 
 
 def _tabulate_intervals(task: Task, scored: ScoredBatch, level: float) -> dict[str, Any]:
-    from fieldwise.model.variance import predictive_interval
+    from fieldwise.model.variance import compute_interval
 
     assert scored.variances is not None
-    lower, upper = predictive_interval(task.link, scored.scores, scored.variances, level)
+    lower, upper = compute_interval(task.link, scored.scores, scored.variances, level)
     if task.classes is None or task.link.n_outputs == 1:
         return {"lower": lower, "upper": upper}
     return {

@@ -18,10 +18,10 @@ from fieldwise.files.scoring import as_columns
 from fieldwise.files.source import as_files, is_files
 from fieldwise.files.tables import load_side_tables
 from fieldwise.kernels.threads import resolve_n_jobs
-from fieldwise.model.embedding import Embedder, column_names, coordinate_names, field_embeddings
+from fieldwise.model.embedding import Embedder, get_field_embeddings, name_columns, name_coordinates
 from fieldwise.model.model import Model
-from fieldwise.model.network import embedding_model
-from fieldwise.persistence.estimator import save_estimator
+from fieldwise.model.network import get_embedding_model
+from fieldwise.persistence.estimator import EstimatorRecord, save_estimator
 from fieldwise.progress import Progress
 from fieldwise.training.inputs import Data, check_labelled_rows, prepare_rows, split_off_columns
 from fieldwise.training.job import Fit
@@ -43,9 +43,9 @@ def is_fitted(estimator: Any) -> bool:
 
 def get_fit(estimator: Any) -> Any:
     """The fitted state, which each fit replaces as a whole."""
-    if not is_fitted(estimator):
+    if (fit := getattr(estimator, "_fit", None)) is None:
         raise NotFittedError(f"this {type(estimator).__name__} is not fitted yet: call fit first")
-    return estimator._fit
+    return fit
 
 
 def get_html_repr(estimator: Any) -> Any:
@@ -144,9 +144,9 @@ class Predictor(TransformerMixin, BaseEstimator):
         FFM has k numbers for each field that a field meets, and past two classes each class has
         its own numbers. `get_feature_names_out` names the columns.
         """
-        model, with_linear = embedding_model(self._get_model(side_tables)), self.embed_linear
+        model, with_linear = get_embedding_model(self._get_model(side_tables)), self.embed_linear
         embed = model.get_or_build(
-            ("embedder", with_linear), lambda twin: Embedder.from_model(twin, with_linear)
+            ("embedder", with_linear), lambda copy: Embedder.from_model(copy, with_linear)
         )
         return embed(self._prepare_rows(X), self._n_threads)
 
@@ -167,7 +167,7 @@ class Predictor(TransformerMixin, BaseEstimator):
                 raise ValueError("input_features is not equal to feature_names_in_")
             if model.encoder.field_names != [f"x{column}" for column in range(len(names))]:
                 names = None
-        return np.array(column_names(model, self.embed_linear, self._task.classes, names), object)
+        return np.array(name_columns(model, self.embed_linear, self._task.classes, names), object)
 
     def embeddings(self, field: str) -> Any:
         """One field's vectors as a pandas frame, indexed by id, with columns `w`, `v0`, `v1`...
@@ -176,8 +176,8 @@ class Predictor(TransformerMixin, BaseEstimator):
         pandas it is an Arrow table, with the ids as text in its column `id`.
         """
         model = self._embedding_model
-        labels, vectors = field_embeddings(model, str(field), self.embed_linear)
-        names = coordinate_names(model, self.embed_linear, self._task.classes)
+        labels, vectors = get_field_embeddings(model, str(field), self.embed_linear)
+        names = name_coordinates(model, self.embed_linear, self._task.classes)
         ids = np.array(labels, object) if find_spec("pandas") else list(map(str, labels))
         return to_frame_like(None, {"id": ids} | as_columns(vectors, names), index="id")
 
@@ -190,14 +190,15 @@ class Predictor(TransformerMixin, BaseEstimator):
         # A user's subclass loads as the class of ours that it extends.
         ours = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("fieldwise."))
         fit, params = self._fitted, self._check_params()
-        save_estimator(path, ours.__name__, params, fit, self._task, training_state)
+        record = EstimatorRecord(ours.__name__, params, fit, self._task)
+        save_estimator(path, record, training_state)
 
     @property
     def classes_(self) -> np.ndarray:
         """A classifier's labels, sorted."""
-        if not is_classifier(self):
+        if not self._fitted.model.link.is_classifier:
             raise AttributeError("a regressor has no classes")
-        return np.asarray(self._fitted and self._task.classes)
+        return np.asarray(self._task.classes)
 
     @property
     def intercept_(self) -> Any:
@@ -311,7 +312,7 @@ class Predictor(TransformerMixin, BaseEstimator):
 
     @property
     def _embedding_model(self) -> Model:
-        return embedding_model(self._fitted.model)
+        return get_embedding_model(self._fitted.model)
 
     def _check_params(self) -> dict[str, Any]:
         return check_params(self.get_params(deep=False))

@@ -12,7 +12,7 @@ from fieldwise.estimators.fm import FMEstimator
 from fieldwise.kernels.rows import Rows
 from fieldwise.model.embedding import attach_fields
 from fieldwise.model.model import Model
-from fieldwise.model.network import embedding_model
+from fieldwise.model.network import get_embedding_model
 from fieldwise.model.weights import Weights
 from fieldwise.training.inputs import Data
 from fieldwise.training.job import IMPORTED, Fit, WarmStart
@@ -91,5 +91,5 @@ def encode_with_fields(model: Model, data: Data, n_threads: int) -> Rows:
 def encode_input(estimator: Any, X: Any, side_tables: Any = None) -> Rows:
     """Encode a table, a matrix or files as a fitted FM or network does, with their fields."""
     estimator = _unfreeze(estimator)
-    model = embedding_model(estimator._get_model(side_tables))
+    model = get_embedding_model(estimator._get_model(side_tables))
     return encode_with_fields(model, estimator._prepare_rows(X), estimator._n_threads)

@@ -15,7 +15,7 @@ from fieldwise.explaining import reports
 from fieldwise.explaining.reports import Output, encode_single_row, name_score
 from fieldwise.interrupts import interruptible
 from fieldwise.kernels.rows import Rows
-from fieldwise.model.variance import predictive_interval, predictive_std
+from fieldwise.model.variance import compute_interval, compute_std
 from fieldwise.progress import Progress, show_progress
 from fieldwise.recommend.retrieval import rank_by_prediction
 from fieldwise.serving.scorer import Scorer
@@ -25,18 +25,6 @@ from fieldwise.training.inputs import Data, FitArguments
 from fieldwise.training.job import IMPORTED, Fit, WarmStart
 from fieldwise.training.settings import GIBBS_SOLVERS, Settings, prepare_checkpoint_folder
 from fieldwise.training.task import Task
-
-
-@interruptible
-def _train(
-    arguments: FitArguments,
-    settings: Settings,
-    progress: Progress,
-    previous: WarmStart | None = None,
-    is_incremental: bool = False,
-) -> tuple[Fit, Task]:
-    job = build_job(arguments, settings, progress, previous, is_incremental)
-    return solve(job), job.task
 
 
 class FMEstimator(Predictor):
@@ -77,9 +65,7 @@ class FMEstimator(Predictor):
         settings = self._get_settings()
         if checkpoint:
             settings = replace(settings, checkpoint=prepare_checkpoint_folder(checkpoint))
-        with show_progress(self.verbose) as progress:
-            self._fit, self._task = _train(arguments, settings, progress)
-        return self
+        return self._train(arguments, settings, previous=None, is_incremental=False)
 
     def partial_fit(
         self,
@@ -108,10 +94,7 @@ class FMEstimator(Predictor):
                     "from it"
                 )
             previous = WarmStart(replace(self._fit, model=self._get_model(side_tables)), self._task)
-        settings = self._get_settings()
-        with show_progress(self.verbose) as progress:
-            self._fit, self._task = _train(arguments, settings, progress, previous, True)
-        return self
+        return self._train(arguments, self._get_settings(), previous, is_incremental=True)
 
     def predict(self, X: Any, return_std: bool = False, *, side_tables: Any = None) -> Any:
         """The most probable label, or the expected value, of each row.
@@ -123,7 +106,7 @@ class FMEstimator(Predictor):
             return super().predict(X, side_tables=side_tables)
         scores, variances = self._score_with_variances(X, side_tables)
         link, classes = self._fit.model.link, self._task.classes
-        deviations = predictive_std(link, scores, variances)
+        deviations = compute_std(link, scores, variances)
         if classes is None:
             return link.predictions(scores), deviations
         numbers = select_classes(scores)
@@ -142,7 +125,7 @@ class FMEstimator(Predictor):
         if not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.9, not {level!r}")
         scores, variances = self._score_with_variances(X, side_tables)
-        return predictive_interval(self._fit.model.link, scores, variances, level)
+        return compute_interval(self._fit.model.link, scores, variances, level)
 
     def summary(self) -> Summary:
         """What was fitted, how each column was read, and the validation figures."""
@@ -174,8 +157,7 @@ class FMEstimator(Predictor):
         """The rows as the arrays that the graph of `to_onnx` takes, by input name."""
         from fieldwise.exporting.inputs import build_feeds
 
-        model = self._fitted.model
-        return build_feeds(model, self._prepare_rows(X), sparse)
+        return build_feeds(self._fitted.model, self._prepare_rows(X), sparse)
 
     def recommend(
         self,
@@ -249,9 +231,8 @@ class FMEstimator(Predictor):
         values = explainer.explain(data, self._n_threads)
 
         def tabulate(output: Output) -> Any:
-            return to_frame_like(
-                X, reports.tabulate_shapley_values(explainer, values, output), keep_index=True
-            )
+            columns = reports.tabulate_shapley_values(explainer, values, output)
+            return to_frame_like(X, columns, keep_index=True)
 
         if output:
             return tabulate(output)
@@ -261,16 +242,14 @@ class FMEstimator(Predictor):
     def explain_pairs(self, row: Any, *, background: Any = None, label: Any = None) -> Any:
         """One row's main and interaction effects, largest first: `first`, `second`, `value`.
 
-        An interaction effect is what two columns add together beyond what each adds alone. Lines
-        with no `second` hold a column's main effect, and lastly the baseline. Past two classes,
-        `label` defaults to the predicted one.
+        They sum to its raw score. An interaction effect is what two columns add together beyond
+        what each adds alone. Lines with no `second` hold a column's main effect, which is the rest
+        of its Shapley value, and lastly the baseline. Past two classes, `label` defaults to the
+        predicted one.
         """
         encoded, _, output = self._encode_one_row(row, label)
-        model = self._fitted.model
-        return to_frame_like(
-            row,
-            reports.explain_row_pairs(model, encoded, self._prepare_background(background), output),
-        )
+        model, background = self._fitted.model, self._prepare_background(background)
+        return to_frame_like(row, reports.explain_row_pairs(model, encoded, background, output))
 
     def field_importances(
         self, X: Any, *, background: Any = None, label: Any = None, by: str | None = None
@@ -279,9 +258,8 @@ class FMEstimator(Predictor):
 
         Past two classes, and without a `label`, it is also the mean over classes.
         """
-        explainer = reports.get_explainer(
-            self._fitted.model, self._prepare_background(background), by
-        )
+        model, background = self._fitted.model, self._prepare_background(background)
+        explainer = reports.get_explainer(model, background, by)
         importances = reports.Importances(explainer, self._select_output(label))
         importances.add(self._prepare_rows(X))
         return to_frame_like(X, importances.columns())
@@ -301,12 +279,10 @@ class FMEstimator(Predictor):
         either value does alone. Pairs in fewer than `min_rows` rows are left out.
         """
         model, classes, output = self._fitted.model, self._task.classes, self._select_output(label)
-        return to_frame_like(
-            X,
-            reports.find_strongest_pairs(
-                model, classes, self._prepare_rows(X), n, min_rows, output
-            ),
+        pairs = reports.find_strongest_pairs(
+            model, classes, self._prepare_rows(X), n, min_rows, output
         )
+        return to_frame_like(X, pairs)
 
     def plot_learning_curve(self, ax: Any = None) -> Any:
         """Draw the loss after each epoch, and return the axes. Plots need the extra `plot`."""
@@ -316,9 +292,8 @@ class FMEstimator(Predictor):
         if not fit.history:
             raise ValueError("an imported model has no history of training to plot")
         unit = "sweep" if fit.solver in GIBBS_SOLVERS else "epoch"
-        return draw_learning_curve(
-            fit.history, fit.best_iteration, fit.model.link.loss_name, unit, ax
-        )
+        loss_name = fit.model.link.loss_name
+        return draw_learning_curve(fit.history, fit.best_iteration, loss_name, unit, ax)
 
     def plot_interactions(
         self, X: Any, ax: Any = None, *, background: Any = None, label: Any = None, n: int = 40
@@ -335,22 +310,36 @@ class FMEstimator(Predictor):
         from fieldwise.plots import draw_waterfall
 
         encoded, cells, output = self._encode_one_row(row, label)
-        explainer = reports.get_explainer(
-            self._fitted.model, self._prepare_background(background), None
-        )
+        model, task = self._fit.model, self._task
+        explainer = reports.get_explainer(model, self._prepare_background(background), None)
         values = output.sign * explainer.explain_rows(encoded)[:, output.position, 0]
         steps = [(name, cells.get(name)) for name in explainer.groups.names]
         baseline = output.sign * explainer.baseline[output.position]
-        score_name = name_score(self._fit.model.link, self._task.classes, self._task.target, output)
+        score_name = name_score(model.link, task.classes, task.target, output)
         return draw_waterfall(steps, values, baseline, score_name, n, ax)
+
+    def _train(
+        self,
+        arguments: FitArguments,
+        settings: Settings,
+        previous: WarmStart | None,
+        is_incremental: bool,
+    ) -> Self:
+        @interruptible
+        def run(progress: Progress) -> tuple[Fit, Task]:
+            job = build_job(arguments, settings, progress, previous, is_incremental)
+            return solve(job), job.task
+
+        with show_progress(self.verbose) as progress:
+            self._fit, self._task = run(progress)
+        return self
 
     def _get_settings(self) -> Settings:
         return Settings.from_params(self.get_params(), type(self).__name__)
 
     def _get_scorer(self) -> Scorer:
-        return self._fitted.model.get_or_build(
-            "scorer", lambda model: Scorer(model, self._task.classes)
-        )
+        model = self._fitted.model
+        return model.get_or_build("scorer", lambda copy: Scorer(copy, self._task.classes))
 
     def _score_with_variances(self, X: Any, side_tables: Any) -> tuple[np.ndarray, np.ndarray]:
         model, n_threads = self._get_model(side_tables), self._n_threads
@@ -374,9 +363,8 @@ class FMEstimator(Predictor):
         self, X: Any, background: Any, label: Any
     ) -> tuple[list[str], np.ndarray]:
         model, data = self._fitted.model, self._prepare_rows(X)
-        return reports.compute_interaction_strengths(
-            model, data, self._prepare_background(background), self._select_output(label)
-        )
+        background, output = self._prepare_background(background), self._select_output(label)
+        return reports.compute_interaction_strengths(model, data, background, output)
 
     def _encode_one_row(self, row: Any, label: Any) -> tuple[Rows, dict[str, str], Output]:
         """The row encoded, its cells as text, and the output of `label` or of its prediction."""

@@ -38,6 +38,7 @@ class Summary(str):
 
 
 def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summary:
+    """The summary of a classifier or a regressor whose class is named `estimator`."""
     weights, link = fit.model.weights, fit.model.link
     sizes = [f"{weights.n_features:,} features in {weights.n_fields:,} fields"]
     if weights.n_factors:

@@ -16,7 +16,7 @@ from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import Rows, unsigned
 from fieldwise.model.crosses import NO_COMBINATIONS, Crosses, features_by_column
-from fieldwise.model.model import Background, Model, slots_per_feature
+from fieldwise.model.model import Background, Model, count_feature_slots
 from fieldwise.model.terms.base import NO_FLOATS
 from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.weights import Weights, invert_index_map
@@ -168,7 +168,7 @@ def build_pair_matrices(weights: Weights) -> list[sparse.csr_array]:
 
 def get_slot_shape(model: Model) -> tuple[int, int]:
     """Return the number of features, and of slots per feature."""
-    return model.weights.n_features, slots_per_feature(model.encoder, model.weights)
+    return model.weights.n_features, count_feature_slots(model.encoder, model.weights)
 
 
 def get_slot_features(model: Model, slots: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ from fieldwise.encoding.column_encoders import CategoricalEncoder, NumericEncode
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
 from fieldwise.encoding.tables import as_contiguous, as_numbers, as_seconds
-from fieldwise.model.model import Model, slots_per_feature
+from fieldwise.model.model import Model, count_feature_slots
 
 type InputKind = Literal["lists", "ids", "dates", "numbers"]
 
@@ -54,7 +54,7 @@ def takes_lists(model: Model, sparse: bool) -> bool:
 
 def takes_fields(model: Model) -> bool:
     """Whether the lists of entries include their fields."""
-    return model.encoder.has_fields or slots_per_feature(model.encoder, model.weights) > 1
+    return model.encoder.has_fields or count_feature_slots(model.encoder, model.weights) > 1
 
 
 def build_feeds(model: Model, prepared: Any, sparse: bool) -> dict[str, np.ndarray]:

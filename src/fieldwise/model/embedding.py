@@ -38,7 +38,7 @@ def _build_public_table(model: Model, with_linear: bool, features: Any = slice(N
     return build_embedding_table(linear[features], factors[features], with_linear)
 
 
-def coordinate_names(
+def name_coordinates(
     model: Model, with_linear: bool, classes: np.ndarray | None, fields: list[str] | None = None
 ) -> list[str]:
     """Name the coordinates of a field: `w`, `v0`; FFM's `item__v0`; in multiclass, `low__w`."""
@@ -53,15 +53,15 @@ def coordinate_names(
     return [f"{label}__{name}" for label in classes.tolist() for name in names]
 
 
-def column_names(
+def name_columns(
     model: Model, with_linear: bool, classes: np.ndarray | None, fields: list[str] | None = None
 ) -> list[str]:
     """Name the columns of a row's embedding: `city__w`, `city__v0`. `fields` renames the fields."""
-    names = coordinate_names(model, with_linear, classes, fields)
+    names = name_coordinates(model, with_linear, classes, fields)
     return [f"{field}__{name}" for field in fields or model.encoder.field_names for name in names]
 
 
-def field_embeddings(
+def get_field_embeddings(
     model: Model, field: str, with_linear: bool
 ) -> tuple[list[int | str], np.ndarray]:
     """Return the label (its id, or else its name) and the embedding of each feature of a field."""

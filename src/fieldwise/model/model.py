@@ -16,7 +16,7 @@ from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
-from fieldwise.model.public_weights import PublicWeights, public_weights
+from fieldwise.model.public_weights import PublicWeights, compute_public_weights
 from fieldwise.model.scoring import score
 from fieldwise.model.variance import PredictiveVariance
 from fieldwise.model.weights import Weights
@@ -43,7 +43,7 @@ class ScoreError(ValueError):
 class Background:
     """Sufficient statistics of the background rows that Shapley values compare a row with.
 
-    It holds none of the rows themselves. A *slot* is normally a feature: see `slots_per_feature`.
+    It holds none of the rows themselves. A *slot* is normally a feature: see `count_feature_slots`.
     """
 
     n_rows: float
@@ -57,7 +57,7 @@ class Background:
     """int32 (combinations, 3): those that occur in the model's crosses, but have no weight."""
 
 
-def slots_per_feature(encoder: Encoder, weights: Weights) -> int:
+def count_feature_slots(encoder: Encoder, weights: Weights) -> int:
     """1, or the number of fields for an imported FFM, whose rows may put an index in any field."""
     has_any_field = encoder.is_imported and weights.term.uses_fields
     return weights.n_fields if has_any_field else 1
@@ -83,7 +83,7 @@ class Model:
     @cached_property
     def public(self) -> PublicWeights:
         """The weights in the user's units."""
-        return public_weights(self.encoder, self.weights, self.link, self.crosses)
+        return compute_public_weights(self.encoder, self.weights, self.link, self.crosses)
 
     @cached_property
     def encoded_names(self) -> np.ndarray:

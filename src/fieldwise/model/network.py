@@ -126,6 +126,6 @@ def _dense_layer(inputs: Any, panels: Any, biases: Any, outputs: Any) -> None:
             store(outputs, position + 3 * width, fourth)
 
 
-def embedding_model(model: Model | Network) -> Model:
+def get_embedding_model(model: Model | Network) -> Model:
     """The model whose weights are the embeddings."""
     return model.fm if isinstance(model, Network) else model

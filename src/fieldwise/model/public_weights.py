@@ -34,7 +34,7 @@ class PublicWeights:
     triple_weights: np.ndarray
 
 
-def public_weights(
+def compute_public_weights(
     encoder: Encoder, weights: Weights, link: Link, crosses: Crosses | None
 ) -> PublicWeights:
     n_features, multipliers, centres = weights.n_features, encoder.multipliers, encoder.centres

@@ -48,7 +48,7 @@ def build_scoring_kernel(kind: str, width: int) -> Callable[..., None]:
     return run
 
 
-def rows_per_chunk(weights: Weights, rows: Rows) -> int:
+def choose_chunk_rows(weights: Weights, rows: Rows) -> int:
     return max(1, int(_CHUNK_COST / weights.row_cost(rows)))
 
 
@@ -61,5 +61,5 @@ def score(weights: Weights, rows: Rows, n_threads: int = 1) -> np.ndarray:
     def score_span(span: tuple[int, int]) -> None:
         run(rows, *span, tables, term.new_scratch(weights.n_outputs), scores)
 
-    run_all(score_span, split_range(rows.n_rows, rows_per_chunk(weights, rows)), n_threads)
+    run_all(score_span, split_range(rows.n_rows, choose_chunk_rows(weights, rows)), n_threads)
     return scores

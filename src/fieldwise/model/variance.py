@@ -41,7 +41,7 @@ class PredictiveVariance:
         )
 
 
-def predictive_interval(
+def compute_interval(
     link: Link, scores: np.ndarray, variances: np.ndarray, level: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """The bounds of the central interval of mass `level`, for a target or for a probability."""
@@ -53,7 +53,7 @@ def predictive_interval(
     return lower, upper
 
 
-def predictive_std(link: Link, scores: np.ndarray, variances: np.ndarray) -> np.ndarray:
+def compute_std(link: Link, scores: np.ndarray, variances: np.ndarray) -> np.ndarray:
     """The standard deviation of a target, or of a probability by Gauss-Hermite quadrature."""
     means, stds = _approximate_normal(link, scores, variances)
     if not link.is_classifier:

@@ -20,6 +20,7 @@ from fieldwise.training.settings import (
     GIBBS_MODELS,
     GIBBS_SOLVERS,
     GRADIENT_SOLVERS,
+    SOLVERS,
     to_plain_params,
 )
 from fieldwise.training.task import Task
@@ -31,23 +32,14 @@ class EstimatorRecord(NamedTuple):
     name: str
     """The name of its class."""
     parameters: dict[str, Any]
-    """Arguments of its constructor, which the estimator has yet to validate."""
+    """The arguments of its constructor. The estimator validates them, to save and to load."""
     fit: Fit
     task: Task
 
 
-def save_estimator(
-    path: FilePath,
-    name: str,
-    parameters: dict[str, Any],
-    fit: Fit,
-    task: Task,
-    training_state: bool,
-) -> None:
-    """Write a model file. `name` is the estimator's class, and `parameters` are validated.
-
-    `training_state` includes the solver's arrays, which only incremental training needs.
-    """
+def save_estimator(path: FilePath, record: EstimatorRecord, training_state: bool) -> None:
+    """Write a model file. `training_state` adds the arrays that only `partial_fit` needs."""
+    name, parameters, fit, task = record
     # A network lies under a key of its own, so that no reader mistakes its FM for the whole model.
     model = fit.model
     stored = {"network": dump_network(model)} if isinstance(model, Network) else dump_model(model)
@@ -122,10 +114,8 @@ def _check_fit(fit: Fit) -> None:
     """Validate all but the shapes of the training state, which the solver checks as it resumes."""
     if (fit.solver, fit.history, fit.chosen, fit.state) == (IMPORTED, [], {}, {}):
         return
-    if isinstance(fit.model, Network):
-        require(fit.solver == NETWORK_SOLVER, "the solver")
-    else:
-        require(fit.solver in (*GRADIENT_SOLVERS, *GIBBS_SOLVERS, IMPORTED), "the solver")
+    solvers = [NETWORK_SOLVER] if isinstance(fit.model, Network) else [*SOLVERS, IMPORTED]
+    require(fit.solver in solvers, "the solver")
     metrics = [value for entry in fit.history for value in entry.values()]
     require(all(isinstance(value, int | float) for value in metrics), "the history")
     require(type(fit.best_iteration) is int, "best_iteration")

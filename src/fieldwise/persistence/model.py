@@ -1,13 +1,15 @@
 """Convert a model, its encoder or a network to the content of an archive, and back.
 
-Each `dump_` function spells out its keys, so that renaming an attribute cannot change the file
-format. Its `restore_` function validates every shape and index, because kernels check no bounds,
-and raises `ValueError`, `KeyError` or `TypeError` for content that is incomplete or inconsistent.
+Every key is a literal, in `_KEYS` or in a `dump_` function, so that renaming an attribute cannot
+change the file format. The `restore_` functions validate every shape and index, because kernels
+check no bounds. They raise `ValueError`, `KeyError` or `TypeError` for content that is incomplete
+or inconsistent.
 
 Pickles of models and networks hold the same content, and pass the same validation.
 """
 
 import copyreg
+import dataclasses
 import math
 from dataclasses import replace
 from typing import Any
@@ -35,20 +37,52 @@ from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
 from fieldwise.model.crosses import MAX_ARITY, Crosses
 from fieldwise.model.losses import LOSSES, Link
-from fieldwise.model.model import Background, Model, slots_per_feature
+from fieldwise.model.model import Background, Model, count_feature_slots
 from fieldwise.model.network import Layer, Network
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
 from fieldwise.model.variance import PredictiveVariance
 from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
 
-_COLUMN_ENCODERS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "Vocabulary": (Vocabulary, ("is_list", "ids")),
-    "Hashed": (HashEncoder, ("is_list", "n_buckets")),
-    "Bins": (BinEncoder, ("reading", "edges")),
-    "Scaled": (ScaleEncoder, ("reading", "low", "high", "centre", "scale")),
+_MATRIX_KEYS = ("fields", "field_names", "centres", "scales")
+_SPARSE_KEYS = (*_MATRIX_KEYS, "keys", "has_fields", "hash_size")
+_KEYS: dict[type, tuple[str, ...]] = {
+    Link: ("loss", "n_outputs", "offset", "scale", "is_probit", "low", "high"),
+    Crosses: ("parts", "members", "weights"),
+    PredictiveVariance: ("noise", "base", "features", "crosses"),
+    Background: ("n_rows", "means", "terms", "counts", "strays"),
+    MatrixEncoder: _MATRIX_KEYS,
+    SparseEncoder: _SPARSE_KEYS,
+    ImportedEncoder: (*_SPARSE_KEYS, "normalization"),
+    Vocabulary: ("column", "is_list", "ids"),
+    HashEncoder: ("column", "is_list", "n_buckets"),
+    BinEncoder: ("column", "reading", "edges"),
+    ScaleEncoder: ("column", "reading", "low", "high", "centre", "scale"),
 }
-"""For each `type` in a file: the class, and the keys of its arguments after `column`, in order."""
+"""The dataclasses that a file holds field by field: the key of each field, in the fields' order."""
+_COLUMN_ENCODERS: dict[str, type[ColumnEncoder]] = {
+    "Vocabulary": Vocabulary,
+    "Hashed": HashEncoder,
+    "Bins": BinEncoder,
+    "Scaled": ScaleEncoder,
+}
+_COLUMN_ENCODER_TYPES = {kind: name for name, kind in _COLUMN_ENCODERS.items()}
+"""The value of a column encoder's `type` key."""
+
+
+def _map_keys_to_fields(kind: type) -> dict[str, str]:
+    names = [field.name for field in dataclasses.fields(kind)]
+    return dict(zip(_KEYS[kind], names, strict=True))
+
+
+def _dump_fields(record: Any) -> Content:
+    return {key: getattr(record, name) for key, name in _map_keys_to_fields(type(record)).items()}
+
+
+def _restore_fields[T](kind: type[T], content: Content) -> T:
+    """An unknown key raises `KeyError`, and a missing one `TypeError` unless it has a default."""
+    names = _map_keys_to_fields(kind)
+    return kind(**{names[key]: value for key, value in content.items()})
 
 
 # Validation
@@ -83,12 +117,12 @@ def is_array(array: Any, dtype: type, shape: tuple[int, ...]) -> bool:
 
 def dump_model(model: Model) -> Content:
     return {
-        "link": _dump_link(model.link),
+        "link": _dump_fields(model.link),
         "encoder": _dump_encoder(model.encoder),
         "weights": _dump_weights(model.weights),
-        "crosses": model.crosses and _dump_crosses(model.crosses),
-        "spread": model.variance and _dump_variance(model.variance),
-        "background": model.background and _dump_background(model.background),
+        "crosses": model.crosses and _dump_fields(model.crosses),
+        "spread": model.variance and _dump_fields(model.variance),
+        "background": model.background and _dump_fields(model.background),
     }
 
 
@@ -105,23 +139,8 @@ def restore_model(content: Content) -> Model:
     return model
 
 
-def _dump_link(link: Link) -> Content:
-    return {
-        "loss": link.loss,
-        "n_outputs": link.n_outputs,
-        "offset": link.offset,
-        "scale": link.scale,
-        "is_probit": link.is_probit,
-        "low": link.low,
-        "high": link.high,
-    }
-
-
 def _restore_link(content: Content) -> Link:
-    values = unpack(
-        content, "loss", n_outputs=1, offset=0.0, scale=1.0, is_probit=False, low=None, high=None
-    )
-    link, subject = Link(*values), "the link"
+    link, subject = _restore_fields(Link, content), "the link"
     require(link.loss in LOSSES and are_finite_numbers(link.offset, link.scale), subject)
     require(link.scale > 0 and type(link.n_outputs) is int, subject)
     require(link.n_outputs > 2 if link.loss == "softmax" else link.n_outputs == 1, subject)
@@ -171,26 +190,21 @@ def _restore_weights(content: Content, encoder: Encoder, n_outputs: int) -> Weig
         pairs=pairs,
         pair_weights=read_array("pair_weights", pairs.n_keys, n_outputs),
     )
-    if term.stride % LINE_FLOATS == 0 and weights.vectors.ctypes.data % (
-        4 * LINE_FLOATS
-    ):  # from a pickle
+    is_misaligned = weights.vectors.ctypes.data % (4 * LINE_FLOATS)  # as from a pickle
+    if is_misaligned and term.stride % LINE_FLOATS == 0:
         weights.vectors = aligned_copy(weights.vectors)
     require(weights.are_finite(), "a weight that is not finite")
     return weights
 
 
-def _dump_crosses(crosses: Crosses) -> Content:
-    return {"parts": crosses.columns, "members": crosses.members, "weights": crosses.weights}
-
-
 def _restore_crosses(content: Content, model: Model) -> Crosses:
-    columns, members, weights = unpack(content, "parts", "members", "weights")
-    n_columns = len(model.encoder.column_encoders)
+    crosses, n_columns = _restore_fields(Crosses, content), len(model.encoder.column_encoders)
+    columns, members, weights = crosses.columns, crosses.members, crosses.weights
     require(is_array(columns, np.int32, (len(columns), MAX_ARITY)), "crosses")
     require(columns.min() >= -1 and columns[:, :2].min() >= 0, "crosses")
     require(columns.max() < n_columns and _are_combinations(members, model), "crosses")
     require(is_array(weights, np.float32, (len(members), model.link.n_outputs)), "crosses")
-    return Crosses(columns, members, weights)
+    return crosses
 
 
 def _are_combinations(members: np.ndarray, model: Model) -> bool:
@@ -202,72 +216,37 @@ def _are_combinations(members: np.ndarray, model: Model) -> bool:
     )
 
 
-def _dump_variance(variance: PredictiveVariance) -> Content:
-    return {
-        "noise": variance.noise,
-        "base": variance.base,
-        "features": variance.features,
-        "crosses": variance.crosses,
-    }
-
-
 def _restore_variance(content: Content, model: Model) -> PredictiveVariance:
-    noise, base, features, crosses = unpack(content, "noise", "base", "features", "crosses")
-    weights, subject = model.weights, "the predictive variance"
-    require(0 <= noise < np.inf, "the noise")
-    require(is_array(base, np.float32, weights.intercept.shape), subject)
-    require(is_array(features, np.float32, weights.linear.shape), subject)
-    require(is_array(crosses, np.float32, (model.n_combinations, weights.n_outputs)), subject)
-    return PredictiveVariance(noise, base, features, crosses)
-
-
-def _dump_background(background: Background) -> Content:
-    return {
-        "n_rows": background.n_rows,
-        "means": background.means,
-        "terms": background.terms,
-        "counts": background.counts,
-        "strays": background.unweighted,
-    }
+    variance, weights = _restore_fields(PredictiveVariance, content), model.weights
+    crosses_shape, subject = (model.n_combinations, weights.n_outputs), "the predictive variance"
+    require(0 <= variance.noise < np.inf, "the noise")
+    require(is_array(variance.base, np.float32, weights.intercept.shape), subject)
+    require(is_array(variance.features, np.float32, weights.linear.shape), subject)
+    require(is_array(variance.crosses, np.float32, crosses_shape), subject)
+    return variance
 
 
 def _restore_background(content: Content, model: Model) -> Background:
-    n_rows, means, terms, counts, unweighted = unpack(
-        content, "n_rows", "means", "terms", "counts", "strays"
-    )
-    weights, subject = model.weights, "the background"
-    n_slots = weights.n_features * slots_per_feature(model.encoder, weights)
-    require(0 < n_rows < np.inf, subject)
-    require(is_array(means, np.float32, (n_slots,)), subject)
-    require(is_array(terms, np.float32, (n_slots, weights.n_outputs)), subject)
-    require(_are_combinations(unweighted, model), subject)
-    require(is_array(counts, np.float32, (model.n_combinations + len(unweighted),)), subject)
-    return Background(n_rows, means, terms, counts, unweighted)
+    background, weights = _restore_fields(Background, content), model.weights
+    n_slots = weights.n_features * count_feature_slots(model.encoder, weights)
+    n_counts, subject = model.n_combinations + len(background.unweighted), "the background"
+    require(0 < background.n_rows < np.inf, subject)
+    require(is_array(background.means, np.float32, (n_slots,)), subject)
+    require(is_array(background.terms, np.float32, (n_slots, weights.n_outputs)), subject)
+    require(_are_combinations(background.unweighted, model), subject)
+    require(is_array(background.counts, np.float32, (n_counts,)), subject)
+    return background
 
 
 # Encoders. A file does not name its encoder's class: the keys that are present tell it.
 
 
 def _dump_encoder(encoder: Encoder) -> Content:
-    content: Content
-    if isinstance(encoder, TableEncoder):
-        content = {"parts": dump_column_encoders(encoder.inputs)}
-        if isinstance(encoder, JoinedEncoder):
-            content["sides"] = [dump_side_table(side) for side in encoder.sides]
-        return content
-    assert isinstance(encoder, MatrixEncoder)
-    content = {
-        "fields": encoder.fields,
-        "field_names": encoder.field_names,
-        "centres": encoder.centres,
-        "scales": encoder.scales,
-    }
-    if isinstance(encoder, SparseEncoder):
-        content["keys"] = encoder.keys
-        content["has_fields"] = encoder.has_fields
-        content["hash_size"] = encoder.hash_size
-    if isinstance(encoder, ImportedEncoder):
-        content["normalization"] = encoder.normalization
+    if not isinstance(encoder, TableEncoder):
+        return _dump_fields(encoder)
+    content = {"parts": dump_column_encoders(encoder.inputs)}
+    if isinstance(encoder, JoinedEncoder):
+        content["sides"] = [dump_side_table(side) for side in encoder.sides]
     return content
 
 
@@ -285,19 +264,10 @@ def _restore_encoder(content: Content) -> Encoder:
 
 
 def _restore_matrix_encoder(content: Content) -> MatrixEncoder:
-    matrix_keys = ("fields", "field_names", "centres", "scales")
-    sparse_keys = (*matrix_keys, "keys", "has_fields")
-    encoder: MatrixEncoder
-    if "normalization" in content:
-        values = unpack(content, *sparse_keys, hash_size=None, normalization=None)
-        encoder = ImportedEncoder(*values)
-    elif "keys" in content:
-        encoder = SparseEncoder(*unpack(content, *sparse_keys, hash_size=None))
-    else:
-        encoder = MatrixEncoder(*unpack(content, *matrix_keys))
-    require(
-        not isinstance(encoder, SparseEncoder) or _has_valid_keys(encoder), "the list of indices"
-    )
+    kind = SparseEncoder if "keys" in content else MatrixEncoder
+    encoder = _restore_fields(ImportedEncoder if "normalization" in content else kind, content)
+    if isinstance(encoder, SparseEncoder):
+        require(_has_valid_keys(encoder), "the list of indices")
     require(not encoder.is_imported or content["normalization"] in NORMALIZATIONS, "normalization")
     fields, names, shape = encoder.fields, encoder.field_names, (encoder.n_features,)
     require(fields.shape == encoder.centres.shape == encoder.scales.shape == shape, "scaling")
@@ -320,7 +290,10 @@ def _has_valid_keys(encoder: SparseEncoder) -> bool:
 
 def dump_column_encoders(encoder: TableEncoder) -> list[Content]:
     """The value of a `parts` key."""
-    return [_dump_column_encoder(column_encoder) for column_encoder in encoder.column_encoders]
+    return [
+        {"type": _COLUMN_ENCODER_TYPES[type(column_encoder)], **_dump_fields(column_encoder)}
+        for column_encoder in encoder.column_encoders
+    ]
 
 
 def restore_table_encoder(content: Content) -> TableEncoder:
@@ -328,28 +301,10 @@ def restore_table_encoder(content: Content) -> TableEncoder:
     return TableEncoder([_restore_column_encoder(item) for item in content["parts"]])
 
 
-def _dump_column_encoder(encoder: ColumnEncoder) -> Content:
-    settings: Content
-    match encoder:
-        case Vocabulary():
-            kind, settings = "Vocabulary", {"is_list": encoder.is_list, "ids": encoder.ids}
-        case HashEncoder():
-            kind, settings = "Hashed", {"is_list": encoder.is_list, "n_buckets": encoder.n_buckets}
-        case BinEncoder():
-            kind, settings = "Bins", {"reading": encoder.reading, "edges": encoder.edges}
-        case ScaleEncoder():
-            kind, settings = "Scaled", {"reading": encoder.reading}
-            settings |= {"low": encoder.low, "high": encoder.high}
-            settings |= {"centre": encoder.centre, "scale": encoder.scale}
-        case _:
-            raise TypeError(f"a model file cannot hold a {type(encoder).__name__}")
-    return {"type": kind, "column": encoder.column, **settings}
-
-
 def _restore_column_encoder(content: Content) -> ColumnEncoder:
-    encoder_class, keys = _COLUMN_ENCODERS[content["type"]]
-    _, column, *settings = unpack(content, "type", "column", *keys)
-    encoder = encoder_class(column, *settings)
+    content = dict(content)
+    encoder = _restore_fields(_COLUMN_ENCODERS[content.pop("type")], content)
+    column = encoder.column
     require(isinstance(column, str) and is_valid_column_encoder(encoder), f"column {column!r}")
     return encoder
 

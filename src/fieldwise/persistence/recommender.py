@@ -6,13 +6,12 @@ holds the same content, and passes the same validation.
 """
 
 import copyreg
-import os
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from fieldwise.archive import Content, write_archive
+from fieldwise.archive import Content, FilePath, write_archive
 from fieldwise.encoding.column_encoders import Vocabulary
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.model.weights import MAX_FACTORS
@@ -36,9 +35,7 @@ _MAX_FACTOR_VALUE = 1e12
 """So far from overflowing float32 that sums of products are too."""
 
 
-def save_recommender(
-    path: str | os.PathLike[str], params: dict[str, Any], fit: RecommenderFit
-) -> None:
+def save_recommender(path: FilePath, params: dict[str, Any], fit: RecommenderFit) -> None:
     """`params` are the estimator's, as plain values."""
     record = {
         "weight": fit.weight_column,

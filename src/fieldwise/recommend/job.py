@@ -15,11 +15,11 @@ from fieldwise.training.settings import (
     FLAG,
     FRACTION,
     Rule,
+    as_column_names,
     check_params,
-    column_names,
-    encoding_settings,
     optional,
     real,
+    to_encoding_settings,
 )
 
 _COLUMN_NAME = Rule("a column's name", lambda value: isinstance(value, str | Integral))
@@ -78,8 +78,8 @@ class RecommenderSettings:
         return cls(
             id_columns=[str(params["user"]), str(params["item"])],
             weight_column=params["weight"],
-            context_columns=None if is_auto else list(dict.fromkeys(column_names(context))),
-            encoding=encoding_settings(params),
+            context_columns=None if is_auto else list(dict.fromkeys(as_column_names(context))),
+            encoding=to_encoding_settings(params),
             **{name: params[name] for name in params.keys() & cls.__dataclass_fields__.keys()},
         )
 

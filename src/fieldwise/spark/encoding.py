@@ -37,7 +37,7 @@ from fieldwise.spark.transport import (
     tag_user_errors,
 )
 from fieldwise.training.examples import Examples, concatenate_examples
-from fieldwise.training.validation import default_validation_fraction
+from fieldwise.training.validation import choose_validation_fraction
 
 _ROW_KEY = "(content)"
 """A column for each row's hash, and then for its shuffle key."""
@@ -207,7 +207,7 @@ class ShardLayout(NamedTuple):
         """`fraction` is the holdout's, or None for the default. A lone worker gets one shard."""
         if n_workers == 1:
             return cls([range(1)], [], [range(1, 2)] * bool(data.n_validation_rows), 0)
-        fraction = default_validation_fraction(data.n_rows) if fraction is None else fraction
+        fraction = choose_validation_fraction(data.n_rows) if fraction is None else fraction
         # The fewer the rows, the further each moves the model, and the more often workers merge.
         n_rounds = n_rounds or int(np.clip(16_000 / math.sqrt(data.n_rows), 8, 32))
         max_shard_rows, n_shards = _MAX_SHARD_ENTRIES / data.row_length, 0

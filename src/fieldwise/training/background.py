@@ -1,4 +1,4 @@
-"""Keep the background that Shapley values compare a row with, for a bounded share of a fit."""
+"""Compute the Shapley background from the training rows, in a small share of the time of a fit."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -37,9 +37,9 @@ def _sample_rows(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
     rows, weights, encoder = job.train.rows, fit.model.weights, job.encoder
     sides = [side for side in encoder.sides if side.name in job.unjoined_sides]
     side_features = sum(_map_keys_to_features(encoder, side) for side in sides) if sides else None
-    probe = (
-        _join_sides(rows.take(sample_evenly(rows.n_rows, 200)), side_features) if sides else rows
-    )
+    probe = rows
+    if sides:
+        probe = _join_sides(rows.take(sample_evenly(rows.n_rows, 200)), side_features)
     row_cost, row_length = weights.row_cost(probe), 1 + len(probe.features) / probe.n_rows
     share = n_passes * (_SHARE_OF_EPOCH if fit.solver in GRADIENT_SOLVERS else _SHARE_OF_SWEEP)
     budget = max(_FREE_COST, share * job.n_rows * weights.row_cost(rows))
@@ -54,10 +54,8 @@ def _sample_rows(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
 
 def _map_keys_to_features(encoder: Encoder, side: SideTable) -> sparse.csr_array:
     """(features, features): the side features that each id of the side table's key brings."""
-    by_id, first = (
-        join_side_by_id(encoder, side).tocoo(),
-        encoder.offsets[find_key_encoder(encoder, side)[0]],
-    )
+    by_id = join_side_by_id(encoder, side).tocoo()
+    first = encoder.offsets[find_key_encoder(encoder, side)[0]]
     return sparse.csr_array((by_id.data, (by_id.row + first, by_id.col)), (encoder.n_features,) * 2)
 
 

@@ -51,9 +51,8 @@ def build_job(
     with open_training_rows(arguments, settings, previous, progress) as (rows, eval_set):
         task = _create_task(rows, arguments, settings, previous)
         if isinstance(rows, Scan):
-            job, class_weights = _build_out_of_core(
-                rows, task, settings, progress, previous_fit, arguments.side_tables
-            )
+            _refuse_sides_out_of_core(settings, arguments.side_tables, previous_fit)
+            job, class_weights = _build_out_of_core(rows, task, settings, progress, previous_fit)
         else:
             job, class_weights = _build_in_memory(
                 rows, task, settings, progress, previous_fit, arguments.side_tables, is_incremental
@@ -96,22 +95,20 @@ def _choose_solver(settings: Settings, size: DataSize | None, progress: Progress
     return replace(settings, solver=solver)
 
 
-def _build_out_of_core(
-    scan: Scan,
-    task: Task,
-    settings: Settings,
-    progress: Progress,
-    previous: Fit | None,
-    side_tables: Any,
-) -> tuple[Job, np.ndarray | None]:
-    """The job, and the weight of each class."""
-    previous_encoder = previous.model.encoder if previous else None
-    has_sides = previous_encoder and previous_encoder.sides
-    if has_sides or side_tables is not None or settings.user_history:
+def _refuse_sides_out_of_core(settings: Settings, side_tables: Any, previous: Fit | None) -> None:
+    has_sides = side_tables is not None or (previous and previous.model.encoder.sides)
+    if has_sides or settings.user_history:
         raise ValueError(
             "side tables and user_history need rows that fit in memory: raise the files' memory, "
             "or join the tables first"
         )
+
+
+def _build_out_of_core(
+    scan: Scan, task: Task, settings: Settings, progress: Progress, previous: Fit | None
+) -> tuple[Job, np.ndarray | None]:
+    """The job, and the weight of each class."""
+    previous_encoder = previous.model.encoder if previous else None
     settings = _choose_solver(settings, None, progress)
     counts = count_rows(scan, task, previous_encoder, settings, progress)
     spill = spill_examples(scan, task, counts, settings, progress)
@@ -213,11 +210,9 @@ def _encode_rows(
         by_id = _select_unjoined_sides(encoder, data.shape[0], settings.encoding)
     by_row = tuple(side.name for side in encoder.sides if side.is_history and pasts)
     rows = leave_out_sides(encoder, by_id + by_row).encode(data, with_fields, n_threads)
-    return (
-        encoder,
-        append_past_histories(rows, pasts, encoder, with_fields) if pasts else rows,
-        by_id,
-    )
+    if pasts:
+        rows = append_past_histories(rows, pasts, encoder, with_fields)
+    return encoder, rows, by_id
 
 
 def _select_unjoined_sides(

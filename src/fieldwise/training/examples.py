@@ -19,7 +19,7 @@ _MAX_BUCKETS = 64
 class Examples:
     rows: Rows
     targets: np.ndarray
-    """float64: class numbers, or targets brought to unit size by the `Link`."""
+    """float64: class numbers, or real targets as the `Link` standardises them."""
     sample_weight: np.ndarray
     """float64, with a mean of 1."""
     mean_weight: float = 1.0

@@ -19,7 +19,7 @@ from fieldwise.training.examples import Examples, Spill
 from fieldwise.training.inputs import create_sparse_encoder, filter_rows, fit_encoder
 from fieldwise.training.settings import Settings
 from fieldwise.training.task import Task, apply_class_weights, compute_class_weights
-from fieldwise.training.validation import default_validation_fraction
+from fieldwise.training.validation import choose_validation_fraction
 
 _MIN_COUNTED_IDS = 1 << 20
 _BYTES_PER_ID = 80
@@ -75,7 +75,7 @@ def spill_examples(
         return Examples(encoder.encode(data, with_fields), targets, weights / counts.mean_weight)
 
     window_rows = _choose_window_rows(scan, encoder, with_fields)
-    fraction = settings.validation_fraction or default_validation_fraction(counts.n_rows)
+    fraction = settings.validation_fraction or choose_validation_fraction(counts.n_rows)
     n_holdout = min(int(fraction * counts.n_rows), 2 * window_rows)
     progress.start("Encoding and shuffling", scan.n_rows)
     batches = map_in_order(

@@ -21,6 +21,7 @@ from fieldwise.model.weights import MAX_FACTORS
 GRADIENT_SOLVERS = ("adagrad", "ftrl", "sgd")
 GIBBS_SOLVERS = ("als", "mcmc")
 """ALS runs the Gibbs sampler's updates without their noise."""
+SOLVERS = (*GRADIENT_SOLVERS, *GIBBS_SOLVERS)
 GIBBS_MODELS = ("linear", "poly2", "fm")
 
 
@@ -59,7 +60,7 @@ class Settings:
         known = {name: params[name] for name in params.keys() & cls.__dataclass_fields__.keys()}
         if known.get("user_history") is not None:
             known["user_history"] = UserHistory.parse(known["user_history"])
-        return cls(estimator_name, encoding=encoding_settings(params), **known)
+        return cls(estimator_name, encoding=to_encoding_settings(params), **known)
 
     @property
     def n_threads(self) -> int:
@@ -127,7 +128,7 @@ _N_JOBS = Rule("a whole number other than 0", lambda value: isinstance(value, In
 
 _RULES = {
     "model": one_of("auto", *TERMS),
-    "solver": one_of("auto", *GRADIENT_SOLVERS, *GIBBS_SOLVERS),
+    "solver": one_of("auto", *SOLVERS),
     "loss": one_of("squared", "poisson"),
     "n_factors": optional(positive_integer(MAX_FACTORS)),
     "max_iter": optional(positive_integer()),
@@ -169,15 +170,15 @@ def check_params(params: dict[str, Any], rules: dict[str, Rule] | None = None) -
     return params
 
 
-def column_names(columns: Any) -> tuple[str, ...]:
+def as_column_names(columns: Any) -> tuple[str, ...]:
     """A parameter that names no column, one or several, as a tuple."""
     if isinstance(columns, str | Integral):
         return (str(columns),)
     return () if columns is None else tuple(map(str, columns))
 
 
-def encoding_settings(params: dict[str, Any]) -> EncodingSettings:
-    roles: dict[str, Any] = {role: column_names(params.get(role)) for role in ROLES}
+def to_encoding_settings(params: dict[str, Any]) -> EncodingSettings:
+    roles: dict[str, Any] = {role: as_column_names(params.get(role)) for role in ROLES}
     return EncodingSettings(
         **roles, min_frequency=params.get("min_frequency"), hash_size=params.get("hash_size")
     )
@@ -188,7 +189,7 @@ def to_plain_params(params: dict[str, Any], more_columns: Iterable[str] = ()) ->
     plain = dict(params)
     for name in (*ROLES, *more_columns):
         if not isinstance(plain[name], str | None):
-            plain[name] = column_names(plain[name])
+            plain[name] = as_column_names(plain[name])
     if not isinstance(plain["random_state"], Integral):
         plain["random_state"] = None
     return plain

@@ -15,7 +15,7 @@ _MIN_GIBBS_BATCH = 2000
 
 
 class DataSize(NamedTuple):
-    """Of training rows that are in memory."""
+    """The size of training rows that are in memory."""
 
     n_rows: int
     n_entries: int
@@ -103,8 +103,8 @@ def continue_settings(settings: Settings, previous: Fit) -> Settings:
         raise ValueError(f"partial_fit cannot change loss from {loss!r}: use fit")
     solver = settings.solver
     if solver == "auto":
-        is_open = settings.l1 or previous.solver == IMPORTED
-        solver = select_solver(settings).solver if is_open else previous.solver
+        needs_choice = settings.l1 or previous.solver == IMPORTED
+        solver = select_solver(settings).solver if needs_choice else previous.solver
     is_gradient = solver in GRADIENT_SOLVERS
     if solver != previous.solver and (not is_gradient or previous.model.crosses):
         raise ValueError(

@@ -55,15 +55,15 @@ class Task:
             if classes is not None and set(np.asarray(classes).tolist()) != set(known):
                 raise ValueError(f"classes must stay {format_names(known)}")
             return task
-        size = float(np.sqrt(np.mean(task.encode_targets(y) ** 2)))
-        if task.link.loss == "squared" and size > 5:  # earlier rows understated the variance
-            return replace(task, link=replace(task.link, scale=task.link.scale * size))
+        rms = float(np.sqrt(np.mean(task.encode_targets(y) ** 2)))
+        if task.link.loss == "squared" and rms > 5:  # earlier rows understated the variance
+            return replace(task, link=replace(task.link, scale=task.link.scale * rms))
         return task
 
     def encode_targets(self, y: np.ndarray) -> np.ndarray:
-        """Class numbers, or real targets at unit size."""
+        """Class numbers, or real targets as the link standardises them."""
         if self.classes is not None:
-            return encode_labels(y, self.classes, "y")
+            return encode_labels(y, self.classes)
         return self.link.scale_targets(_as_regression_targets(self.link.loss, y))
 
     def to_scalar_targets(self, targets: np.ndarray) -> np.ndarray:
@@ -92,10 +92,9 @@ def as_vector(values: Any, n_rows: int, name: str) -> np.ndarray:
         values = np.array(values, dtype=object if has_text else None)  # or NaN would become "nan"
     elif isinstance(values, list) and values:
         values = np.concatenate([np.asarray(chunk) for chunk in _in_chunks(values)])
-    elif isinstance(
-        series := nw.from_native(values, allow_series=True, pass_through=True), nw.Series
-    ):
-        values = series.to_numpy()
+    else:
+        series = nw.from_native(values, allow_series=True, pass_through=True)
+        values = series.to_numpy() if isinstance(series, nw.Series) else values
     vector = np.asarray(values)
     if vector.ndim != 1:
         from sklearn.utils import column_or_1d  # slow to import, and files do without it
@@ -149,9 +148,9 @@ def find_classes(labels: np.ndarray) -> np.ndarray:
     return classes
 
 
-def encode_labels(labels: np.ndarray, classes: np.ndarray, name: str) -> np.ndarray:
+def encode_labels(labels: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Each label's position in `classes`, as float64."""
-    _refuse(_is_missing(labels), labels, name, "every row needs a label")
+    _refuse(_is_missing(labels), labels, "y", "every row needs a label")
     if (kinds := {labels.dtype.kind, classes.dtype.kind}) <= set("biuf") or kinds == {"U"}:
         numbers = np.minimum(np.searchsorted(classes, labels), len(classes) - 1)
         numbers[classes[numbers] != labels] = -1
@@ -159,7 +158,7 @@ def encode_labels(labels: np.ndarray, classes: np.ndarray, name: str) -> np.ndar
         number_of = {label: number for number, label in enumerate(classes.tolist())}
         cells = chain.from_iterable(chunk.tolist() for chunk in _in_chunks(labels))
         numbers = np.fromiter((number_of.get(label, -1) for label in cells), np.intp, len(labels))
-    _refuse(numbers < 0, labels, name, f"the classes are {format_names(classes.tolist())}")
+    _refuse(numbers < 0, labels, "y", f"the classes are {format_names(classes.tolist())}")
     return numbers.astype(np.float64)
 
 

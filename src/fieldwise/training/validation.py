@@ -16,7 +16,7 @@ _EARLY_STOPPING_TOLERANCE = 2e-4
 """Relative to the metric. A smaller gain is kept, but does not reset the patience."""
 
 
-def default_validation_fraction(n_rows: int) -> float:
+def choose_validation_fraction(n_rows: int) -> float:
     return min(0.1 if n_rows > 20_000 else 0.2, _MAX_HOLDOUT_ROWS / n_rows)
 
 
@@ -24,7 +24,7 @@ def split_holdout(
     targets: np.ndarray, link: Link, fraction: float | None, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The indices of the training rows and of the holdout, stratified by class."""
-    fraction = fraction or default_validation_fraction(len(targets))
+    fraction = fraction or choose_validation_fraction(len(targets))
     order = rng.permutation(len(targets))
     if link.is_classifier:
         order = order[np.argsort(targets[order].astype(np.int16), kind="stable")]

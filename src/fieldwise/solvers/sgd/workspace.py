@@ -25,7 +25,7 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import aligned_zeros, as_readonly, require_memory
 from fieldwise.kernels.rows import Rows, count_features
 from fieldwise.kernels.threads import run_all, split_range
-from fieldwise.model.scoring import rows_per_chunk
+from fieldwise.model.scoring import choose_chunk_rows
 from fieldwise.model.terms import TERMS, Term
 from fieldwise.model.terms.base import CELL, Block, Tables
 from fieldwise.model.terms.poly2 import pair_keys
@@ -334,7 +334,7 @@ class Workspace:
         """
         term, n_outputs = self.weights.term, self.weights.n_outputs
         train_rows = build_training_kernel(self.weights.kind, term.width, self.solver)
-        chunk_rows = min(rows_per_chunk(self.weights, self._rows), max(64, n_epoch_rows // 16))
+        chunk_rows = min(choose_chunk_rows(self.weights, self._rows), max(64, n_epoch_rows // 16))
         data = (self._rows, self._targets, self._sample_weight)
         cancelled, merge_lock = Event(), Lock()
 
