@@ -156,7 +156,7 @@ class _FMLearner(Learner):
         counts = np.maximum(count_features(train, model.weights), 1)
         batch_share = min(1, batch_size / len(train))
         expected_rows = counts * batch_share / (1 - (1 - batch_share) ** counts)
-        l2_shares = expected_rows * schedule.penalty_shares(counts)
+        l2_shares = expected_rows * schedule.compute_penalty_shares(counts)
         self.l2_shares = self.train.targets.new_tensor(l2_shares)
 
     def step(self, indices: Tensor, batch: Batch, decay: float) -> Tensor:
@@ -172,7 +172,8 @@ class _FMLearner(Learner):
 
         active, schedule = ActiveFeatures.from_batch(batch), self.schedule
         shares = self.l2_shares.index_select(0, active.features)
-        (linear_rate, rate), (linear_l2, l2) = schedule.learning_rates(), schedule.penalties()
+        linear_rate, rate = schedule.compute_learning_rates()
+        linear_l2, l2 = schedule.compute_penalties()
         if schedule.hyperparameters.fit_linear:
             self.linear_adagrad.step(
                 active, linear_gradients, decay * linear_rate, linear_l2 * shares

@@ -1,6 +1,6 @@
 """Encode a data frame on the executors: fit the encoder, then shuffle the rows into shards.
 
-Of the first step, only bins and value counts come to the driver, and nothing of the second.
+The driver gets only bins and value counts, and never a row.
 """
 
 import math
@@ -45,7 +45,7 @@ _MAX_BUFFERED_IDS = 1 << 22
 """A task sends its value counts on when it holds this many ids."""
 _CELLS_PER_REDUCER = 50_000_000
 _MAX_SHARD_ENTRIES = 50_000_000
-"""200 MB of encoded rows. One worker trains on that much sooner than many can agree."""
+"""200 MB of encoded rows. Up to this size, one worker is quicker than many that must merge."""
 _MIN_WORKER_ENTRIES = 10_000_000
 _MIN_SHARD_ROWS = 100
 _BUFFERED_ENTRIES = 8_000_000
@@ -137,7 +137,7 @@ def _count_values(
         messages: list[list[ValueCounts]] = [[] for _ in range(n_reducers)]
         for at, id_counts in counts.items():
             keys, ids = id_counts.index.keys(), id_counts.ids
-            reducers = keys % 1_000_003 % n_reducers  # whole-number ids may all be multiples
+            reducers = keys % 1_000_003 % n_reducers  # the prime spreads evenly spaced ids
             order = np.argsort(reducers, kind="stable")
             bounds = np.searchsorted(reducers[order], np.arange(1, n_reducers))
             for message, rows in zip(messages, np.split(order, bounds), strict=True):
@@ -255,9 +255,13 @@ def shuffle_into_shards(
     label_encoder, buffer_rows = data.label_encoder, int(_BUFFERED_ENTRIES / data.row_length)
 
     def encode(tables: Iterator[pa.Table]) -> Iterator[tuple[bool, Examples]]:
-        for is_validation, table in _separate_validation_rows(tables):
-            rows = encoder.value.encode(encoder.value.prepare(table), with_fields)
-            yield is_validation, Examples(rows, *label_encoder.encode(table))
+        for table in tables:
+            flags = table[IS_VALIDATION].to_numpy()
+            for is_validation in (False, True):
+                if (mask := flags == is_validation).any():
+                    subset = table if mask.all() else table.filter(mask)
+                    rows = encoder.value.encode(encoder.value.prepare(subset), with_fields)
+                    yield is_validation, Examples(rows, *label_encoder.encode(subset))
 
     def split(tables: Iterator[pa.Table], partition: int) -> Iterator[tuple[int, ShardPiece]]:
         generators = {flag: ShuffleKeyGenerator(seed, partition) for flag in (False, True)}
@@ -272,17 +276,10 @@ def shuffle_into_shards(
     return map_and_shuffle(data.frame, split, layout.n_shards)
 
 
-def _separate_validation_rows(tables: Iterator[pa.Table]) -> Iterator[tuple[bool, pa.Table]]:
-    for table in tables:
-        for is_validation in (False, True):
-            if (mask := table[IS_VALIDATION].to_numpy() == is_validation).any():
-                yield is_validation, table if mask.all() else table.filter(mask)
-
-
 def _rebatch_by_flag(
     batches: Iterator[tuple[bool, Examples]], min_rows: int
 ) -> Iterator[tuple[bool, Examples]]:
-    """As `rebatch`, for two interleaved streams."""
+    """Concatenate batches of the same flag until each holds `min_rows`, as `rebatch` does."""
     buffers: dict[bool, list[Examples]] = defaultdict(list)
     for flag, examples in batches:
         buffers[flag].append(examples)

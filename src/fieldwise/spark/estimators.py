@@ -72,10 +72,8 @@ class _SparkFM(Estimator, TrainingParams, DefaultParamsReadable, DefaultParamsWr
     def _fit(self, dataset: DataFrame) -> SparkFMModel:
         get_context(dataset)  # refuses other tables
         local = getattr(fieldwise, self._local_name)()
-        params = {
-            name: self.get_or_none(name) for name in local.get_params() if self.hasParam(name)
-        }
-        params = {name: value for name, value in params.items() if value is not None}
+        values = {param.name: value for param, value in self.extractParamMap().items()}
+        params = {name: values[name] for name in local.get_params() if values.get(name) is not None}
         if isinstance(params.get("class_weight"), list):
             params["class_weight"] = dict(params["class_weight"])
         n_workers, n_rounds = self._get_count("n_workers"), self._get_count("rounds_per_epoch")

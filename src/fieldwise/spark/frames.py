@@ -31,7 +31,7 @@ _CELL_TYPES = (
 
 
 def get_field(frame: DataFrame, name: str) -> types.StructField:
-    """As in Spark, the name may be in another letter case."""
+    """Return a column's field. As in Spark, the name may be in another letter case."""
     fields = frame.schema.fields
     matches = [field for field in fields if field.name == name]
     matches = matches or [field for field in fields if field.name.lower() == name.lower()]
@@ -44,7 +44,7 @@ def get_field(frame: DataFrame, name: str) -> types.StructField:
 
 
 def get_column(frame: DataFrame, name: str) -> Column:
-    """Dots and backticks in the name are taken literally."""
+    """Return a column, with dots and backticks in its name taken literally."""
     return sql.col("`" + get_field(frame, name).name.replace("`", "``") + "`")
 
 
@@ -214,7 +214,7 @@ def _count_list_items(frame: DataFrame, inputs: list[str], encoding: EncodingSet
 
 def _create_task(groups: dict[str, np.ndarray], is_training: np.ndarray, loss: str | None) -> Task:
     training = {name: sums[is_training] for name, sums in groups.items()}
-    if loss:  # two targets with the rows' mean and standard deviation give the rows' link
+    if loss:  # the link needs only a mean and a standard deviation, so two targets stand in
         mean = training["label_sum"][0] / training["weight_sum"][0]
         std = training["label_std"][0] * (loss == "squared")
         return Task.regression(loss, np.array([mean - std, mean + std]), np.ones(2))

@@ -29,7 +29,7 @@ _ENTRY_WITH_FIELD = re.compile(r"(?<!\S)\d+:\d+:")
 
 
 class OutputNames(NamedTuple):
-    """An empty name leaves a column out."""
+    """The names of the output columns. An empty name leaves a column out."""
 
     raw_prediction: str
     probability: str
@@ -37,7 +37,10 @@ class OutputNames(NamedTuple):
 
 
 def broadcast_model(context: SparkContext, local: Any) -> LargeBroadcast[Any]:
-    """Leaves the training state behind. Spark frees it with the last data frame that uses it."""
+    """Broadcast the model without its training state.
+
+    Spark frees it with the last data frame that uses it.
+    """
     broadcast = LargeBroadcast(context, local if _is_recommender(local) else local._fitted.model)
     require_task_memory(context, 3 * broadcast.n_bytes, "Scoring", "train a smaller model")
     return broadcast

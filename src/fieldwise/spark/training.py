@@ -1,7 +1,7 @@
 """The plan of a fit on Spark: check the frame, fit the encoder, shuffle into shards, and train.
 
-One worker makes the fit of one machine, on an executor. Several train in rounds, with the solver's
-plan running on the driver.
+With one worker, an executor runs the ordinary single-machine fit. With several, the driver runs the
+solver, and the executors train in rounds.
 """
 
 import math
@@ -91,7 +91,7 @@ def _resolve_settings(settings: Settings) -> Settings:
 
 
 def _fit_on_one_worker(pieces: RDD, job: Job, encoder: LargeBroadcast[TableEncoder]) -> Fit:
-    """The encoder is on the executor already, so it travels neither with the job nor the fit."""
+    """Fit on one executor. It has the encoder, so that travels with neither the job nor the fit."""
     light_job = replace(job, encoder=TableEncoder([]), progress=Progress())
 
     def fit_shards(shards: Iterable[list[ShardPiece]]) -> Iterator[tuple[Any, ...]]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -16,6 +16,7 @@ from fieldwise.progress import Progress
 from fieldwise.training.examples import Examples, Spill
 from fieldwise.training.settings import Settings, draw_seed
 from fieldwise.training.task import Task
+from fieldwise.training.validation import Measure
 
 IMPORTED = "imported"
 """The solver of a model that another tool trained."""
@@ -39,7 +40,7 @@ class Fit:
 
 
 @contextmanager
-def reading_state() -> Iterator[None]:
+def report_damaged_state() -> Iterator[None]:
     """Report errors in reading a `Fit.state` as a damaged model file, their only possible cause."""
     try:
         yield
@@ -92,8 +93,9 @@ class Job:
         seed, n_threads = draw_seed(random_state), settings.n_threads
         return cls(settings, task, encoder, train, progress, seed, n_threads, hogwild)
 
-    def with_model(self, model: str) -> Self:
-        return replace(self, settings=replace(self.settings, model=model))
+    def measure(self, scores: np.ndarray, examples: Examples) -> Measure:
+        """Measure a model's `scores` for `examples` by the job's `eval_metric`."""
+        return Measure.from_scores(scores, examples, self.link, self.settings.eval_metric)
 
     @property
     def link(self) -> Link:

@@ -39,7 +39,7 @@ def train(weights, solver, loss, matrix, targets, l2=0.0, l1=0.0):
     penalised = Step(*np.float32([RATE, l2, RATE * l1, ACCUMULATOR_SCALE]))
     free = Step(*np.float32([RATE, 0, 0, ACCUMULATOR_SCALE]))
     schedule = SimpleNamespace(
-        steps=lambda _: Steps(penalised, penalised, free), observe=lambda *_: None
+        compute_steps=lambda _: Steps(penalised, penalised, free), observe=lambda *_: None
     )
     order = np.arange(len(matrix))
     loss_sum, _ = workspace.train(order, 0, len(order), LOSSES.index(loss), schedule, int)

@@ -91,7 +91,7 @@ def test_one_worker_makes_the_steps_of_one_machine(loss, settings):
     initial = InitialState.from_job(job)
     hyperparameters = Hyperparameters(0.1, 0, 1.0, True)
     schedule = initial.create_schedule(hyperparameters)
-    merged, plain = (initial.create_workspace(schedule, 0.1, 1) for _ in range(2))
+    merged, plain = (initial.create_workspace(schedule, 1) for _ in range(2))
     shape, n_outputs = (job.settings.model, 3, 4), job.link.n_outputs
     task = RoundTask(shape, merged.blocks["shared"], schedule, job.link.code, n_outputs, 7, 0, 1)
     results = LocalRound([job.train]).train(task, merged.blocks["features"])

@@ -1,4 +1,4 @@
-"""Out-of-fold target encoding for a binary target, combined by a logistic regression.
+"""Target encoding, and for a binary target a logistic regression on its out-of-fold form.
 
 Weights that add up to a logit share the credit for a rare outcome, so a cause that is enough by
 itself, such as a forbidden pair, is underrated. A key's own rate of positives has no such fault.
@@ -17,16 +17,26 @@ from fieldwise.training.examples import Examples
 from fieldwise.training.stacking import fit_logistic_ridge
 
 FEW_INPUTS, ALL_INPUTS = 4, 8
-"""How many inputs `encode_target` can make of a key."""
+"""How many inputs `encode_binary_target` can make of a key."""
 MAX_FIT_ROWS = 60_000
 _N_FOLDS = 30
 _SMOOTHING_ROWS = (1, 12)
-"""A rate is shrunk towards the base rate twice, by these numbers of pseudo-rows."""
+"""A key's mean target is shrunk towards the overall one twice, by these numbers of pseudo-rows."""
+_LOG_COUNT_SCALE = 0.7
 _EVENTS_PER_COEFFICIENT = 40
 """With so many rows of the rarer class, the regression gets all inputs and a weaker ridge."""
 
 
-def encode_target(
+def encode_real_target(sums: np.ndarray) -> list[np.ndarray]:
+    """Inputs by key for a centred real target: smoothed means and counts, all 0 for an unseen key.
+
+    `sums` has the weight of each key's rows, and their weighted targets.
+    """
+    means = [sums[:, 1] / (sums[:, 0] + prior) for prior in _SMOOTHING_ROWS]
+    return [*means, *_encode_counts(sums[:, 0])]
+
+
+def encode_binary_target(
     sums: np.ndarray, counts: np.ndarray, base_rate: float, n_inputs: int
 ) -> np.ndarray:
     """(keys, inputs): smoothed rates and log counts, all 0 for an unseen key.
@@ -37,11 +47,15 @@ def encode_target(
     rows, positives, base = sums[:, 0], sums[:, 1], np.float32(base_rate)
     rates = [(positives + prior * base) / (rows + prior) for prior in _SMOOTHING_ROWS]
     angles = np.arcsin(np.sqrt(np.clip(rates, 0, 1))) - np.arcsin(np.sqrt(base))
-    inputs = [angles * 4, np.log1p(counts, dtype=np.float32) * 0.7, counts > 0]
+    inputs = [angles * 4, *_encode_counts(counts)]
     if n_inputs == ALL_INPUTS:
         by_class = np.maximum([positives, rows - positives], 0)
-        inputs += [np.log1p(by_class) * 0.7, np.minimum(by_class, 1)]
+        inputs += [np.log1p(by_class) * _LOG_COUNT_SCALE, np.minimum(by_class, 1)]
     return np.vstack(inputs, dtype=np.float32).T
+
+
+def _encode_counts(counts: np.ndarray) -> list[np.ndarray]:
+    return [np.log1p(counts, dtype=np.float32) * _LOG_COUNT_SCALE, counts > 0]
 
 
 @dataclass
@@ -87,7 +101,7 @@ class TargetStatistics:
     def _encode(
         self, sums: np.ndarray, counts: np.ndarray, base_rate: float, n_inputs: int
     ) -> np.ndarray:
-        inputs = encode_target(sums, counts, base_rate, n_inputs)
+        inputs = encode_binary_target(sums, counts, base_rate, n_inputs)
         return inputs * (counts > 1)[:, None] if self.is_weak else inputs
 
 

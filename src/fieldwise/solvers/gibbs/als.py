@@ -113,7 +113,7 @@ def _choose_penalties(job: Job, design: Design, n_factors: int) -> tuple[_Penalt
         if factor_l2 is not None:
             sampler.add_factors(n_factors, factor_l2)
         _run_to_convergence(sampler, _MIN_SWEEPS * (1 + link.is_classifier))
-        return Measure.from_scores(sampler.get_scores(rows), holdout, link, settings.eval_metric)
+        return job.measure(sampler.get_scores(rows), holdout)
 
     job.progress.start("Choosing the penalties", 2)
     linear = _search_l2(start.linear, validate)

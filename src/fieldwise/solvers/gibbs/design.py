@@ -71,6 +71,8 @@ class Column:
 
 @dataclass
 class Design:
+    """The training rows, in the form that the sampler reads."""
+
     n_rows: int
     group_of: np.ndarray
     """int32: each feature's group."""

@@ -111,7 +111,10 @@ class _Block:
 
 
 class Factors:
-    """An `l2` that is not None replaces the learned priors by that ridge penalty."""
+    """One output's factor vectors, and their priors.
+
+    An `l2` that is not None replaces the learned priors by that ridge penalty.
+    """
 
     def __init__(
         self,

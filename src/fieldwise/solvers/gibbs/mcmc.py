@@ -206,7 +206,7 @@ def _measure_holdout(job: Job, holdout: Predictions) -> Measure:
             scores, holdout.means, examples.targets, examples.sample_weight
         )
         scores = scale * scores + shift
-    return Measure.from_scores(scores, examples, job.link, job.settings.eval_metric)
+    return job.measure(scores, examples)
 
 
 # Selecting crosses

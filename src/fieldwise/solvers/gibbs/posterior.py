@@ -33,8 +33,7 @@ def build_fit(
     """The solver's result. `measure` is from the holdout; an `eval_set` takes its place."""
     job = sampler.job
     if job.validation is not None:
-        scores = model.score_rows(job.validation.rows)
-        measure = Measure.from_scores(scores, job.validation, job.link, job.settings.eval_metric)
+        measure = job.measure(model.score_rows(job.validation.rows), job.validation)
     sampler.history[-1] |= measure.metrics
     previous = job.previous.history if job.previous else []
     history = previous + [

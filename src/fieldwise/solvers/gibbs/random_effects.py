@@ -58,7 +58,10 @@ class _KeyArrays(NamedTuple):
 
 
 class RandomEffect:
-    """An `l2` that is not None replaces the learned priors by that ridge penalty."""
+    """The weights of one column's or cross's keys.
+
+    An `l2` that is not None replaces the learned priors by that ridge penalty.
+    """
 
     def __init__(self, keys: Keys, covariates: PriorCovariates, l2: float | None) -> None:
         self.keys, self.covariates = keys, covariates

@@ -44,7 +44,7 @@ from fieldwise.solvers.gibbs.design import (
 from fieldwise.solvers.gibbs.likelihoods import Gaussian
 from fieldwise.solvers.gibbs.posterior import scatter_vectors
 from fieldwise.solvers.gibbs.sampler import GibbsSampler, Output
-from fieldwise.training.job import Fit, Job, reading_state
+from fieldwise.training.job import Fit, Job, report_damaged_state
 
 type State = dict[str, np.ndarray]
 
@@ -152,7 +152,7 @@ def _save_covariates(design: Design) -> State:
 class WarmStartState:
     """The `previous` fit's state, with its features renumbered to the job's."""
 
-    @reading_state()
+    @report_damaged_state()
     def __init__(self, previous: Fit, job: Job) -> None:
         _check_state(previous)
         self.job, self.state, self.crosses = job, previous.state, previous.model.crosses
@@ -170,7 +170,7 @@ class WarmStartState:
     def n_factors(self) -> int:
         return self.state["factor_evidence"].shape[2] if "factor_evidence" in self.state else 0
 
-    @reading_state()
+    @report_damaged_state()
     def restore_design(self, is_auto: bool) -> Design:
         """The design of the job's rows, with the structure that the previous fits found."""
         job, state, old_to_new = self.job, self.state, self.old_to_new
@@ -197,7 +197,7 @@ class WarmStartState:
         design.select_real_features(dense_features, real_features)
         return design
 
-    @reading_state()
+    @report_damaged_state()
     def restore_sampler(self, sampler: GibbsSampler) -> None:
         """Give a new sampler the previous crosses, and the evidence for all linear effects."""
         state, design, ratio = self.state, sampler.design, self.target_ratio
@@ -232,7 +232,7 @@ class WarmStartState:
                 if effect.is_learned:
                     effect.variance[0], effect.draws_variance = variance / ratio**2, ratio != 1
 
-    @reading_state()
+    @report_damaged_state()
     def restore_factors(self, sampler: GibbsSampler, l2: float | None) -> None:
         """Add factors, with their previous posteriors as priors. Call `restore_sampler` first."""
         design = sampler.design

@@ -9,8 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class DivergenceError(ValueError):
 
 
 class Trainer(NamedTuple):
-    """What a run works with while it lasts."""
+    """The mutable state of a run, which `Dataset.train_epoch` advances."""
 
     job: Job
     workspace: Workspace
@@ -69,45 +70,35 @@ class Run:
 # Datasets
 
 
-class ValidationSet(Protocol):
-    @property
-    def is_eval_set(self) -> bool:
-        """Whether the user gave these rows, which may then hold features that are not trained."""
+class Dataset(ABC):
+    """Rows to train on or to validate on."""
 
-    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure: ...
-
-
-class Dataset(Protocol):
-    def __len__(self) -> int: ...
-
-    def train_epoch(self, trainer: Trainer) -> float:
-        """Train on each row once, and return the mean training loss."""
-
-    def as_validation_set(self) -> ValidationSet: ...
-
-
-class LocalValidationSet(NamedTuple):
-    examples: Examples
-    is_eval_set: bool = False
-
-    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
-        scores = score(weights, self.examples.rows, n_threads)
-        return Measure.from_scores(scores, self.examples, job.link, job.settings.eval_metric)
-
-
-class LocalDataset(ABC):
-    """Rows on this machine, as windows that each fit in memory."""
+    is_eval_set = False
+    """Whether the user gave these rows, which may then hold features that are not trained."""
 
     @abstractmethod
     def __len__(self) -> int: ...
+
+    @abstractmethod
+    def train_epoch(self, trainer: Trainer) -> float:
+        """Train on each row once, and return the mean training loss."""
+
+    @abstractmethod
+    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
+        """Measure how well `weights` predict the rows."""
+
+
+class LocalDataset(Dataset):
+    """Rows on this machine, as windows that each fit in memory."""
 
     @abstractmethod
     def shuffle_windows(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
         """Yield each window's examples, and the shuffled indices of those in this dataset."""
 
+    @property
     @abstractmethod
-    def load(self) -> Examples:
-        """Return all rows, which must be one window."""
+    def examples(self) -> Examples:
+        """All rows, which must be one window. They are loaded on first use, and then kept."""
 
     def train_epoch(self, trainer: Trainer) -> float:
         job, workspace, schedule, rng, progress = trainer
@@ -121,23 +112,26 @@ class LocalDataset(ABC):
                 break
         return float(sums[0] / sums[1])
 
-    def as_validation_set(self) -> ValidationSet:
-        return LocalValidationSet(self.load())
+    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
+        return job.measure(score(weights, self.examples.rows, n_threads), self.examples)
 
 
 @dataclass(frozen=True)
 class InMemoryDataset(LocalDataset):
-    examples: Examples
+    source: Examples
     indices: np.ndarray
+    """The rows of `source` that belong to the dataset, ascending."""
+    is_eval_set: bool = False
 
     def __len__(self) -> int:
         return len(self.indices)
 
     def shuffle_windows(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
-        yield self.examples, shuffle(self.indices, rng)
+        yield self.source, shuffle(self.indices, rng)
 
-    def load(self) -> Examples:
-        return self.examples.take(self.indices)
+    @cached_property
+    def examples(self) -> Examples:
+        return self.source if len(self) == len(self.source) else self.source.take(self.indices)
 
 
 @dataclass(frozen=True)
@@ -153,7 +147,8 @@ class OutOfCoreDataset(LocalDataset):
             if len(examples):
                 yield examples, shuffle(np.arange(len(examples)), rng)
 
-    def load(self) -> Examples:
+    @cached_property
+    def examples(self) -> Examples:
         return self.spill.window(self.windows.item())
 
 
@@ -174,8 +169,10 @@ def split_dataset(job: Job) -> tuple[LocalDataset, LocalDataset]:
     return InMemoryDataset(job.train, train), InMemoryDataset(job.train, holdout)
 
 
-def get_eval_set(job: Job) -> ValidationSet | None:
-    return None if job.validation is None else LocalValidationSet(job.validation, is_eval_set=True)
+def get_eval_set(job: Job) -> LocalDataset | None:
+    if job.validation is None:
+        return None
+    return InMemoryDataset(job.validation, np.arange(len(job.validation)), is_eval_set=True)
 
 
 # Runs
@@ -186,7 +183,7 @@ def run_epochs(
     hyperparameters: Hyperparameters,
     dataset: Dataset,
     n_epochs: int,
-    validation: ValidationSet | None = None,
+    validation: Dataset | None = None,
     stop_early: bool = False,
     is_trial: bool = False,
 ) -> Run:
@@ -209,16 +206,20 @@ def _try_run(
     initial: InitialState,
     hyperparameters: Hyperparameters,
     dataset: Dataset,
-    validation: ValidationSet | None,
+    validation: Dataset | None,
     stopping: EarlyStopping,
     is_trial: bool,
 ) -> Run:
-    trainer = _create_trainer(initial, hyperparameters, is_trial)
-    job, workspace, schedule, _, progress = trainer
+    job, schedule = initial.job, initial.create_schedule(hyperparameters)
+    is_hogwild = job.hogwild and not is_trial and initial.epoch_cost > _MIN_HOGWILD_COST
+    workspace = initial.create_workspace(schedule, job.n_threads if is_hogwild else 1)
+    progress = Progress() if is_trial else job.progress
+    trainer = Trainer(job, workspace, schedule, np.random.default_rng(job.seed), progress)
     run, checkpoint = Run(workspace.weights, schedule, stopping), None
     stage = "Choosing the epoch" if stopping.is_on else "Training"
     progress.start(stage, stopping.max_epochs * len(dataset))
-    if job.settings.checkpoint and not is_trial and not initial.is_warm_start:  # those are short
+    # Trials and warm starts are too short to be worth a checkpoint.
+    if job.settings.checkpoint and not is_trial and not initial.is_warm_start:
         checkpoint = Checkpoint(initial, run, len(dataset))
         if checkpoint.restore(trainer, run):
             progress.advance(len(run.history) * len(dataset))
@@ -232,10 +233,10 @@ def _try_run(
         if not np.isfinite(loss):
             if run.best_epoch and hyperparameters.learning_rate is None:
                 break
-            raise _describe_divergence(schedule, epoch)
+            raise _create_divergence_error(schedule, epoch)
         loss = job.link.to_user_loss(loss)
         if epoch == 1 and _should_restart(initial, hyperparameters, loss):
-            raise _describe_divergence(schedule, epoch)
+            raise _create_divergence_error(schedule, epoch)
         measure = UNMEASURED if validation is None else _validate(initial, workspace, validation)
         metrics = {"epoch": epoch, "train_loss": loss} | measure.metrics
         run.history.append(metrics | {"seconds": time.perf_counter() - began})
@@ -246,22 +247,11 @@ def _try_run(
 
     best_loss = run.history[run.best_epoch - 1]["train_loss"]
     if not run.weights.are_finite() or best_loss > _compute_divergence_limit(job):
-        raise _describe_divergence(schedule, run.best_epoch)
+        raise _create_divergence_error(schedule, run.best_epoch)
     return run
 
 
-def _create_trainer(
-    initial: InitialState, hyperparameters: Hyperparameters, is_trial: bool
-) -> Trainer:
-    job, schedule = initial.job, initial.create_schedule(hyperparameters)
-    is_hogwild = job.hogwild and not is_trial and initial.epoch_cost > _MIN_HOGWILD_COST
-    n_threads = job.n_threads if is_hogwild else 1
-    workspace = initial.create_workspace(schedule, schedule.init_std, n_threads)
-    progress = Progress() if is_trial else job.progress
-    return Trainer(job, workspace, schedule, np.random.default_rng(job.seed), progress)
-
-
-def _validate(initial: InitialState, workspace: Workspace, validation: ValidationSet) -> Measure:
+def _validate(initial: InitialState, workspace: Workspace, validation: Dataset) -> Measure:
     weights = workspace.get_weights()
     if validation.is_eval_set:
         initial.fill_untrained(weights)
@@ -282,8 +272,8 @@ def _keep_if_best(run: Run, workspace: Workspace, measure: Measure) -> None:
 def _should_restart(initial: InitialState, hyperparameters: Hyperparameters, loss: float) -> bool:
     """Whether the first epoch's `loss` shows that the default learning rate is too high.
 
-    A classifier's loss does not explode as a regressor's can, and on few or nearly equal targets
-    the constant's loss is no yardstick.
+    It is compared with the loss of the best constant, which says little on few or nearly equal
+    targets. A classifier's loss does not explode as a regressor's can.
     """
     job = initial.job
     can_lower = hyperparameters.learning_rate is None and hyperparameters.rate_multiplier > 0.01
@@ -298,7 +288,7 @@ def _compute_divergence_limit(job: Job) -> float:
     return job.link.to_user_loss(100 * (1 + float(mean_square)))
 
 
-def _describe_divergence(schedule: Schedule, epoch: int) -> DivergenceError:
+def _create_divergence_error(schedule: Schedule, epoch: int) -> DivergenceError:
     remedy = "set a low learning_rate"
     if rate := schedule.hyperparameters.learning_rate:
         remedy = f"learning_rate={rate:g} is too large; lower it or leave it unset"
@@ -337,7 +327,7 @@ class Checkpoint:
         # If the latest epoch is the best, its weights are the workspace's, and are written once.
         is_best_earlier, measure = 0 < run.best_epoch < len(run.history), run.measure
         content = {
-            "workspace": trainer.workspace.arrays(),
+            "workspace": trainer.workspace.get_arrays(),
             "slope_square": trainer.schedule.mean_squared_gradient,
             "rng": trainer.rng.bit_generator.state,
             "weights": run.weights.arrays() if is_best_earlier else None,
@@ -360,7 +350,7 @@ class Checkpoint:
         if not self.path.exists():
             return False
         content = read_archive(self.path)
-        for key, array in trainer.workspace.arrays().items():
+        for key, array in trainer.workspace.get_arrays().items():
             array[...] = content["workspace"][key]
         trainer.schedule.mean_squared_gradient = content["slope_square"]
         trainer.rng.bit_generator.state = content["rng"]

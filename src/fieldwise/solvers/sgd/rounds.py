@@ -20,7 +20,7 @@ from fieldwise.kernels.rows import count_features, unsigned
 from fieldwise.model.losses import Link
 from fieldwise.model.terms.base import Block
 from fieldwise.model.weights import Weights
-from fieldwise.solvers.sgd.epochs import Trainer, ValidationSet
+from fieldwise.solvers.sgd.epochs import Dataset, Trainer
 from fieldwise.solvers.sgd.kernel import Step
 from fieldwise.solvers.sgd.merging import ColumnLayout, FeatureSums, compute_update, merge_updates
 from fieldwise.solvers.sgd.schedule import Schedule
@@ -30,8 +30,8 @@ from fieldwise.training.job import Job
 from fieldwise.training.validation import Measure, compute_auc
 
 _RATE_GAIN, _L2_GAIN = 1.5, 1.2
-"""The workers' defaults over one machine's. Merging averages noise away, which allows longer steps
-but also takes away the regularisation that the noise gave."""
+"""Workers multiply the default learning rates and penalties by these. Merging averages noise away,
+which allows longer steps but also takes away the regularisation that the noise gave."""
 _SHARED_LAYOUT = ColumnLayout(np.array([0, 1]), np.ones(1, np.float32))
 _N_LOSS_GROUPS = 256
 _N_AUC_BINS, _MAX_LOGIT = 8192, 20
@@ -43,7 +43,7 @@ _N_AUC_BINS, _MAX_LOGIT = 8192, 20
 def hash_rows(examples: Examples) -> np.ndarray:
     """Return an int64 hash of each row's features, values, target and sample weight."""
     rows = examples.rows
-    # In float32, since the last bits follow the order in which their means were summed.
+    # Both were scaled by sums over workers, whose last bits vary. Rounding to float32 hides that.
     pairs = np.column_stack([examples.targets, examples.sample_weight]).astype(np.float32)
     hashes = pairs.view(np.int64).ravel()
     _hash_entries(rows.starts, rows.features, hashes)
@@ -145,8 +145,8 @@ class Round(Protocol):
 
 
 @dataclass(frozen=True)
-class DistributedDataset:
-    """Rows on many workers. It is a `Dataset` and a `ValidationSet`."""
+class DistributedDataset(Dataset):
+    """Rows on many workers."""
 
     rounds: Sequence[Round]
     columns: ColumnLayout
@@ -177,9 +177,6 @@ class DistributedDataset:
             if not np.isfinite(sums[0]):
                 break
         return float(sums[0] / sums[1])
-
-    def as_validation_set(self) -> ValidationSet:
-        return self
 
     def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
         by_shard = [sums for round_ in self.rounds for sums in round_.sum_losses(job, weights)]
@@ -266,7 +263,7 @@ class RoundTask:
 
     def _get_steps(self) -> tuple[tuple[Step, Step], tuple[Step, Step]]:
         """For the features and for the shared item, halfway through the round."""
-        steps = self.schedule.steps(self.epoch_done + self.epoch_share / 2)
+        steps = self.schedule.compute_steps(self.epoch_done + self.epoch_share / 2)
         return (steps.linear, steps.interactions), (steps.shared, steps.shared)
 
 

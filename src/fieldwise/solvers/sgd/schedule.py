@@ -33,7 +33,7 @@ class _PowerLaw(NamedTuple):
 
 
 class _Defaults(NamedTuple):
-    """A model's defaults: for its linear weights, and without that prefix for its interactions."""
+    """A model's defaults. Names without `linear_` are for its interaction weights."""
 
     linear_rate: _PowerLaw
     rate: _PowerLaw
@@ -131,7 +131,7 @@ class Schedule:
         """The standard deviation of the initial factors."""
         return self._evaluate(self._defaults.init_std)
 
-    def penalty_shares(self, counts: np.ndarray) -> np.ndarray:
+    def compute_penalty_shares(self, counts: np.ndarray) -> np.ndarray:
         """The share of `l2` that an item pays in each of the `counts` rows that hold it."""
         power = self._defaults.count_power if self.hyperparameters.l2 is None else 1
         return 1 / np.maximum(counts, 1).astype(np.float32) ** power
@@ -153,7 +153,7 @@ class Schedule:
         weight, mean = min(1.0, 4 * n_rows / max(self.n_rows, 200)), squared_gradient_sum / n_rows
         self.mean_squared_gradient += weight * (mean - self.mean_squared_gradient)
 
-    def learning_rates(self) -> tuple[float, float]:
+    def compute_learning_rates(self) -> tuple[float, float]:
         """For linear and for interaction weights, at the start of an epoch."""
         if (rate := self.hyperparameters.learning_rate) is not None:
             return rate, rate
@@ -167,7 +167,7 @@ class Schedule:
         multiplier = self.hyperparameters.rate_multiplier
         return linear_rate * multiplier, min(rate * multiplier, self._max_rate)
 
-    def penalties(self) -> tuple[float, float]:
+    def compute_penalties(self) -> tuple[float, float]:
         """`l2` for linear and for interaction weights."""
         if (l2 := self.hyperparameters.l2) is not None:
             return l2, l2
@@ -175,10 +175,11 @@ class Schedule:
         multiplier = self.hyperparameters.l2_multiplier
         return linear_l2 * multiplier, l2 * multiplier
 
-    def steps(self, epoch_fraction: float) -> Steps:
-        """What the training kernel takes, when `epoch_fraction` of the epoch is done."""
+    def compute_steps(self, epoch_fraction: float) -> Steps:
+        """The training kernel's hyperparameters, when `epoch_fraction` of the epoch is done."""
         decay = (1 - (1 - _FINAL_RATE_SHARE) * epoch_fraction) * self._epoch_decay
-        (shared_rate, rate), (linear_l2, l2) = self.learning_rates(), self.penalties()
+        shared_rate, rate = self.compute_learning_rates()
+        linear_l2, l2 = self.compute_penalties()
         linear_scale = scale = 1.0
         if self.hyperparameters.learning_rate is None:
             linear_scale = self._evaluate(self._defaults.linear_accumulator_scale)

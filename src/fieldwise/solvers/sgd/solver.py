@@ -11,6 +11,7 @@ Without early stopping, one run of a fixed length replaces all this. `partial_fi
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,9 +21,7 @@ from fieldwise.model.weights import invert_index_map
 from fieldwise.solvers.sgd.epochs import (
     Dataset,
     LocalDataset,
-    LocalValidationSet,
     Run,
-    ValidationSet,
     get_dataset,
     get_eval_set,
     run_epochs,
@@ -33,8 +32,8 @@ from fieldwise.solvers.sgd.stacking import Stack, can_stack, fit_stack
 from fieldwise.solvers.sgd.warm_start import prepare_warm_start
 from fieldwise.solvers.sgd.workspace import NO_FEATURES, InitialState, require_training_memory
 from fieldwise.training.examples import Examples
-from fieldwise.training.job import Fit, Job, reading_state
-from fieldwise.training.validation import Measure, check_holdout, line_search
+from fieldwise.training.job import Fit, Job, report_damaged_state
+from fieldwise.training.validation import check_holdout, line_search
 
 _MAX_EPOCHS = 100
 _MAX_SEARCH_COST = 5e7
@@ -49,7 +48,9 @@ _MIN_REFIT_SHARE = 0.03
 
 def fit(job: Job) -> Fit:
     """Train on the job's rows, which are in memory or out-of-core."""
-    fm_job = job.with_model("fm") if job.settings.model == "auto" else job
+    fm_job = job
+    if job.settings.model == "auto":
+        fm_job = replace(job, settings=replace(job.settings, model="fm"))
     if job.is_incremental:
         return _fit_incrementally(fm_job)
     initial = InitialState.from_job(fm_job)
@@ -64,7 +65,7 @@ def fit_dataset(
     initial: InitialState,
     dataset: Dataset,
     split: Callable[[], tuple[Dataset, Dataset]],
-    eval_set: ValidationSet | None,
+    eval_set: Dataset | None,
 ) -> Fit:
     """The plan without stacking. `split` divides `dataset` into training rows and a holdout."""
     job, settings = initial.job, initial.job.settings
@@ -83,18 +84,18 @@ def fit_dataset(
         return _to_fit(initial, _tune(initial, dataset, eval_set))
     train, holdout = split()
     check_holdout(len(train), len(holdout))
-    best = _tune(initial, train, holdout.as_validation_set())
+    best = _tune(initial, train, holdout)
     return _refit(initial, best, dataset, holdout)
 
 
 def _fit_stacked(initial: InitialState, train: LocalDataset, holdout: LocalDataset) -> Fit:
     """The plan with stacking, which needs a holdout even beside an `eval_set`."""
-    job, holdout_rows = initial.job, holdout.load()
-    best = _tune(initial, train, get_eval_set(job) or LocalValidationSet(holdout_rows))
+    job, eval_set, holdout_rows = initial.job, get_eval_set(initial.job), holdout.examples
+    best = _tune(initial, train, holdout if eval_set is None else eval_set)
     with limit_blas_threads():
         stack = fit_stack(job, best.weights, train, holdout_rows)
     if stack:
-        if job.validation is None:
+        if eval_set is None:
             model = stack.add_to(Model(job.encoder, best.weights, job.link))
             best.history[best.best_epoch - 1] |= _compute_metrics(job, model, holdout_rows)
             del model  # a copy of the weights, which the refit has no room for
@@ -102,7 +103,7 @@ def _fit_stacked(initial: InitialState, train: LocalDataset, holdout: LocalDatas
     return _attach_stack(job, _refit(initial, best, get_dataset(job), holdout), stack)
 
 
-def _tune(initial: InitialState, train: Dataset, validation: ValidationSet) -> Run:
+def _tune(initial: InitialState, train: Dataset, validation: Dataset) -> Run:
     """Stop early at the default hyperparameters, then search those that the user left unset."""
     job, settings = initial.job, initial.job.settings
     require_training_memory(initial.weights, settings.solver, n_snapshots=1)
@@ -135,13 +136,12 @@ def _search_multiplier(
         multiplier = getattr(hyperparameters, name) * _SEARCH_FACTORS[direction]
         return run_trial(replace(hyperparameters, **{name: multiplier}))
 
-    direction, first_trial = min(
-        run_all(lambda way: (way, run_neighbour(start, way)), _SEARCH_FACTORS, n_threads),
-        key=lambda neighbour: neighbour[1].measure.loss,
-    )
+    down, up = run_all(partial(run_neighbour, start), (-1, 1), n_threads)
+    direction, first_trial = (1, up) if up.measure.loss < down.measure.loss else (-1, down)
+    del down, up  # frees the worse one's weights
     best, _ = line_search(
         start,
-        lambda best, at: first_trial if at == direction else run_neighbour(best, direction),
+        lambda best, step: first_trial if step == direction else run_neighbour(best, direction),
         lambda trial, best: trial.measure.clearly_beats(best.measure),
         [direction],
         _MAX_SEARCH_STEPS,
@@ -172,7 +172,7 @@ def _fit_incrementally(job: Job) -> Fit:
     previous = job.previous
     if previous is None or previous.model.crosses is None:
         return _fit_one_epoch(job, previous)
-    with reading_state():
+    with report_damaged_state():
         stack = Stack.from_state(previous.state, previous.model.crosses)
         previous = replace(previous, model=stack.remove_from(previous.model))
         stack = stack.reindex(invert_index_map(job.new_to_old))
@@ -195,13 +195,13 @@ def _fit_one_epoch(job: Job, previous: Fit | None) -> Fit:
 
 
 def _to_fit(initial: InitialState, run: Run) -> Fit:
-    """The keys of `chosen` and `state` are part of the model file."""
+    """Return a run as a `Fit`. The keys of `chosen` and `state` are part of the model file."""
     job, schedule, hyperparameters = initial.job, run.schedule, run.schedule.hyperparameters
     initial.fill_untrained(run.weights)
     has_interactions = run.weights.kind != "linear"
     chosen = {
-        "learning_rate": schedule.learning_rates()[has_interactions],
-        "l2": schedule.penalties()[has_interactions],
+        "learning_rate": schedule.compute_learning_rates()[has_interactions],
+        "l2": schedule.compute_penalties()[has_interactions],
         "multipliers": [hyperparameters.rate_multiplier, hyperparameters.l2_multiplier],
     }
     state = run.optimiser_state | {"counts": initial.counts, "pair_counts": initial.pair_counts}
@@ -219,5 +219,4 @@ def _attach_stack(job: Job, fit: Fit, stack: Stack | None) -> Fit:
 
 
 def _compute_metrics(job: Job, model: Model, examples: Examples) -> dict[str, float]:
-    scores = model.score_rows(examples.rows)
-    return Measure.from_scores(scores, examples, job.link, job.settings.eval_metric).metrics
+    return job.measure(model.score_rows(examples.rows), examples).metrics

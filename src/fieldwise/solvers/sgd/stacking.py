@@ -1,4 +1,4 @@
-"""Stack an FM with target-encoded crosses of columns, on rows that are too many to sample.
+"""Stack an FM with target-encoded crosses of columns, for tables that are too long for MCMC.
 
 The FM's residuals on a sample select the crosses. One more pass over the training rows gathers the
 target statistics of each combination that a cross takes. A ridge regression on the holdout then
@@ -6,6 +6,7 @@ combines those with the FM's score. Its terms become the weights of crosses and 
 the result is an ordinary `Model`.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -23,7 +24,11 @@ from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights
 from fieldwise.solvers.crosses.keys import Cross, Keys
 from fieldwise.solvers.crosses.screening import CrossScreen
-from fieldwise.solvers.crosses.target_encoding import ALL_INPUTS, encode_target
+from fieldwise.solvers.crosses.target_encoding import (
+    ALL_INPUTS,
+    encode_binary_target,
+    encode_real_target,
+)
 from fieldwise.solvers.sgd.epochs import LocalDataset
 from fieldwise.training.examples import Examples
 from fieldwise.training.job import Job
@@ -39,7 +44,7 @@ _MAX_SCREENED_ENTRIES = 6_000_000
 _MAX_REGRESSION_ROWS = 50_000
 _MAX_COMBINATIONS = 4_000_000
 _WINDOW_ENTRIES_PER_COMBINATION = 4
-"""Out-of-core, a window's size follows the memory that the fit may use, and so must the crosses."""
+"""Out-of-core, this ties the number of combinations to a window's size, and so to the memory."""
 _MIN_FM_COEFFICIENT = 0.05
 _CHUNK_ROWS = 1 << 18
 _PREFETCH_DISTANCE = 16
@@ -153,7 +158,7 @@ class Stack:
             job.progress.advance(stop - start)
 
     def fit(self, job: Job, fm: Weights, holdout: Examples) -> bool:
-        """Fit the coefficients on rows that neither part has seen, and return whether they gain."""
+        """Fit the coefficients to the `holdout`, and return whether they gain over the FM."""
         targets, sample_weight = holdout.targets, holdout.sample_weight
         features = features_by_column(holdout.rows, job.encoder.offsets)
         encoded = run_all(
@@ -172,13 +177,11 @@ class Stack:
     def _encode(self, sums: np.ndarray) -> np.ndarray:
         """Return the regression's inputs for each combination; all 0 for an unseen one."""
         sums = sums.astype(np.float32)
-        counts = sums[:, COUNTS]
         newton_steps = [sums[:, GRADIENTS] / (sums[:, HESSIANS] + l2) for l2 in (1, 10)]
-        if self.base_rate is not None:
-            encoded = encode_target(sums, counts, self.base_rate, ALL_INPUTS)
-            return np.column_stack([*newton_steps, encoded])
-        means = [sums[:, TARGETS] / (counts + smoothing) for smoothing in (1, 12)]
-        return np.column_stack([*newton_steps, *means, np.log1p(counts) * 0.7, counts > 0])
+        if self.base_rate is None:
+            return np.column_stack([*newton_steps, *encode_real_target(sums)])
+        encoded = encode_binary_target(sums, sums[:, COUNTS], self.base_rate, ALL_INPUTS)
+        return np.column_stack([*newton_steps, encoded])
 
     @property
     def _single_columns(self) -> list[StreamingTargetStatistics]:
@@ -276,13 +279,13 @@ class StreamingTargetStatistics:
         self.columns, self.capacity = columns, capacity
         self.members = np.zeros((0, MAX_ARITY), np.int32) if members is None else members
         self.sums = np.zeros((0, N_SUMS)) if sums is None else sums.astype(float)
-        self._index = KeyIndex(_compute_keys(*self.members.T))
+        self._index = KeyIndex(_compute_keys(self.members.T, range(MAX_ARITY)))
         if self.sums.shape != (self._index.n_keys, N_SUMS):
             raise ValueError("the target statistics do not fit their combinations")
 
     def add(self, features: np.ndarray, row_sums: np.ndarray) -> None:
         """`features` is as `features_by_column` gives, and `row_sums` is float64 (rows, sums)."""
-        keys, n_old = _compute_keys(*(features[column] for column in self.columns)), len(self.sums)
+        keys, n_old = _compute_keys(features, self.columns), len(self.sums)
         positions, n_done = np.empty(len(keys), np.int32), 0
         while n_done < len(keys) and (room := self.capacity - self._index.n_keys) > 0:
             stop = n_done + max(room, 4096)
@@ -298,13 +301,14 @@ class StreamingTargetStatistics:
 
     def look_up(self, features: np.ndarray) -> np.ndarray:
         """Return the sums of each row's combination, or zeros for an unseen one."""
-        positions = self._index.find(_compute_keys(*(features[column] for column in self.columns)))
+        positions = self._index.find(_compute_keys(features, self.columns))
         return self.sums[positions] * (positions >= 0)[:, None]
 
 
-def _compute_keys(*members: np.ndarray) -> np.ndarray:
-    keys = np.empty(len(members[0]), np.int64)
-    _fill_keys(*map(as_readonly, members), keys)
+def _compute_keys(features: np.ndarray, columns: Iterable[int]) -> np.ndarray:
+    """Hash each row's `features` in the three `columns`."""
+    keys = np.empty(features.shape[1], np.int64)
+    _fill_keys(*(as_readonly(features[column]) for column in columns), keys)
     return keys
 
 

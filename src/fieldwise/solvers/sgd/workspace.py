@@ -105,10 +105,11 @@ class InitialState:
     """Those that the job's rows use for the first time. They get random factors."""
     n_rows: int
     row_size: float
-    """As the `Schedule` takes it."""
+    """The mean of Σx² over a row."""
     epoch_cost: float
     """An estimate, in SIMD operations."""
     can_hold_out: bool
+    """Whether the rows are enough to stop early by default."""
 
     @classmethod
     def from_job(
@@ -141,13 +142,11 @@ class InitialState:
         )
 
     def create_schedule(self, hyperparameters: Hyperparameters) -> Schedule:
-        job, train = self.job, self.job.train
-        if "slope_square" in self.optimiser_state:
-            mean_squared_gradient = float(self.optimiser_state["slope_square"][0])
+        job, train, saved = self.job, self.job.train, self.optimiser_state.get("slope_square")
+        if saved is None:
+            squared_gradient = job.link.mean_squared_gradient(train.targets, train.sample_weight)
         else:
-            mean_squared_gradient = job.link.mean_squared_gradient(
-                train.targets, train.sample_weight
-            )
+            squared_gradient = float(saved[0])
         return Schedule(
             hyperparameters,
             self.weights.kind,
@@ -155,10 +154,10 @@ class InitialState:
             not job.link.is_classifier,
             self.n_rows,
             self.row_size,
-            mean_squared_gradient,
+            squared_gradient,
         )
 
-    def create_workspace(self, schedule: Schedule, init_std: float, n_threads: int) -> Workspace:
+    def create_workspace(self, schedule: Schedule, n_threads: int) -> Workspace:
         job, term, hot = self.job, self.weights.term, NO_FEATURES
         # Replicas would hide features from the index of pairs, and blur L1's exact zeros.
         if n_threads > 1 and not term.has_pairs and job.settings.l1 == 0:
@@ -170,10 +169,10 @@ class InitialState:
         if "features.cells" in self.optimiser_state:
             workspace.set_state(self.optimiser_state)
         for name, counts in [("features", self.counts), ("pairs", self.pair_counts)]:
-            shares = schedule.penalty_shares(counts)
+            shares = schedule.compute_penalty_shares(counts)
             workspace.blocks[name].cells[: len(counts), PENALTY_SHARE::CELL] = shares[:, None]
         if term.has_factors:
-            workspace.init_factors(self.new_features, init_std, job.seed)
+            workspace.init_factors(self.new_features, schedule.init_std, job.seed)
         return workspace
 
     def fill_untrained(self, weights: Weights) -> None:
@@ -264,7 +263,7 @@ class Workspace:
 
         run_all(fill, split_range(len(features), (1 << 21) // max(1, std.size)), self.n_threads)
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def get_arrays(self) -> dict[str, np.ndarray]:
         """Views of the blocks' arrays, without the threads' replicas."""
         sizes = {"features": self.weights.n_features, "pairs": self.weights.pairs.n_keys}
         return {
@@ -273,19 +272,21 @@ class Workspace:
             for key, array in zip(_ARRAY_KEYS, block, strict=True)
         }
 
-    def _state_arrays(self) -> dict[str, np.ndarray]:
-        return {key: array for key, array in self.arrays().items() if not key.endswith(".vectors")}
+    def _get_state_arrays(self) -> dict[str, np.ndarray]:
+        return {
+            key: array for key, array in self.get_arrays().items() if not key.endswith(".vectors")
+        }
 
     def get_state(self) -> OptimiserState:
         """Return a copy of the accumulators and duals."""
-        return {key: array.copy() for key, array in self._state_arrays().items()}
+        return {key: array.copy() for key, array in self._get_state_arrays().items()}
 
     def set_state(self, state: OptimiserState) -> None:
         """Take over earlier accumulators and duals.
 
         There may be more pairs by now, and the state's features may have moved to its "old_to_new".
         """
-        for key, array in self._state_arrays().items():
+        for key, array in self._get_state_arrays().items():
             has_moved = key.startswith("features") and "old_to_new" in state
             items = state["old_to_new"] if has_moved else np.arange(len(state[key]))
             if key.endswith("cells"):
@@ -348,7 +349,7 @@ class Workspace:
             for start, stop in split_range(len(indices), chunk_rows):
                 schedule.mean_squared_norm = self._estimate_squared_norm()
                 n_done = n_before + len(order) * start / len(indices)
-                steps = schedule.steps(n_done / n_epoch_rows)
+                steps = schedule.compute_steps(n_done / n_epoch_rows)
                 chunk_loss, squared_gradient_sum = train_rows(
                     *data, indices[start:stop], loss, tables, steps, scratch, outputs
                 )
