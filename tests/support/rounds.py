@@ -3,7 +3,7 @@
 import numpy as np
 
 from fieldwise.model.scoring import score
-from fieldwise.model.terms.base import Block
+from fieldwise.model.terms.base import ParameterBlock
 from fieldwise.progress import Progress
 from fieldwise.solvers.sgd.merging import ColumnLayout, sum_by_feature
 from fieldwise.solvers.sgd.rounds import DistributedDataset, LossSums, Shard
@@ -21,7 +21,9 @@ class LocalRound:
 
     def train(self, task, features):
         results = [
-            task.train(shard, Block(*(array[shard.features] for array in features)), worker)
+            task.train(
+                shard, ParameterBlock(*(array[shard.features] for array in features)), worker
+            )
             for worker, shard in enumerate(self.shards)
         ]
         updates, reports = zip(*results, strict=True)

@@ -13,7 +13,7 @@ from support.samples import TASKS, classifier, clicks, with_tags
 
 from fieldwise import DataFileError, Files, FMClassifier
 from fieldwise.kernels.rows import NO_FIELDS, Rows
-from fieldwise.training.examples import Examples, Spill
+from fieldwise.training.examples import Examples, ShuffledWindows
 
 N_ROWS = 30_000
 SHORT = {"max_iter": 3, "early_stopping": False}
@@ -132,10 +132,12 @@ def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(max_buc
             Rows(np.arange(101), np.int32(numbers), None, NO_FIELDS), 1.0 * numbers, np.ones(100)
         )
 
-    spill = Spill(map(batch, range(0, 10_000, 100)), 10_000, n_holdout=500, window_rows=1000)
-    windows = [spill.window(index) for index in range(len(spill.sizes))]
-    assert list(map(len, windows)) == spill.sizes.tolist()
-    assert_allclose(spill.sizes, [500] + [950] * 10, atol=10)
+    shuffled = ShuffledWindows(
+        map(batch, range(0, 10_000, 100)), 10_000, n_holdout=500, window_rows=1000
+    )
+    windows = [shuffled.load(index) for index in range(len(shuffled.sizes))]
+    assert list(map(len, windows)) == shuffled.sizes.tolist()
+    assert_allclose(shuffled.sizes, [500] + [950] * 10, atol=10)
     assert_array_equal(
         np.sort(np.concatenate([window.targets for window in windows])), range(10_000)
     )

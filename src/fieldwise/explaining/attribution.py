@@ -90,7 +90,8 @@ def add_attributions(
     rows = Rows(*map(as_readonly, (rows.starts, rows.features, values, rows.fields)))
     slot_groups, placement = as_readonly(slot_groups), (first_row, int(not sum_rows), float(scale))
     run = attribute_rows(weights.kind, term.width)
-    run(rows, weights.tables(), slot_groups, mean_factors, scratch, addresses, placement, out)
+    params = weights.to_parameters()
+    run(rows, params, slot_groups, mean_factors, scratch, addresses, placement, out)
 
 
 @piece
@@ -103,22 +104,22 @@ def _build_field_gradients(kind: str, width: int) -> Compiled:
     side = tile_side(width)
 
     @piece
-    def copy(tables: Any, output: int, scratch: Any, addresses: Any) -> None:
+    def copy(params: Any, output: int, scratch: Any, addresses: Any) -> None:
         store(scratch, width, load(scratch, 0, width))
 
     @piece
-    def mix(tables: Any, output: int, scratch: Any, addresses: Any) -> None:
-        n_fields = tables.n_fields
+    def mix(params: Any, output: int, scratch: Any, addresses: Any) -> None:
+        n_fields = params.n_fields
         padded = (n_fields + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
         for field in range(n_fields):
             gradient, row = broadcast(0, width), (output * n_fields + field) * padded
             for other in range(n_fields):
-                weight = tables.shared.vectors[unsigned(row + other)]
+                weight = params.shared.vectors[unsigned(row + other)]
                 gradient += load(scratch, other * width, width) * weight
             store(scratch, (n_fields + field) * width, gradient)
 
     @piece
-    def transpose(tables: Any, output: int, scratch: Any, addresses: Any) -> None:
+    def transpose(params: Any, output: int, scratch: Any, addresses: Any) -> None:
         n_fields = len(addresses) // 2
         for f in range(0, n_fields, side):
             for g in range(0, n_fields, side):
@@ -145,7 +146,7 @@ def _build_factor_attribution(kind: str, width: int) -> Compiled:
     def attribute(
         rows: Any,
         row: int,
-        tables: Any,
+        params: Any,
         output: int,
         groups: Any,
         mean_factors: Any,
@@ -154,9 +155,9 @@ def _build_factor_attribution(kind: str, width: int) -> Compiled:
         half: float,
         out: Any,
     ) -> None:
-        vectors, n_outputs = tables.features.vectors, tables.n_outputs
+        vectors, n_outputs = params.features.vectors, params.n_outputs
         n_floats = len(scratch) // 2  # of U, and so the start of the field gradients
-        stride = tables.stride if is_ffm else width
+        stride = params.stride if is_ffm else width
         start, stop = rows.starts[row], rows.starts[row + 1]
         for at in range(0, n_floats, lanes):
             store(scratch, at, load(mean_factors.by_field, output * n_floats + at, lanes))
@@ -171,7 +172,7 @@ def _build_factor_attribution(kind: str, width: int) -> Compiled:
                 scaled = load(vectors, at + column, lanes) * _value_at(rows, entry)
                 to = field * stride + column
                 store(scratch, to, load(scratch, to, lanes) + scaled)
-        compute_gradients(tables, output, scratch, addresses)
+        compute_gradients(params, output, scratch, addresses)
         for entry in range(start, stop):
             field = field_at(rows.fields, entry, start) if is_ffm or is_fwfm else 0
             feature, value = feature_at(rows.features, entry), _value_at(rows, entry)
@@ -179,9 +180,9 @@ def _build_factor_attribution(kind: str, width: int) -> Compiled:
             factors = load(vectors, at + field * width * is_ffm, width)
             self_pair = sum_lanes(factors * factors) * value
             if is_fwfm:
-                padded = (tables.n_fields + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
-                diagonal_at = (output * tables.n_fields + field) * padded + field
-                self_pair *= tables.shared.vectors[diagonal_at]
+                padded = (params.n_fields + LINE_FLOATS - 1) // LINE_FLOATS * LINE_FLOATS
+                diagonal_at = (output * params.n_fields + field) * padded + field
+                self_pair *= params.shared.vectors[diagonal_at]
             gradient_at = n_floats + field * stride
             gradient = sum_lanes(multiply(vectors, at, scratch, gradient_at, stride)) - self_pair
             group = groups[unsigned(feature), unsigned(field if groups.shape[1] > 1 else 0)]
@@ -202,19 +203,19 @@ def _pair_key_at(rows: Any, first: int, second: int) -> int:
 
 
 @piece
-def _attribute_pairs(rows: Any, row: int, tables: Any, groups: Any, half: float, out: Any) -> None:
+def _attribute_pairs(rows: Any, row: int, params: Any, groups: Any, half: float, out: Any) -> None:
     """Halve each of Poly2's pairs. Its pairs with m are linear in x: `Explainer` adds them."""
-    start, stop, n_outputs = rows.starts[row], rows.starts[row + 1], tables.n_outputs
+    start, stop, n_outputs = rows.starts[row], rows.starts[row + 1], params.n_outputs
     for first in range(start, stop):
         for second in range(start, first + 1 if first + 1 < stop else start):
-            prefetch_key(tables.pair_slots, _pair_key_at(rows, first + 1, second))
+            prefetch_key(params.pair_slots, _pair_key_at(rows, first + 1, second))
         first_at = groups[unsigned(rows.features[first]), 0] * n_outputs
         for second in range(start, first):
-            pair = find_key(tables.pair_slots, _pair_key_at(rows, first, second))
+            pair = find_key(params.pair_slots, _pair_key_at(rows, first, second))
             second_at = groups[unsigned(rows.features[second]), 0] * n_outputs
             value = half * _value_at(rows, first) * _value_at(rows, second)
             for output in range(n_outputs if pair >= 0 else 0):
-                share = value * tables.pairs.cells[unsigned(pair * n_outputs + output)]
+                share = value * params.pairs.cells[unsigned(pair * n_outputs + output)]
                 out[unsigned(first_at + output)] += share
                 out[unsigned(second_at + output)] += share
 
@@ -227,7 +228,7 @@ def attribute_rows(kind: str, width: int) -> Callable[..., None]:
 
     def run(
         rows: Any,
-        tables: Any,
+        params: Any,
         groups: Any,
         mean_factors: Any,
         scratch: Any,
@@ -235,7 +236,7 @@ def attribute_rows(kind: str, width: int) -> Callable[..., None]:
         placement: Any,
         out: Any,
     ) -> None:
-        (first_row, step, scale), n_outputs = placement, tables.n_outputs
+        (first_row, step, scale), n_outputs = placement, params.n_outputs
         half = scale / 2
         for row in range(len(rows.starts) - 1):
             row_out, start = out[:, first_row + step * row], rows.starts[row]
@@ -244,18 +245,18 @@ def attribute_rows(kind: str, width: int) -> Callable[..., None]:
                 slot = field_at(rows.fields, entry, start) if groups.shape[1] > 1 else 0
                 group = groups[unsigned(feature), unsigned(slot)]
                 for output in range(n_outputs):
-                    weight = tables.features.cells[unsigned(feature * n_outputs + output)]
+                    weight = params.features.cells[unsigned(feature * n_outputs + output)]
                     row_out[unsigned(group * n_outputs + output)] += (
                         scale * weight * _value_at(rows, entry)
                     )
             if has_pairs:
-                _attribute_pairs(rows, row, tables, groups, half, row_out)
+                _attribute_pairs(rows, row, params, groups, half, row_out)
             if has_factors:
                 for output in range(n_outputs):
                     attribute_factors(
                         rows,
                         row,
-                        tables,
+                        params,
                         output,
                         groups,
                         mean_factors,

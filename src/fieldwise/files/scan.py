@@ -53,14 +53,14 @@ class Scan:
             self.n_rows += len(batch.data)
             n_parsed_bytes += batch.data.nbytes
             if _COPIES_IN_FIT * max(n_parsed_bytes, reader.n_file_bytes) > memory:
-                self._spill(in_memory, sample)
+                self._move_to_spool(in_memory, sample)
         if self.n_rows == 0:
             raise DataFileError(f"{reader.name} has no rows")
         reader.type_inference.warn_of_suspicious_cells()
         typed = run_all(reader.to_labelled_rows, in_memory or sample.batches, n_threads)
         self.rows = concatenate_labelled_rows(typed, reader.name)
 
-    def _spill(self, batches: list[Batch], sample: UniformSample) -> None:
+    def _move_to_spool(self, batches: list[Batch], sample: UniformSample) -> None:
         """Move `batches` to the spool, and free each one as it goes."""
         if self._spool is None:
             self._spool = Spool()

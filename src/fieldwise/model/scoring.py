@@ -22,14 +22,14 @@ def build_row_scorer(kind: str, width: int, rule: UpdateRule | None) -> Compiled
     interactions, cell = TERMS[kind].forward(width, rule), cell_size(rule)
 
     @piece
-    def score_row(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
-        cells = tables.features.cells
-        score = tables.shared.cells[unsigned(output * cell)]
+    def score_row(rows: Any, span: Any, params: Any, output: int, scratch: Any) -> Any:
+        cells = params.features.cells
+        score = params.shared.cells[unsigned(output * cell)]
         for entry in range(span.start, span.stop):
-            prefetch(cells, unit_ahead(rows, entry, span, tables, output) * cell)
-            weight = cells[unsigned(unit_at(rows, entry, tables, output) * cell)]
+            prefetch(cells, unit_ahead(rows, entry, span, params, output) * cell)
+            weight = cells[unsigned(unit_at(rows, entry, params, output) * cell)]
             score += weight * value_at(rows.values, entry)
-        return score + interactions(rows, span, tables, output, scratch)
+        return score + interactions(rows, span, params, output, scratch)
 
     return score_row
 
@@ -38,12 +38,12 @@ def build_row_scorer(kind: str, width: int, rule: UpdateRule | None) -> Compiled
 def build_scoring_kernel(kind: str, width: int) -> Callable[..., None]:
     score_row = build_row_scorer(kind, width, None)
 
-    def run(rows: Any, first: int, stop: int, tables: Any, scratch: Any, scores: Any) -> None:
+    def run(rows: Any, first: int, stop: int, params: Any, scratch: Any, scores: Any) -> None:
         for row in range(first, stop):
             start, end = rows.starts[row], rows.starts[row + 1]
             span = Span(start, end, end - start)
-            for output in range(tables.n_outputs):
-                scores[row, output] = score_row(rows, span, tables, output, scratch)
+            for output in range(params.n_outputs):
+                scores[row, output] = score_row(rows, span, params, output, scratch)
 
     return run
 
@@ -54,12 +54,12 @@ def choose_chunk_rows(weights: Weights, rows: Rows) -> int:
 
 def score(weights: Weights, rows: Rows, n_threads: int = 1) -> np.ndarray:
     """Score encoded rows, in kernel units: float32 (rows, outputs)."""
-    term, tables = weights.term, weights.tables()
+    term, params = weights.term, weights.to_parameters()
     run = build_scoring_kernel(weights.kind, term.width)
     scores = np.empty((rows.n_rows, weights.n_outputs), np.float32)
 
     def score_span(span: tuple[int, int]) -> None:
-        run(rows, *span, tables, term.new_scratch(weights.n_outputs), scores)
+        run(rows, *span, params, term.new_scratch(weights.n_outputs), scores)
 
     run_all(score_span, split_range(rows.n_rows, choose_chunk_rows(weights, rows)), n_threads)
     return scores

@@ -10,7 +10,7 @@ from fieldwise.kernels.memory import aligned_zeros, require_memory
 from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.terms import TERMS, Term
-from fieldwise.model.terms.base import Block, Tables
+from fieldwise.model.terms.base import ParameterBlock, Parameters
 from fieldwise.model.terms.poly2 import split_keys
 
 MAX_FACTORS = 1024
@@ -76,12 +76,12 @@ class Weights:
         names = ("intercept", "shared", "linear", "vectors", "pair_weights")
         return {name: getattr(self, name) for name in names}
 
-    def tables(self) -> Tables:
+    def to_parameters(self) -> Parameters:
         """Flat views of the arrays, as kernels take them."""
-        return Tables(
-            Block(self.linear.ravel(), self.vectors.ravel()),
-            Block(self.pair_weights.ravel()),
-            Block(self.intercept, self.shared.ravel()),
+        return Parameters(
+            ParameterBlock(self.linear.ravel(), self.vectors.ravel()),
+            ParameterBlock(self.pair_weights.ravel()),
+            ParameterBlock(self.intercept, self.shared.ravel()),
             self.pairs.slots,
             self.n_outputs,
             self.n_fields,

@@ -67,7 +67,7 @@ def fit_on_device(
     arguments = FitArguments(X, y, sample_weight, eval_set, side_tables)
     with show_progress(estimator.verbose) as progress:
         job = build_job(arguments, _adapt_settings(settings), progress)
-        if job.spill is not None:
+        if job.windows is not None:
             refuse_out_of_core(job.n_rows)
         fit = _fit_job(job, batch_size, device)
     estimator._fit, estimator._task = attach_background(fit, job), job.task
@@ -97,7 +97,7 @@ def _fit_job(job: Job, batch_size: int | None, device: torch.device) -> Fit:
     has_holdout = early_stopping and not job.validation
     train, validation = job.train, job.validation
     if has_holdout:
-        train, validation = (dataset.load() for dataset in split_dataset(job))
+        train, validation = (dataset.examples for dataset in split_dataset(job))
         check_holdout(len(train), len(validation))
     train, validation = add_fields(train), validation and add_fields(validation)
     loop = TrainingLoop(

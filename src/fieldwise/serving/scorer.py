@@ -87,20 +87,21 @@ class _RowKernel:
     def __init__(self, model: Model, has_values: bool) -> None:
         weights, offsets = model.weights, model.encoder.offsets
         crosses = model.crosses or Crosses(NO_COMBINATIONS, NO_COMBINATIONS, weights.linear[:0])
-        self._weights, self._work_size = weights, max(len(offsets), len(crosses.columns))
+        self._weights, self._cross_scratch_size = weights, max(len(offsets), len(crosses.columns))
         arrays = map(np.ascontiguousarray, (crosses.columns, crosses.weights, offsets))
-        self._constants = weights.tables(), (crosses.index, *arrays)
+        self._constants = weights.to_parameters(), (crosses.index, *arrays)
         kernel = _build_kernel(weights.kind, weights.term.width)
         empty_row = np.zeros(0, np.int32), NO_FLOATS if has_values else None, NO_FIELDS
         self._kernel = compile_entry_point(kernel, *self._constants, *self._allocate(), *empty_row)
         self._pool: list[tuple[Compiled, np.ndarray]] = []
 
     def _allocate(self) -> tuple[Any, np.ndarray, np.ndarray]:
-        """Allocate the kernel's `scratch`, `work` and `scores`."""
+        """Allocate the kernel's `scratch`, `cross_scratch` and `scores`."""
         n_outputs = self._weights.n_outputs
         # A cross of two columns is padded with column -1, so the last feature must stay -1.
-        work = np.full((3, self._work_size), -1, np.int64)
-        return self._weights.term.new_scratch(n_outputs), work, np.empty(n_outputs, np.float32)
+        cross_scratch = np.full((3, self._cross_scratch_size), -1, np.int64)
+        scores = np.empty(n_outputs, np.float32)
+        return self._weights.term.new_scratch(n_outputs), cross_scratch, scores
 
     def score(
         self, features: np.ndarray, values: np.ndarray | None, fields: np.ndarray
@@ -123,17 +124,17 @@ def _build_kernel(kind: str, width: int) -> Callable[..., None]:
     score_row = build_row_scorer(kind, width, None)
 
     def run(
-        tables: Any,
+        params: Any,
         crosses: Any,
         scratch: Any,
-        work: Any,
+        cross_scratch: Any,
         scores: Any,
         features: Any,
         values: Any,
         fields: Any,
     ) -> None:
         index, cross_columns, cross_weights, offsets = crosses
-        by_column, keys, buckets = work[0], work[1], work[2]
+        by_column, keys, buckets = cross_scratch[0], cross_scratch[1], cross_scratch[2]
         if len(cross_columns):
             scatter_row(features, 0, len(features), offsets, by_column)
         for cross in range(len(cross_columns)):  # the rest of the score hides their cache misses
@@ -146,7 +147,7 @@ def _build_kernel(kind: str, width: int) -> Callable[..., None]:
         # `offsets` only fills the place of the row starts, which `span` makes unnecessary.
         rows, span = Rows(offsets, features, values, fields), Span(0, len(features), 0)
         for output in range(len(scores)):
-            scores[output] = score_row(rows, span, tables, output, scratch)
+            scores[output] = score_row(rows, span, params, output, scratch)
         for cross in range(len(cross_columns)):
             if len(scores) == 1:
                 scores[0] += look_up_weight(index, keys[cross], buckets[cross])

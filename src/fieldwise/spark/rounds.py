@@ -15,7 +15,7 @@ from fieldwise.kernels.threads import split_range
 from fieldwise.model.crosses import NO_COMBINATIONS
 from fieldwise.model.model import Background, Model
 from fieldwise.model.scoring import score
-from fieldwise.model.terms.base import NO_FLOATS, Block
+from fieldwise.model.terms.base import NO_FLOATS, ParameterBlock
 from fieldwise.model.weights import Weights, aligned_copy
 from fieldwise.solvers.sgd.merging import FeatureSums, sum_by_feature
 from fieldwise.solvers.sgd.rounds import LossSums, RoundTask, Shard, WorkerReport
@@ -102,12 +102,12 @@ class SparkRound:
         return int(np.bitwise_count(self.active_bits).sum())
 
     def train(
-        self, task: RoundTask, features: Block
+        self, task: RoundTask, features: ParameterBlock
     ) -> tuple[list[FeatureSums], list[WorkerReport]]:
         with self.broadcast(features) as parameters:
 
             def train_shard(shard: Shard, number: int) -> tuple[FeatureSums, WorkerReport]:
-                return task.train(shard, Block(*parameters.take(shard.features)), number)
+                return task.train(shard, ParameterBlock(*parameters.take(shard.features)), number)
 
             feature_bytes = features.cells[0].nbytes + features.vectors[0].nbytes
             return self.map_reduce(train_shard, feature_bytes)

@@ -27,7 +27,7 @@ from fieldwise.training.inputs import (
     open_training_rows,
 )
 from fieldwise.training.job import MIN_ROWS_PER_KEY, Fit, Job, WarmStart
-from fieldwise.training.out_of_core import count_rows, spill_examples
+from fieldwise.training.out_of_core import run_first_pass, shuffle_into_windows
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver_choice import DataSize, continue_settings, select_solver
 from fieldwise.training.task import Task, apply_class_weights, compute_class_weights
@@ -110,12 +110,13 @@ def _build_out_of_core(
     """The job, and the weight of each class."""
     previous_encoder = previous.model.encoder if previous else None
     settings = _choose_solver(settings, None, progress)
-    counts = count_rows(scan, task, previous_encoder, settings, progress)
-    spill = spill_examples(scan, task, counts, settings, progress)
+    first_pass = run_first_pass(scan, task, previous_encoder, settings, progress)
+    windows = shuffle_into_windows(scan, task, first_pass, settings, progress)
     pa.default_memory_pool().release_unused()  # training does without Arrow
-    sample = replace(spill.window(int(np.argmax(spill.sizes))), mean_weight=counts.mean_weight)
-    job = Job.create(settings, task, counts.encoder, sample, progress)
-    return replace(job, spill=spill, new_to_old=counts.new_to_old), counts.class_weights
+    largest = windows.load(int(np.argmax(windows.sizes)))
+    sample = replace(largest, mean_weight=first_pass.mean_weight)
+    job = Job.create(settings, task, first_pass.encoder, sample, progress)
+    return replace(job, windows=windows, new_to_old=first_pass.new_to_old), first_pass.class_weights
 
 
 def _build_in_memory(

@@ -75,8 +75,8 @@ class _Bucket(NamedTuple):
     n_rows: int
 
 
-class Spill:
-    """An external shuffle: examples on disk, scattered into windows that each fit in memory.
+class ShuffledWindows:
+    """An external shuffle: examples on disk, scattered into *windows* that each fit in memory.
 
     Rows are buffered, shuffled, and cut into one piece per window. So every window is a uniform
     sample of the whole file, however that was sorted. Window 0 has a size of its own: it is the
@@ -97,7 +97,7 @@ class Spill:
     def __len__(self) -> int:
         return int(self.sizes.sum())
 
-    def window(self, index: int) -> Examples:
+    def load(self, index: int) -> Examples:
         return concatenate_examples([self._spool[at] for at in self._windows[index].pieces])
 
     def _scatter_in_passes(self, batches: Iterable[Examples], edges: np.ndarray) -> list[_Bucket]:

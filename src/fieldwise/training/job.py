@@ -13,7 +13,7 @@ from fieldwise.encoding.encoder import Encoder
 from fieldwise.model.losses import Link
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress
-from fieldwise.training.examples import Examples, Spill
+from fieldwise.training.examples import Examples, ShuffledWindows
 from fieldwise.training.settings import Settings, draw_seed
 from fieldwise.training.task import Task
 from fieldwise.training.validation import Measure
@@ -70,8 +70,8 @@ class Job:
     """Whether SGD's threads may update without locks, so that a fit does not repeat exactly."""
     validation: Examples | None = None
     """The user's `eval_set`."""
-    spill: Spill | None = None
-    """All training rows, if they do not fit in memory; `train` is then an even sample of them."""
+    windows: ShuffledWindows | None = None
+    """All training rows, if they do not fit in memory; `train` is then the largest window."""
     unjoined_sides: tuple[str, ...] = ()
     """The side tables that `train` lacks, since the solver reads them by id."""
     is_incremental: bool = False
@@ -104,7 +104,7 @@ class Job:
     @property
     def n_rows(self) -> int:
         """All training rows, in memory or on disk."""
-        return len(self.spill or self.train)
+        return len(self.windows or self.train)
 
     @cached_property
     def constant_loss(self) -> float:

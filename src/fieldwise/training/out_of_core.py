@@ -1,7 +1,7 @@
 """Prepare out-of-core training, on files whose rows do not fit in memory.
 
 The `Scan` has parsed them into a temporary file. A first pass over that counts ids and weights. A
-second encodes the rows and shuffles them into a `Spill`, which SGD reads in every epoch.
+second encodes the rows and shuffles them into windows, which SGD reads in every epoch.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from fieldwise.files.reader import LabelledRows
 from fieldwise.files.scan import Scan
 from fieldwise.kernels.threads import map_in_order
 from fieldwise.progress import Progress
-from fieldwise.training.examples import Examples, Spill
+from fieldwise.training.examples import Examples, ShuffledWindows
 from fieldwise.training.inputs import create_sparse_encoder, filter_rows, fit_encoder
 from fieldwise.training.settings import Settings
 from fieldwise.training.task import Task, apply_class_weights, compute_class_weights
@@ -28,7 +28,7 @@ _WINDOWS_IN_MEMORY = 8
 _MAX_WINDOW_BYTES = 256 << 20
 
 
-class RowCounts(NamedTuple):
+class FirstPass(NamedTuple):
     """What the first pass finds."""
 
     encoder: Encoder
@@ -39,10 +39,10 @@ class RowCounts(NamedTuple):
     mean_weight: float
 
 
-def count_rows(
+def run_first_pass(
     scan: Scan, task: Task, previous: Encoder | None, settings: Settings, progress: Progress
-) -> RowCounts:
-    """The first pass: build the vocabularies, or extend those of `previous`, and sum weights."""
+) -> FirstPass:
+    """Build the vocabularies, or extend those of `previous`, and sum weights."""
     counter = _create_counter(scan, task, previous, settings)
     n_classes = 1 if task.classes is None else len(task.classes)
     counts, totals = np.zeros(n_classes), np.zeros(n_classes)
@@ -60,28 +60,29 @@ def count_rows(
     if not (n_rows := int(counts[totals > 0].sum())):
         raise ValueError("every row has a weight of zero")
     encoder, new_to_old = counter.build_encoder(settings.encoding)
-    return RowCounts(encoder, new_to_old, class_weights, n_rows, totals.sum() / n_rows)
+    return FirstPass(encoder, new_to_old, class_weights, n_rows, totals.sum() / n_rows)
 
 
-def spill_examples(
-    scan: Scan, task: Task, counts: RowCounts, settings: Settings, progress: Progress
-) -> Spill:
-    """The second pass, which uses the scan up."""
-    encoder, with_fields, n_threads = counts.encoder, settings.uses_fields, settings.n_threads
+def shuffle_into_windows(
+    scan: Scan, task: Task, first_pass: FirstPass, settings: Settings, progress: Progress
+) -> ShuffledWindows:
+    """The second pass: encode and shuffle the rows. It frees the scan's spool as it goes."""
+    encoder, with_fields, n_threads = first_pass.encoder, settings.uses_fields, settings.n_threads
 
     def encode_batch(batch: LabelledRows) -> Examples:
-        data, targets, weights = _drop_weightless_rows(batch, task, counts.class_weights)
+        data, targets, weights = _drop_weightless_rows(batch, task, first_pass.class_weights)
         progress.advance(len(batch.y))
-        return Examples(encoder.encode(data, with_fields), targets, weights / counts.mean_weight)
+        rows = encoder.encode(data, with_fields)
+        return Examples(rows, targets, weights / first_pass.mean_weight)
 
     window_rows = _choose_window_rows(scan, encoder, with_fields)
-    fraction = settings.validation_fraction or choose_validation_fraction(counts.n_rows)
-    n_holdout = min(int(fraction * counts.n_rows), 2 * window_rows)
+    fraction = settings.validation_fraction or choose_validation_fraction(first_pass.n_rows)
+    n_holdout = min(int(fraction * first_pass.n_rows), 2 * window_rows)
     progress.start("Encoding and shuffling", scan.n_rows)
     batches = map_in_order(
         encode_batch, scan.batches(is_last_pass=True), n_threads, ahead=n_threads
     )
-    return Spill(batches, counts.n_rows, n_holdout, window_rows)
+    return ShuffledWindows(batches, first_pass.n_rows, n_holdout, window_rows)
 
 
 def _choose_window_rows(scan: Scan, encoder: Encoder, with_fields: bool) -> int:

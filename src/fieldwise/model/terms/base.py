@@ -7,9 +7,9 @@ its scalar weight, and a vector of `stride` floats: a feature's factors, or FwFM
 
 A term supplies two pieces:
 
-    forward(rows, span, tables, output, scratch)
+    forward(rows, span, params, output, scratch)
         returns the row's interactions, and leaves in `scratch` what the backward pass needs
-    backward(rows, span, tables, output, scratch, dloss, steps)
+    backward(rows, span, params, output, scratch, dloss, steps)
         passes each parameter's gradient to the update rule; `dloss` is d loss / d score
 """
 
@@ -29,7 +29,7 @@ CELL = 4
 """Floats in a cell during training: the weight, then the update rule's state. Otherwise 1."""
 
 
-class Block(NamedTuple):
+class ParameterBlock(NamedTuple):
     """The parameters of one block, as flat float32 arrays."""
 
     cells: np.ndarray
@@ -39,12 +39,12 @@ class Block(NamedTuple):
     """The duals are for an update rule with state for each parameter, such as FTRL's z."""
 
 
-class Tables(NamedTuple):
+class Parameters(NamedTuple):
     """All parameters, as kernels take them."""
 
-    features: Block
-    pairs: Block
-    shared: Block
+    features: ParameterBlock
+    pairs: ParameterBlock
+    shared: ParameterBlock
     pair_slots: np.ndarray
     n_outputs: int
     n_fields: int
@@ -94,15 +94,15 @@ def cell_size(rule: UpdateRule | None) -> int:
 
 
 @piece
-def unit_at(rows: Any, entry: int, tables: Any, output: int) -> int:
-    return feature_at(rows.features, entry) * tables.n_outputs + output
+def unit_at(rows: Any, entry: int, params: Any, output: int) -> int:
+    return feature_at(rows.features, entry) * params.n_outputs + output
 
 
 @piece
-def unit_ahead(rows: Any, entry: int, span: Any, tables: Any, output: int) -> int:
+def unit_ahead(rows: Any, entry: int, span: Any, params: Any, output: int) -> int:
     """The unit to prefetch: that of the matching entry of a later row."""
     ahead = entry + span.ahead
-    return unit_at(rows, ahead if ahead < len(rows.features) else entry, tables, output)
+    return unit_at(rows, ahead if ahead < len(rows.features) else entry, params, output)
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,7 @@ class Term:
         """Build the forward piece: for training by `rule`, or for scoring alone."""
 
         @piece
-        def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
+        def forward(rows: Any, span: Any, params: Any, output: int, scratch: Any) -> Any:
             return float32(0)
 
         return forward
@@ -173,7 +173,7 @@ class Term:
     def backward(width: int, rule: UpdateRule) -> Compiled:
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
+            rows: Any, span: Any, params: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
             pass
 

@@ -43,21 +43,21 @@ _ZEROS, _DIAGONAL, _DECAYS, _RATES, _NORM, _SUMS = range(6)
 
 
 @piece
-def _scratch_row(tables: Any, output: int, scratch: Any, row: int) -> int:
-    return output * scratch.size + row * tables.stride
+def _scratch_row(params: Any, output: int, scratch: Any, row: int) -> int:
+    return output * scratch.size + row * params.stride
 
 
 @piece
-def _prefetch_ahead(rows: Any, span: Any, tables: Any, output: int, entry: int, credit: int) -> Any:
+def _prefetch_ahead(rows: Any, span: Any, params: Any, output: int, entry: int, credit: int) -> Any:
     """Prefetch up to `credit` floats of a later row. Return the next entry and the credit left.
 
     Interleaved with the tiles, prefetching overlaps the arithmetic; one burst would stall it.
     """
-    while credit >= tables.stride and entry < span.stop:
-        ahead = unit_ahead(rows, entry, span, tables, output) * tables.stride
-        for line in range(0, tables.stride, LINE_FLOATS):
-            prefetch(tables.features.vectors, ahead + line)
-        entry, credit = entry + 1, credit - tables.stride
+    while credit >= params.stride and entry < span.stop:
+        ahead = unit_ahead(rows, entry, span, params, output) * params.stride
+        for line in range(0, params.stride, LINE_FLOATS):
+            prefetch(params.features.vectors, ahead + line)
+        entry, credit = entry + 1, credit - params.stride
     return entry, credit
 
 
@@ -101,24 +101,24 @@ class FFM(Term):
         in_place = rule is None or rule.is_descent
 
         @piece
-        def gather_fields(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
+        def gather_fields(rows: Any, span: Any, params: Any, output: int, scratch: Any) -> Any:
             """Set the addresses of A's rows, and return the score of the pairs within fields."""
-            vectors, stride = tables.features.vectors, tables.stride
+            vectors, stride = params.features.vectors, params.stride
             floats = scratch.floats
             addresses = scratch.addresses
             first = output * scratch.n_addresses
-            zeros = row_address(floats, _scratch_row(tables, output, scratch, _ZEROS), stride)
+            zeros = row_address(floats, _scratch_row(params, output, scratch, _ZEROS), stride)
             for field in range(scratch.n_addresses):
                 addresses[unsigned(first + field)] = zeros
             within = broadcast(0, width)
             for entry in range(span.start, span.stop):
                 field = field_at(rows.fields, entry, span.start)
                 value = value_at(rows.values, entry)
-                at = unit_at(rows, entry, tables, output) * stride
+                at = unit_at(rows, entry, params, output) * stride
                 if in_place and value == 1 and addresses[unsigned(first + field)] == zeros:
                     addresses[unsigned(first + field)] = row_address(vectors, at, stride)
                     continue
-                summed = _scratch_row(tables, output, scratch, _SUMS + field)
+                summed = _scratch_row(params, output, scratch, _SUMS + field)
                 for column in range(0, stride, lanes):
                     so_far = load_tile(addresses, first + field, column, lanes)
                     updated = so_far + load(vectors, at + column, lanes) * value
@@ -126,23 +126,23 @@ class FFM(Term):
                 scaled = load(vectors, at + field * width, width) * value
                 diagonal = load(floats, summed + field * width, width)
                 within += scaled * (diagonal - scaled)
-                diagonals = _scratch_row(tables, output, scratch, _DIAGONAL)
+                diagonals = _scratch_row(params, output, scratch, _DIAGONAL)
                 store(floats, diagonals + field * width, diagonal)
                 addresses[unsigned(first + field)] = row_address(floats, summed, stride)
             return sum_lanes(within)
 
         @piece
-        def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
-            within = gather_fields(rows, span, tables, output, scratch)
+        def forward(rows: Any, span: Any, params: Any, output: int, scratch: Any) -> Any:
+            within = gather_fields(rows, span, params, output, scratch)
             addresses, first = scratch.addresses, output * scratch.n_addresses
-            entry, credit = span.start, 4 * tables.stride
+            entry, credit = span.start, 4 * params.stride
             if not training:
-                entry, credit = _prefetch_ahead(rows, span, tables, output, entry, credit)
+                entry, credit = _prefetch_ahead(rows, span, params, output, entry, credit)
             across, squares = broadcast(0, tile), broadcast(0, tile)
             for f in range(0, scratch.n_addresses, side):
                 for g in range(0, f, side):
                     if not training:
-                        entry, credit = _prefetch_ahead(rows, span, tables, output, entry, credit)
+                        entry, credit = _prefetch_ahead(rows, span, params, output, entry, credit)
                         credit += 2 * tile
                     lower = load_tile(addresses, first + f, g * width, width)
                     upper = load_tile(addresses, first + g, f * width, width)
@@ -156,7 +156,7 @@ class FFM(Term):
                 squares += mirrored * mirrored
             if training:
                 norm = sum_lanes(squares) / float32(span.stop - span.start)
-                scratch.floats[unsigned(_scratch_row(tables, output, scratch, _NORM))] = norm
+                scratch.floats[unsigned(_scratch_row(params, output, scratch, _NORM))] = norm
             return within + sum_lanes(across)
 
         return forward
@@ -168,21 +168,21 @@ class FFM(Term):
         compute_step_size, step_vector = rule.step_size, rule.step_vector
 
         @piece
-        def step_tiles(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> None:
+        def step_tiles(rows: Any, span: Any, params: Any, output: int, scratch: Any) -> None:
             """For every row of A: row = decay * row - rate * transposed row, off the diagonal."""
             floats = scratch.floats
             addresses = scratch.addresses
             first = output * scratch.n_addresses
-            decays = _scratch_row(tables, output, scratch, _DECAYS)
-            rates = _scratch_row(tables, output, scratch, _RATES)
+            decays = _scratch_row(params, output, scratch, _DECAYS)
+            rates = _scratch_row(params, output, scratch, _RATES)
             entry, credit = _prefetch_ahead(
-                rows, span, tables, output, span.start, 4 * tables.stride
+                rows, span, params, output, span.start, 4 * params.stride
             )
             for f in range(0, scratch.n_addresses, side):
                 decays_f = broadcast_rows(floats, decays + f, width)
                 rates_f = broadcast_rows(floats, rates + f, width)
                 for g in range(0, f, side):
-                    entry, credit = _prefetch_ahead(rows, span, tables, output, entry, credit)
+                    entry, credit = _prefetch_ahead(rows, span, params, output, entry, credit)
                     credit += 2 * side * lanes
                     lower = load_tile(addresses, first + f, g * width, width)
                     upper = load_tile(addresses, first + g, f * width, width)
@@ -198,19 +198,19 @@ class FFM(Term):
 
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
+            rows: Any, span: Any, params: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
-            block, stride, floats = tables.features, tables.stride, scratch.floats
-            decays = _scratch_row(tables, output, scratch, _DECAYS)
-            rates = _scratch_row(tables, output, scratch, _RATES)
-            square = dloss * dloss * floats[unsigned(_scratch_row(tables, output, scratch, _NORM))]
+            block, stride, floats = params.features, params.stride, scratch.floats
+            decays = _scratch_row(params, output, scratch, _DECAYS)
+            rates = _scratch_row(params, output, scratch, _RATES)
+            square = dloss * dloss * floats[unsigned(_scratch_row(params, output, scratch, _NORM))]
             first, n_summed = output * scratch.n_addresses, 0
             for field in range(0, scratch.n_addresses, LINE_FLOATS):  # absent fields stay zeros
                 store(floats, decays + field, broadcast(0, LINE_FLOATS))
                 store(floats, rates + field, broadcast(0, LINE_FLOATS))
             for entry in range(span.start, span.stop):
                 field = field_at(rows.fields, entry, span.start)
-                unit = unit_at(rows, entry, tables, output)
+                unit = unit_at(rows, entry, params, output)
                 feature_row = row_address(block.vectors, unit * stride, stride)
                 if scratch.addresses[unsigned(first + field)] == feature_row:
                     step_size = compute_step_size(block, unit, square, steps.interactions)
@@ -219,16 +219,16 @@ class FFM(Term):
                 else:
                     floats[unsigned(rates + field)] = -1
                     n_summed += 1
-            step_tiles(rows, span, tables, output, scratch)
+            step_tiles(rows, span, params, output, scratch)
             for entry in range(span.start, span.stop if n_summed else span.start):
                 field = field_at(rows.fields, entry, span.start)
                 value = value_at(rows.values, entry)
-                unit = unit_at(rows, entry, tables, output)
-                at, summed = unit * stride, _scratch_row(tables, output, scratch, _SUMS + field)
+                unit = unit_at(rows, entry, params, output)
+                at, summed = unit * stride, _scratch_row(params, output, scratch, _SUMS + field)
                 summed_row = row_address(floats, summed, stride)
                 if scratch.addresses[unsigned(first + field)] != summed_row:
                     continue  # updated in place
-                diagonal = _scratch_row(tables, output, scratch, _DIAGONAL) + field * width
+                diagonal = _scratch_row(params, output, scratch, _DIAGONAL) + field * width
                 scaled = load(block.vectors, at + field * width, width) * value
                 others = load(floats, diagonal, width) - scaled
                 store(floats, summed + field * width, others)

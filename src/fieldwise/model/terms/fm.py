@@ -27,14 +27,14 @@ class FM(Term):
     @staticmethod
     def forward(width: int, rule: UpdateRule | None) -> Compiled:
         @piece
-        def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
-            vectors = tables.features.vectors
+        def forward(rows: Any, span: Any, params: Any, output: int, scratch: Any) -> Any:
+            vectors = params.features.vectors
             summed, pairs = broadcast(0, width), broadcast(0, width)
             for entry in range(span.start, span.stop):
-                ahead = unit_ahead(rows, entry, span, tables, output) * width
+                ahead = unit_ahead(rows, entry, span, params, output) * width
                 for line in range(0, width, LINE_FLOATS):
                     prefetch(vectors, ahead + line)
-                at = unit_at(rows, entry, tables, output) * width
+                at = unit_at(rows, entry, params, output) * width
                 scaled = load(vectors, at, width) * value_at(rows.values, entry)
                 pairs += scaled * summed  # avoids cancellation in |S|² − Σ|vᵢxᵢ|²
                 summed += scaled
@@ -50,16 +50,16 @@ class FM(Term):
 
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
+            rows: Any, span: Any, params: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
-            block = tables.features
+            block = params.features
             summed = load(scratch.floats, output * scratch.size, width)
             pairs = load(scratch.floats, output * scratch.size + width, width)
             # Adaptive step sizes use the mean of |S - vᵢxᵢ|² over the row.
             length = float32(span.stop - span.start)
             norm = abs(sum_lanes(summed * summed * (length - float32(1)) - pairs * 2)) / length
             for entry in range(span.start, span.stop):
-                unit, value = unit_at(rows, entry, tables, output), value_at(rows.values, entry)
+                unit, value = unit_at(rows, entry, params, output), value_at(rows.values, entry)
                 vector = load(block.vectors, unit * width, width)
                 gradient = (summed - vector * value) * (dloss * value)
                 square = norm * (dloss * value) ** 2

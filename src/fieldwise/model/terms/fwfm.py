@@ -57,21 +57,21 @@ class FwFM(Term):
     @staticmethod
     def forward(width: int, rule: UpdateRule | None) -> Compiled:
         @piece
-        def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
-            vectors = tables.features.vectors
-            weights = tables.shared.vectors
+        def forward(rows: Any, span: Any, params: Any, output: int, scratch: Any) -> Any:
+            vectors = params.features.vectors
+            weights = params.shared.vectors
             floats = scratch.floats
-            n_fields, padded = tables.n_fields, _padded(tables.n_fields)
+            n_fields, padded = params.n_fields, _padded(params.n_fields)
             sums = output * scratch.size
             mixes, squares = sums + padded * width, sums + 2 * padded * width
             for field in range(n_fields):
                 store(floats, sums + field * width, broadcast(0, width))
                 store(floats, squares + field * width, broadcast(0, width))
             for entry in range(span.start, span.stop):
-                ahead = unit_ahead(rows, entry, span, tables, output) * width
+                ahead = unit_ahead(rows, entry, span, params, output) * width
                 for line in range(0, width, LINE_FLOATS):
                     prefetch(vectors, ahead + line)
-                scaled = load(vectors, unit_at(rows, entry, tables, output) * width, width)
+                scaled = load(vectors, unit_at(rows, entry, params, output) * width, width)
                 scaled *= value_at(rows.values, entry)
                 at = field_at(rows.fields, entry, span.start) * width
                 store(floats, sums + at, load(floats, sums + at, width) + scaled)
@@ -98,9 +98,9 @@ class FwFM(Term):
 
         @piece
         def step_field_weights(
-            tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
+            params: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
-            floats, n_fields, padded = scratch.floats, tables.n_fields, _padded(tables.n_fields)
+            floats, n_fields, padded = scratch.floats, params.n_fields, _padded(params.n_fields)
             sums = output * scratch.size
             squares, columns = sums + 2 * padded * width, sums + 3 * padded * width
             gradients, size = sums + 4 * padded * width, n_fields * padded
@@ -125,30 +125,30 @@ class FwFM(Term):
                 norm += line * line
             # One step size for the whole matrix keeps it symmetric.
             square = sum_lanes(norm) * dloss * dloss
-            step_size = compute_step_size(tables.shared, output, square, steps)
+            step_size = compute_step_size(params.shared, output, square, steps)
             for at in range(0, size, LINE_FLOATS):
-                current = load(tables.shared.vectors, output * size + at, LINE_FLOATS)
+                current = load(params.shared.vectors, output * size + at, LINE_FLOATS)
                 gradient = load(floats, gradients + at, LINE_FLOATS) * dloss
-                step_vector(tables.shared, output * size + at, current, gradient, step_size)
+                step_vector(params.shared, output * size + at, current, gradient, step_size)
 
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
+            rows: Any, span: Any, params: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
-            block, n_fields, padded = tables.features, tables.n_fields, _padded(tables.n_fields)
+            block, n_fields, padded = params.features, params.n_fields, _padded(params.n_fields)
             mixes = output * scratch.size + padded * width
             for entry in range(span.start, span.stop):
                 field = field_at(rows.fields, entry, span.start)
                 value = value_at(rows.values, entry)
-                unit = unit_at(rows, entry, tables, output)
+                unit = unit_at(rows, entry, params, output)
                 vector = load(block.vectors, unit * width, width)
                 diagonal = (output * n_fields + field) * padded + field
-                self_pair = vector * (tables.shared.vectors[unsigned(diagonal)] * value)
+                self_pair = vector * (params.shared.vectors[unsigned(diagonal)] * value)
                 mix = load(scratch.floats, mixes + field * width, width)
                 gradient = (mix - self_pair) * (dloss * value)
                 square = sum_lanes(gradient * gradient)
                 step_size = compute_step_size(block, unit, square, steps.interactions)
                 step_vector(block, unit * width, vector, gradient, step_size)
-            step_field_weights(tables, output, scratch, dloss, steps.shared)
+            step_field_weights(params, output, scratch, dloss, steps.shared)
 
         return backward

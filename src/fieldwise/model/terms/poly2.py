@@ -62,18 +62,18 @@ class Poly2(Term):
         cell = cell_size(rule)
 
         @piece
-        def forward(rows: Any, span: Any, tables: Any, output: int, scratch: Any) -> Any:
+        def forward(rows: Any, span: Any, params: Any, output: int, scratch: Any) -> Any:
             score = float32(0)
             for first in range(span.start, span.stop):
                 if first + 1 < span.stop:
                     for second in range(span.start, first + 1):
-                        prefetch_key(tables.pair_slots, _key_at(rows.features, first + 1, second))
+                        prefetch_key(params.pair_slots, _key_at(rows.features, first + 1, second))
                 for second in range(span.start, first):
-                    pair = find_key(tables.pair_slots, _key_at(rows.features, first, second))
+                    pair = find_key(params.pair_slots, _key_at(rows.features, first, second))
                     if pair >= 0:
                         value = value_at(rows.values, first) * value_at(rows.values, second)
-                        unit = pair * tables.n_outputs + output
-                        score += tables.pairs.cells[unsigned(unit * cell)] * value
+                        unit = pair * params.n_outputs + output
+                        score += params.pairs.cells[unsigned(unit * cell)] * value
             return score
 
         return forward
@@ -84,14 +84,14 @@ class Poly2(Term):
 
         @piece
         def backward(
-            rows: Any, span: Any, tables: Any, output: int, scratch: Any, dloss: Any, steps: Any
+            rows: Any, span: Any, params: Any, output: int, scratch: Any, dloss: Any, steps: Any
         ) -> None:
             for first in range(span.start, span.stop):
                 for second in range(span.start, first):
-                    pair = find_key(tables.pair_slots, _key_at(rows.features, first, second))
+                    pair = find_key(params.pair_slots, _key_at(rows.features, first, second))
                     if pair >= 0:
                         value = value_at(rows.values, first) * value_at(rows.values, second)
-                        unit = pair * tables.n_outputs + output
-                        step_weight(tables.pairs, unit, dloss * value, steps.interactions)
+                        unit = pair * params.n_outputs + output
+                        step_weight(params.pairs, unit, dloss * value, steps.interactions)
 
         return backward

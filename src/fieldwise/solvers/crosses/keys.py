@@ -18,7 +18,7 @@ type Cross = tuple[int, ...]
 
 @dataclass(frozen=True, eq=False)
 class Keys:
-    """A factorized column or cross."""
+    """A column or cross, coded as integers."""
 
     codes: np.ndarray
     """int32: each row's key."""
@@ -34,7 +34,7 @@ class Keys:
         if previous:
             pairs = zip(previous.members.T, features, strict=True)
             features = [np.concatenate(pair) for pair in pairs]
-        codes = _factorize(features)
+        codes = _number_distinct_rows(features)
         counts = np.bincount(codes[n_previous:], minlength=n_previous)
         example_rows = np.empty(len(counts), np.int64)
         example_rows[codes] = np.arange(len(codes))
@@ -60,7 +60,7 @@ def group_rows_by_key(keys: Keys) -> sparse.csc_array:
     return sparse.csr_array(entries, (n_rows, keys.n_keys + 1)).tocsc()
 
 
-def _factorize(columns: list[np.ndarray]) -> np.ndarray:
+def _number_distinct_rows(columns: list[np.ndarray]) -> np.ndarray:
     """Number the distinct rows of int32 `columns`, in the order in which they first appear."""
     keys = columns[0].astype(np.int64)
     for position, column in enumerate(columns[1:]):

@@ -1,6 +1,7 @@
 """Calibrate a sampled classifier, and stack it with a target-encoding model where that gains.
 
-Both are fitted on holdout rows, and fold into the model's weights. They add to the state:
+Both are fitted on holdout rows, and fold into the model's weights. They add these keys to the
+state, and so to the model file, where "rate" stands for target encoding:
 
     calibration        the scale of the score, then a shift for each output
     blend              as `fit_blend` returns it, for the calibrated score and the target encoding
@@ -52,26 +53,27 @@ def calibrate_and_stack(
     previous = warm_start.state if warm_start else {}
     calibration = _update_calibration(sampler, train, holdout, previous)
     state = state | {"calibration": calibration}
-    blend, encoding = previous.get("blend", NO_BLEND), None
+    blend, target_model = previous.get("blend", NO_BLEND), None
     if cross_gains is not None and len(sampler.outputs) == 1:
-        encoding = _build_encoding_model(sampler, train, warm_start)
-    if encoding:
+        target_model = _build_target_model(sampler, train, warm_start)
+    if target_model:
         n_fit_rows = previous.get("rate_rows", np.zeros(1, np.int64))
         if holdout and _can_refit(train, holdout, n_fit_rows[0]):
             n_fit_rows = np.array([min(len(train), 4 * MAX_FIT_ROWS)])
             weak_crosses = (
                 {} if warm_start else _select_weak_crosses(sampler, train, cross_gains or {})
             )
-            stacked = replace(encoding, statistics=[*encoding.statistics, *weak_crosses.values()])
+            sampled = target_model.statistics
+            stacked = replace(target_model, statistics=[*sampled, *weak_crosses.values()])
             blend = _fit_stack(sampler, train, holdout, calibration, stacked)
             if blend[-1]:
                 pruned = {cross: statistics.prune() for cross, statistics in weak_crosses.items()}
-                encoding = replace(stacked, statistics=[*encoding.statistics, *pruned.values()])
+                target_model = replace(stacked, statistics=[*sampled, *pruned.values()])
                 if pruned:
                     keys = {cross: statistics.keys for cross, statistics in pruned.items()}
                     model, state = _add_weak_crosses(sampler, model, state, keys)
-        state |= {"blend": blend, "rate_rows": n_fit_rows, **_save_encoding_model(encoding)}
-    return _fold_into_model(model, calibration, blend, encoding), state
+        state |= {"blend": blend, "rate_rows": n_fit_rows, **_save_target_model(target_model)}
+    return _fold_into_model(model, calibration, blend, target_model), state
 
 
 def _update_calibration(
@@ -87,7 +89,7 @@ def _update_calibration(
     return share * latest + (1 - share) * calibration
 
 
-def _build_encoding_model(
+def _build_target_model(
     sampler: GibbsSampler, train: Examples, warm_start: WarmStartState | None
 ) -> TargetEncodingModel | None:
     """The target statistics of all rows so far, with the previous coefficients or zeros."""
@@ -108,16 +110,16 @@ def _build_encoding_model(
     return TargetEncodingModel(statistics, float((positives + 0.5) / (rows + 1)), coefficients)
 
 
-def _save_encoding_model(encoding: TargetEncodingModel) -> State:
+def _save_target_model(target_model: TargetEncodingModel) -> State:
     def order_sums(statistics: TargetStatistics) -> np.ndarray:
         """A column's keys are restored in the order of their features."""
         keys, sums = statistics.keys, statistics.sums
         return sums[np.argsort(keys.features)] if keys.members.shape[1] == 1 else sums[:-1]
 
     return {
-        "rate_coefficients": encoding.coefficients,
-        "rate_sizes": np.array([statistics.keys.n_keys for statistics in encoding.statistics]),
-        "rate_sums": np.concatenate([order_sums(statistics) for statistics in encoding.statistics]),
+        "rate_coefficients": target_model.coefficients,
+        "rate_sizes": np.array([statistics.keys.n_keys for statistics in target_model.statistics]),
+        "rate_sums": np.concatenate(list(map(order_sums, target_model.statistics))),
     }
 
 
@@ -150,15 +152,15 @@ def _fit_stack(
     train: Examples,
     holdout: Predictions,
     calibration: np.ndarray,
-    encoding: TargetEncodingModel,
+    target_model: TargetEncodingModel,
 ) -> np.ndarray:
-    """Fit the coefficients of `encoding`, and return its blend with the sampler's score."""
+    """Fit the coefficients of `target_model`, and return its blend with the sampler's score."""
     labels, sample_weight = train.targets[holdout.rows], train.sample_weight[holdout.rows]
-    inputs = encoding.fit(train, holdout.rows, sampler.rng, sampler.job.n_threads)
+    inputs = target_model.fit(train, holdout.rows, sampler.rng, sampler.job.n_threads)
     sampler_scores = calibration[0] * holdout.scores[:, 0] + calibration[1]
-    encoding_scores = inputs @ encoding.coefficients
+    encoding_scores = inputs @ target_model.coefficients
     blend = fit_blend(sampler_scores, encoding_scores, labels, sample_weight)
-    if encoding.n_inputs != ALL_INPUTS:
+    if target_model.n_inputs != ALL_INPUTS:
         return blend
     # With many events, refit the coefficients to what the blend still gets wrong.
     shift, sampler_share, encoding_share = blend
@@ -166,8 +168,8 @@ def _fit_stack(
     correction = fit_correction(inputs, sampler_scores, scores, labels, sample_weight)
     if correction is None or sampler_share + correction[1] <= 0:
         return blend
-    coefficients = encoding_share * encoding.coefficients + correction[0]
-    encoding.coefficients = coefficients / (encoding_share or 1)
+    coefficients = encoding_share * target_model.coefficients + correction[0]
+    target_model.coefficients = coefficients / (encoding_share or 1)
     return np.array([shift, sampler_share + correction[1], encoding_share or 1])
 
 
@@ -194,7 +196,10 @@ def _add_weak_crosses(
 
 
 def _fold_into_model(
-    model: Model, calibration: np.ndarray, blend: np.ndarray, encoding: TargetEncodingModel | None
+    model: Model,
+    calibration: np.ndarray,
+    blend: np.ndarray,
+    target_model: TargetEncodingModel | None,
 ) -> Model:
     """The model whose own score is the blend of the calibrated one and the target encoding's."""
     shift, sampler_share, encoding_share = blend
@@ -203,11 +208,11 @@ def _fold_into_model(
     weights.intercept += (shift + sampler_share * calibration[1:]).astype(np.float32)
     if crosses:
         crosses = replace(crosses, weights=crosses.weights * np.float32(scale))
-    if encoding and encoding_share:
-        weights.intercept += np.float32(encoding_share * encoding.coefficients[0])
+    if target_model and encoding_share:
+        weights.intercept += np.float32(encoding_share * target_model.coefficients[0])
         first = 0
-        key_weights = encoding.compute_key_weights()
-        for statistics, by_key in zip(encoding.statistics, key_weights, strict=True):
+        key_weights = target_model.compute_key_weights()
+        for statistics, by_key in zip(target_model.statistics, key_weights, strict=True):
             keys = statistics.keys
             if crosses and keys.members.shape[1] > 1:
                 crosses.weights[first : first + keys.n_keys, 0] += encoding_share * by_key[:-1]

@@ -166,7 +166,11 @@ class Design:
 
 
 def build_design(job: Job, is_auto: bool) -> Design:
-    """The design of a first fit. If `is_auto`, it gets structure that no named model has."""
+    """The design of a first fit.
+
+    If `is_auto`, ids also get prior covariates: the columns that they determine (functional
+    dependencies), and an SVD of the ids that they occur with.
+    """
     pairs = KeyIndex()
     rows, group_of, is_one_hot = group_features(job, pairs)
     design = Design.from_rows(rows, group_of, job.encoder.column_encoders, is_one_hot, {})

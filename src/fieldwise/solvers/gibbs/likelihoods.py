@@ -78,7 +78,7 @@ class Gaussian:
 class Logistic:
     """Pólya-Gamma augmentation (Polson et al. 2013); a softmax goes one class against the rest.
 
-    Its members mean what those of `Gaussian` do.
+    Its draws are approximate: see `_draw_polya_gamma`. Its members mean what `Gaussian`'s do.
     """
 
     noise_variance = 0.0

@@ -297,14 +297,15 @@ def _find_recurring_ids(design: Design) -> set[int]:
 
 
 def _start_factors(sampler: GibbsSampler, n_factors: int, n_sweeps: int) -> None:
-    """Add factors, with a head start of `n_sweeps` over crosses that could hold all their signal.
+    """Add factors, and run `n_sweeps` without the crosses if those could mask the factors' signal.
 
-    Factors that find nothing at first fade for good. Long tables mostly leave them enough.
+    Factors that explain no residual in their first sweeps get a tiny prior variance, and never
+    recover. That is a risk with few rows, or with a cross of the recurring ids themselves.
     """
     sampler.add_factors(n_factors, sampler.job.settings.l2)
     crosses, ids = list(sampler.cross_keys), _find_recurring_ids(sampler.design)
-    may_starve = sampler.design.n_rows < _FEW_ROWS or any(map(ids.issuperset, crosses))
-    if may_starve and crosses and not sampler.n_previous_rows:
+    crosses_may_mask = sampler.design.n_rows < _FEW_ROWS or any(map(ids.issuperset, crosses))
+    if crosses_may_mask and crosses and not sampler.n_previous_rows:
         for cross in crosses:
             sampler.drop_cross(cross)
         sampler.run(n_sweeps)

@@ -242,9 +242,10 @@ def _subtract_unseen(by_output: list[list[np.ndarray]]) -> tuple[np.ndarray, np.
 class _Variances(NamedTuple):
     """One output's conditional variances: those of each weight, given all others.
 
-    Each array has two rows. The first is what remains of the prior, all of it for a key without
-    rows, and simply adds up. The second counts the same evidence several times over, or misses how
-    weights move together, and so needs a scale.
+    Each array has two rows, which split a variance by its source. The first is the prior's share:
+    all of it for a key without rows. These shares are independent, so they add up over a row. The
+    second is the data's share. Their sum ignores the posterior correlations between weights, so
+    `fit_variance_scales` corrects it.
     """
 
     intercept: np.ndarray
@@ -253,7 +254,10 @@ class _Variances(NamedTuple):
 
 
 def fit_variance_scales(sampler: GibbsSampler, predictions: Predictions) -> np.ndarray:
-    """For each output, the scale at which conditional variances match those of `predictions`."""
+    """Moment matching: the scale of the data's share of `_Variances`, for each output.
+
+    At that scale, a row's summed variances equal the variance of its sampled scores, on average.
+    """
     job, rows = sampler.job, predictions.rows[:MAX_VARIANCE_ROWS]
     squares = job.train.take(rows).rows.to_matrix(job.encoder.n_features).power(2)
     mean_variances, scales = predictions.variances[:MAX_VARIANCE_ROWS].mean(axis=0), []

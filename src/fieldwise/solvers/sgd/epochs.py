@@ -23,7 +23,7 @@ from fieldwise.progress import Progress
 from fieldwise.solvers.sgd.kernel import shuffle
 from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
 from fieldwise.solvers.sgd.workspace import InitialState, OptimiserState, Workspace
-from fieldwise.training.examples import Examples, Spill
+from fieldwise.training.examples import Examples, ShuffledWindows
 from fieldwise.training.job import Job
 from fieldwise.training.validation import UNMEASURED, EarlyStopping, Measure, split_holdout
 
@@ -136,34 +136,35 @@ class InMemoryDataset(LocalDataset):
 
 @dataclass(frozen=True)
 class OutOfCoreDataset(LocalDataset):
-    spill: Spill
-    windows: np.ndarray
+    windows: ShuffledWindows
+    indices: np.ndarray
+    """The windows that belong to the dataset."""
 
     def __len__(self) -> int:
-        return int(self.spill.sizes[self.windows].sum())
+        return int(self.windows.sizes[self.indices].sum())
 
     def shuffle_windows(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
-        for examples in map_in_order(self.spill.window, rng.permutation(self.windows), 1, ahead=1):
+        for examples in map_in_order(self.windows.load, rng.permutation(self.indices), 1, ahead=1):
             if len(examples):
                 yield examples, shuffle(np.arange(len(examples)), rng)
 
     @cached_property
     def examples(self) -> Examples:
-        return self.spill.window(self.windows.item())
+        return self.windows.load(self.indices.item())
 
 
 def get_dataset(job: Job) -> LocalDataset:
     """Return all of the job's training rows."""
-    if job.spill is None:
+    if job.windows is None:
         return InMemoryDataset(job.train, np.arange(len(job.train)))
-    return OutOfCoreDataset(job.spill, np.arange(len(job.spill.sizes)))
+    return OutOfCoreDataset(job.windows, np.arange(len(job.windows.sizes)))
 
 
 def split_dataset(job: Job) -> tuple[LocalDataset, LocalDataset]:
     """Split the job's training rows into rows to train on and a holdout."""
-    if job.spill is not None:
-        windows = np.arange(len(job.spill.sizes))
-        return OutOfCoreDataset(job.spill, windows[1:]), OutOfCoreDataset(job.spill, windows[:1])
+    if job.windows is not None:
+        holdout, train = np.split(np.arange(len(job.windows.sizes)), [1])
+        return OutOfCoreDataset(job.windows, train), OutOfCoreDataset(job.windows, holdout)
     rng, fraction = np.random.default_rng(job.seed), job.settings.validation_fraction
     train, holdout = split_holdout(job.train.targets, job.link, fraction, rng)
     return InMemoryDataset(job.train, train), InMemoryDataset(job.train, holdout)

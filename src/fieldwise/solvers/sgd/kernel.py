@@ -187,7 +187,7 @@ def build_training_kernel(kind: str, width: int, solver: str) -> Callable[..., t
         sample_weight: Any,
         order: Any,
         loss: int,
-        tables: Any,
+        params: Any,
         steps: Any,
         scratch: Any,
         outputs: Any,
@@ -197,17 +197,17 @@ def build_training_kernel(kind: str, width: int, solver: str) -> Callable[..., t
         for position in range(len(order)):
             span = _fetch_row(rows, targets, sample_weight, order, position)
             row = unsigned(order[position])
-            for output in range(tables.n_outputs):
-                outputs[output] = score_row(rows, span, tables, output, scratch)
+            for output in range(params.n_outputs):
+                outputs[output] = score_row(rows, span, params, output, scratch)
             loss_sum += sample_weight[row] * loss_and_gradient(loss, outputs, targets[row])
-            for output in range(tables.n_outputs):
+            for output in range(params.n_outputs):
                 dloss = outputs[output] * sample_weight[row]
                 squared_gradient_sum += dloss * outputs[output]
-                step_interactions(rows, span, tables, output, scratch, dloss, steps)
+                step_interactions(rows, span, params, output, scratch, dloss, steps)
                 for entry in range(span.start, span.stop):
-                    unit, value = unit_at(rows, entry, tables, output), value_at(rows.values, entry)
-                    step_weight(tables.features, unit, dloss * value, steps.linear)
-                step_weight(tables.shared, output, dloss, steps.shared)
+                    unit, value = unit_at(rows, entry, params, output), value_at(rows.values, entry)
+                    step_weight(params.features, unit, dloss * value, steps.linear)
+                step_weight(params.shared, output, dloss, steps.shared)
         swap_float_mode(float_mode)
         return loss_sum, squared_gradient_sum
 

@@ -32,7 +32,7 @@ from scipy import sparse
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import unsigned
-from fieldwise.model.terms.base import CELL, Block
+from fieldwise.model.terms.base import CELL, ParameterBlock
 from fieldwise.solvers.sgd.kernel import ACCUMULATORS, PENALTY_SHARE, WEIGHT, Step
 
 # Like `ACCUMULATORS` and every `steps` below, these are for the weights and then for the vectors.
@@ -87,7 +87,7 @@ def _add_values(features: Any, values: Any, all_features: Any, sums: Any) -> Non
 
 
 def compute_update(
-    before: Block, after: Block, counts: np.ndarray, steps: tuple[Step, Step]
+    before: ParameterBlock, after: ParameterBlock, counts: np.ndarray, steps: tuple[Step, Step]
 ) -> np.ndarray:
     """Return one worker's update, with a row per item. `counts` are its rows that held each."""
     before, after = _view_by_unit(before), _view_by_unit(after)
@@ -101,7 +101,7 @@ def compute_update(
 
 
 def merge_updates(
-    block: Block,
+    block: ParameterBlock,
     updates: list[FeatureSums],
     n_workers: int,
     columns: ColumnLayout,
@@ -133,7 +133,7 @@ def merge_updates(
         deltas = np.repeat(corrections, column_sizes, axis=0)
         deltas *= -columns.frequencies[items, None, None]
         deltas += update
-        merged = Block(*(array.take(items, axis=0) for array in units))
+        merged = ParameterBlock(*(array.take(items, axis=0) for array in units))
         parameters = _undo_l1(merged)
         for values, at, slot, gain in zip(parameters, _DELTAS, ACCUMULATORS, gains, strict=True):
             values += deltas[..., at] / gain[..., None]
@@ -163,15 +163,15 @@ def _sum_by_column(values: np.ndarray, weights: np.ndarray, bounds: np.ndarray) 
     return sparse.csr_array((weights, np.arange(len(weights)), bounds), shape) @ values
 
 
-def _view_by_unit(block: Block) -> Block:
+def _view_by_unit(block: ParameterBlock) -> ParameterBlock:
     """Return views with the axes (item, output, number)."""
     n_items, n_outputs = len(block.cells), block.cells.shape[1] // CELL
-    return Block(
+    return ParameterBlock(
         *(array.reshape(n_items, n_outputs, array.shape[1] // n_outputs) for array in block)
     )
 
 
-def _list_groups(units: Block) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+def _list_groups(units: ParameterBlock) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Return the values, duals and accumulators of the weights, and of the vectors."""
     values = units.cells[..., _DELTAS[0]], units.vectors
     duals = units.weight_duals, units.vector_duals
@@ -179,14 +179,16 @@ def _list_groups(units: Block) -> list[tuple[np.ndarray, np.ndarray, np.ndarray]
     return list(zip(values, duals, accumulators, strict=True))
 
 
-def _undo_l1(units: Block) -> list[np.ndarray]:
+def _undo_l1(units: ParameterBlock) -> list[np.ndarray]:
     """Return views of the weights and vectors; for FTRL, their values before soft thresholding."""
     if not units.weight_duals.size:
         return [values for values, _, _ in _list_groups(units)]
     return [duals / np.sqrt(accumulators) for _, duals, accumulators in _list_groups(units)]
 
 
-def _apply_l1(units: Block, parameters: list[np.ndarray], steps: tuple[Step, Step]) -> None:
+def _apply_l1(
+    units: ParameterBlock, parameters: list[np.ndarray], steps: tuple[Step, Step]
+) -> None:
     """The inverse of `_undo_l1`: set FTRL's duals and values from `parameters`."""
     for group, unthresholded, step in zip(_list_groups(units), parameters, steps, strict=True):
         values, duals, accumulators = group

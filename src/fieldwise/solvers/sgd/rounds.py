@@ -18,7 +18,7 @@ from fieldwise.kernels.key_index import KeyIndex, mix64
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import count_features, unsigned
 from fieldwise.model.losses import Link
-from fieldwise.model.terms.base import Block
+from fieldwise.model.terms.base import ParameterBlock
 from fieldwise.model.weights import Weights
 from fieldwise.solvers.sgd.epochs import Dataset, Trainer
 from fieldwise.solvers.sgd.kernel import Step
@@ -137,7 +137,7 @@ class Round(Protocol):
     def n_rows(self) -> int: ...
 
     def train(
-        self, task: RoundTask, features: Block
+        self, task: RoundTask, features: ParameterBlock
     ) -> tuple[list[FeatureSums], list[WorkerReport]]:
         """Run `task` on each shard. Returns the summed updates in feature ranges, and reports."""
 
@@ -212,7 +212,7 @@ class RoundTask:
 
     shape: tuple[str, int, int]
     """The kind of model, and its numbers of factors and of fields."""
-    shared: Block
+    shared: ParameterBlock
     schedule: Schedule
     loss: int
     n_outputs: int
@@ -221,7 +221,9 @@ class RoundTask:
     epoch_share: float
     """The shares of the epoch's rows that came before this round, and that it holds."""
 
-    def train(self, shard: Shard, features: Block, worker: int) -> tuple[FeatureSums, WorkerReport]:
+    def train(
+        self, shard: Shard, features: ParameterBlock, worker: int
+    ) -> tuple[FeatureSums, WorkerReport]:
         """On a worker: train on `shard`, starting from the parameters of its `features`."""
         zeros = Weights.zeros(*self.shape, len(shard.features), self.n_outputs)
         schedule = copy(self.schedule)

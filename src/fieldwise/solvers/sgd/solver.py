@@ -4,7 +4,8 @@
 2. Train with early stopping, at the default hyperparameters.
 3. If epochs are cheap, search the L2 penalty and then the learning rate.
 4. For model="auto", stack the FM with target-encoded crosses where the holdout gains.
-5. Refit on all rows, at the best hyperparameters and number of epochs.
+5. Learn the holdout too: refit on all rows at the best hyperparameters and number of epochs, or if
+   the holdout is a small share of them, train one more epoch on it.
 
 Without early stopping, one run of a fixed length replaces all this. `partial_fit` is one epoch.
 """
@@ -70,7 +71,7 @@ def fit_dataset(
     """The plan without stacking. `split` divides `dataset` into training rows and a holdout."""
     job, settings = initial.job, initial.job.settings
     # The intercept fits a constant target already, and random factors could only spoil that.
-    if job.spill is None and np.ptp(job.train.targets) == 0:
+    if job.windows is None and np.ptp(job.train.targets) == 0:
         initial = replace(initial, new_features=NO_FEATURES)
     stop_early = settings.early_stopping
     if stop_early is None:
@@ -85,7 +86,7 @@ def fit_dataset(
     train, holdout = split()
     check_holdout(len(train), len(holdout))
     best = _tune(initial, train, holdout)
-    return _refit(initial, best, dataset, holdout)
+    return _learn_holdout(initial, best, dataset, holdout)
 
 
 def _fit_stacked(initial: InitialState, train: LocalDataset, holdout: LocalDataset) -> Fit:
@@ -100,7 +101,7 @@ def _fit_stacked(initial: InitialState, train: LocalDataset, holdout: LocalDatas
             best.history[best.best_epoch - 1] |= _compute_metrics(job, model, holdout_rows)
             del model  # a copy of the weights, which the refit has no room for
         stack.add_rows(job, best.weights, holdout_rows, np.arange(len(holdout_rows)))
-    return _attach_stack(job, _refit(initial, best, get_dataset(job), holdout), stack)
+    return _attach_stack(job, _learn_holdout(initial, best, get_dataset(job), holdout), stack)
 
 
 def _tune(initial: InitialState, train: Dataset, validation: Dataset) -> Run:
@@ -149,8 +150,8 @@ def _search_multiplier(
     return best
 
 
-def _refit(initial: InitialState, best: Run, dataset: Dataset, holdout: Dataset) -> Fit:
-    """Learn the holdout too: by a new run on all rows, or if it is small, by one epoch on it."""
+def _learn_holdout(initial: InitialState, best: Run, dataset: Dataset, holdout: Dataset) -> Fit:
+    """Refit on all rows, or if the holdout is small, go on for one epoch on it."""
     hyperparameters = best.schedule.hyperparameters
     if len(holdout) > _MIN_REFIT_SHARE * len(dataset):
         best.weights = initial.weights  # frees the tuned weights

@@ -104,7 +104,7 @@ def _select_crosses(job: Job, fm: Weights, sample: Examples) -> list[StreamingTa
             crosses[cross] = Keys.from_features([features[column] for column in cross])
 
     budget = max(_MAX_COMBINATIONS, len(job.train))
-    if job.spill:
+    if job.windows:
         n_entries = len(job.train.rows.features)
         budget = min(_MAX_COMBINATIONS, n_entries // _WINDOW_ENTRIES_PER_COMBINATION)
     # Each cross shares in the budget by its size, but a small one has all that it needs.

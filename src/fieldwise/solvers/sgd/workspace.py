@@ -27,7 +27,7 @@ from fieldwise.kernels.rows import Rows, count_features
 from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.model.scoring import choose_chunk_rows
 from fieldwise.model.terms import TERMS, Term
-from fieldwise.model.terms.base import CELL, Block, Tables
+from fieldwise.model.terms.base import CELL, ParameterBlock, Parameters
 from fieldwise.model.terms.poly2 import pair_keys
 from fieldwise.model.weights import Weights, aligned_copy, require_weights_memory
 from fieldwise.solvers.sgd import hogwild
@@ -51,7 +51,7 @@ type OptimiserState = dict[str, np.ndarray]
 
 NO_FEATURES = np.zeros(0, np.int64)
 _ARRAY_KEYS = ("cells", "vectors", "weight_duals", "vector_duals")
-"""The keys of a `Block`'s arrays in model files and checkpoints."""
+"""The keys of a `ParameterBlock`'s arrays in model files and checkpoints."""
 
 
 def create_term(job: Job) -> Term:
@@ -182,9 +182,9 @@ class InitialState:
 
 
 def _read_rows(job: Job) -> Iterator[Rows]:
-    if (spill := job.spill) is None:
+    if (windows := job.windows) is None:
         return iter([job.train.rows])
-    return (spill.window(index).rows for index in np.flatnonzero(spill.sizes).tolist())
+    return (windows.load(index).rows for index in np.flatnonzero(windows.sizes).tolist())
 
 
 def _add_new_pairs(weights: Weights, counts: np.ndarray, job: Job) -> tuple[Weights, np.ndarray]:
@@ -234,7 +234,7 @@ class Workspace:
         }
         self.load(examples)
 
-    def _create_block(self, scalars: np.ndarray, vectors: np.ndarray) -> Block:
+    def _create_block(self, scalars: np.ndarray, vectors: np.ndarray) -> ParameterBlock:
         n_items, n_outputs = len(vectors), scalars.shape[1]
         cells = aligned_zeros((n_items, n_outputs, CELL))
         cells[..., WEIGHT_ACCUMULATOR] = cells[..., VECTOR_ACCUMULATOR] = 1
@@ -244,7 +244,7 @@ class Workspace:
             aligned_copy(values[:, :0] if RULES[self.solver].is_descent else values)
             for values in (cells[..., WEIGHT], vectors)
         ]
-        return Block(cells.reshape(n_items, n_outputs * CELL), vectors, *duals)
+        return ParameterBlock(cells.reshape(n_items, n_outputs * CELL), vectors, *duals)
 
     def init_factors(self, features: np.ndarray, init_std: float, seed: int) -> None:
         """Give `features` normal random factors; in a warm start, on top of those that they have.
@@ -342,7 +342,7 @@ class Workspace:
         def run_thread(thread: int) -> float:
             indices = hogwild.select_thread_rows(order, thread, self.n_threads)
             with merge_lock:
-                tables, replicas = self._create_thread_tables(thread)
+                params, replicas = self._create_thread_parameters(thread)
             scratch = term.new_scratch(n_outputs)
             outputs = aligned_zeros((n_outputs + 16,))[:-16]  # on a cache line of its own
             loss_sum = 0.0
@@ -351,7 +351,7 @@ class Workspace:
                 n_done = n_before + len(order) * start / len(indices)
                 steps = schedule.compute_steps(n_done / n_epoch_rows)
                 chunk_loss, squared_gradient_sum = train_rows(
-                    *data, indices[start:stop], loss, tables, steps, scratch, outputs
+                    *data, indices[start:stop], loss, params, steps, scratch, outputs
                 )
                 loss_sum += chunk_loss
                 with merge_lock:
@@ -376,7 +376,7 @@ class Workspace:
         sample = self.blocks["features"].vectors[self._sampled_features]
         return float(np.vdot(sample, sample)) / max(1, len(sample) * self.weights.n_outputs)
 
-    def _create_thread_tables(self, thread: int) -> tuple[Tables, list[hogwild.Replica]]:
+    def _create_thread_parameters(self, thread: int) -> tuple[Parameters, list[hogwild.Replica]]:
         """Return the parameters as one thread's kernel takes them, and that thread's replicas."""
         features, pairs, shared = self.blocks.values()
         replicas = []
@@ -384,14 +384,14 @@ class Workspace:
             first = self.weights.n_features + thread * n_hot
             for array in features:
                 replicas.append(hogwild.Replica(array, self._hot, array[first : first + n_hot]))
-            shared = Block(*(aligned_zeros(array.shape) for array in shared))
+            shared = ParameterBlock(*(aligned_zeros(array.shape) for array in shared))
             for original, copy in zip(self.blocks["shared"], shared, strict=True):
                 replicas.append(hogwild.Replica(original, np.zeros(1, np.int64), copy))
-        tables = self.weights.tables()._replace(
+        params = self.weights.to_parameters()._replace(
             features=_flatten(features), pairs=_flatten(pairs), shared=_flatten(shared)
         )
-        return tables, [replica for replica in replicas if replica.copy.size]
+        return params, [replica for replica in replicas if replica.copy.size]
 
 
-def _flatten(block: Block) -> Block:
-    return Block(*(array.ravel() for array in block))
+def _flatten(block: ParameterBlock) -> ParameterBlock:
+    return ParameterBlock(*(array.ravel() for array in block))
