@@ -37,6 +37,10 @@ class Summary(str):
         return self.html
 
 
+_LABELS = {"share of target rates": "target-encoding weight"}
+"""For the keys of `Fit.chosen` that do not read well; they are fixed by the model file."""
+
+
 def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summary:
     """The summary of a classifier or a regressor whose class is named `estimator`."""
     weights, link = fit.model.weights, fit.model.link
@@ -50,7 +54,9 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
             f"{len(crosses.weights):,} weights in {len(crosses.columns)} crosses of columns"
         )
     settings = [
-        f"{name} {value:.3g}" for name, value in fit.chosen.items() if isinstance(value, float)
+        f"{_LABELS.get(name, name)} {value:.3g}"
+        for name, value in fit.chosen.items()
+        if isinstance(value, float)
     ]
     if fit.history:  # an imported model has none
         stage = f"epoch {fit.best_iteration} of {len(fit.history)}"

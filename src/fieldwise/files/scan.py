@@ -35,7 +35,7 @@ _MAX_DISTINCT_TARGETS = 10_001
 
 
 class Scan:
-    """One pass over a reader's files, which must not take more than `memory` bytes in a fit.
+    """One pass over a reader's files. It spools them if a fit in memory would exceed `memory`.
 
     If the data `fits_in_memory`, `rows` holds all of it. Otherwise the batches go to a temporary
     file, from which `batches` reads them back, and `rows` is a uniform sample.

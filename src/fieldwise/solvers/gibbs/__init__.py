@@ -20,6 +20,7 @@ Terms used throughout:
     effect       an additive part of the score, whose draw also updates the residuals
     group        features that share a prior, as in libFM: those of one column encoder, say
     key          a level of a one-hot column or of a cross (see `solvers.crosses.keys`)
+    weak cross   a cross too weak to sample, which enters the model by target encoding alone
     information  a Gaussian's precision times its mean
     evidence     what rows say about a weight, given all others: a precision and an information
     kept sweeps  the sweeps that posterior means average over

@@ -124,8 +124,8 @@ def _sample(job: Job) -> Fit:
     model = replace(build_model(sampler, vectors), variance=variance)
     state, chosen = save_state(sampler, posteriors), {}
 
-    # 5. Calibrate a classifier, and stack it with target encoding. The size of its scores drifts
-    # along the chain, so a holdout on either side of the kept sweeps stands for them.
+    # 5. Calibrate a classifier, and stack it with target encoding. The scale of its scores drifts
+    # along the chain, so one holdout is predicted before the kept sweeps and one after.
     if is_classifier:
         if holdout:
             sampler.hold_out(second_holdout)

@@ -19,7 +19,7 @@ from fieldwise.solvers.sgd.kernel import Step, Steps
 from fieldwise.training.settings import Settings
 
 _FINAL_RATE_SHARE = 0.2
-"""The learning rate decays linearly to this share in each epoch, which so ends on little noise."""
+"""The learning rate decays linearly to this share within each epoch, and then restarts."""
 _MIN_CLASSIFIER_SQUARED_GRADIENT = 0.02
 """Separable classes drive σ to zero, and would get ever longer steps and more confident scores."""
 
