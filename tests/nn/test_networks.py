@@ -141,12 +141,17 @@ def test_it_stops_on_rows_that_no_fm_trained_on(has_fm, monkeypatch):
     table, y = pd.DataFrame({"row": np.arange(600).astype(str), "one": "a"}), rng.normal(size=600)
     eager = samples.regressor(min_frequency=1, early_stopping=False, l2=0, learning_rate=1)
     fm = clone(eager).fit(table, y) if has_fm else eager
-    jobs, fit = [], sgd.fit
-    monkeypatch.setattr(sgd, "fit", lambda job: jobs.append(job) or fit(job))
+    sizes, fit_dataset = [], sgd.fit_dataset
+
+    def record_size(initial, dataset, *others):
+        sizes.append(len(dataset))
+        return fit_dataset(initial, dataset, *others)
+
+    monkeypatch.setattr(sgd, "fit_dataset", record_size)
     model = network("deepfm", "squared", fm=fm, max_iter=3).fit(table, y)
     assert model.fm_.history_[-1]["train_loss"] < 0.1
     assert min(entry["validation_loss"] for entry in model.history_) > 0.7
-    assert [len(job.train) for job in jobs] == [480]
+    assert sizes == [480]
 
 
 @both_kinds

@@ -99,8 +99,8 @@ def test_one_worker_makes_the_steps_of_one_machine(loss, settings):
     sums = task.merge(merged, initial.create_schedule(hyperparameters), columns, *results)
     order = np.random.default_rng([7, 0]).permutation(200)
     assert sums == pytest.approx(plain.train(order, 0, 200, job.link.code, schedule, print))
-    for name, array in plain.arrays().items():
-        np.testing.assert_allclose(merged.arrays()[name], array, rtol=1e-4, atol=1e-5)
+    for name, array in plain.get_arrays().items():
+        np.testing.assert_allclose(merged.get_arrays()[name], array, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("loss", samples.TASKS)
