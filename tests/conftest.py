@@ -5,8 +5,13 @@ from hypothesis import HealthCheck, settings
 # Workers share the cores, so an idle thread of PyTorch or BLAS must sleep and not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
-# Spark's JVMs are too short-lived for the optimising compiler and a concurrent collector to pay.
-os.environ.setdefault("JAVA_TOOL_OPTIONS", "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC")
+# Spark's JVMs are too short-lived for the optimising compiler and a concurrent collector to pay,
+# and spend a tenth of their time verifying Spark's own classes.
+os.environ.setdefault(
+    "JAVA_TOOL_OPTIONS",
+    "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC "
+    "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote",
+)
 
 # Seeded and quick. The first example compiles kernels, so none has a deadline.
 settings.register_profile(

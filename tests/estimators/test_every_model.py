@@ -17,7 +17,8 @@ from fieldwise.solvers.sgd.kernel import RULES
 
 @pytest.fixture(params=itertools.product(TERMS, RULES), ids="-".join)
 def settings(request):
-    return dict(zip(["model", "solver"], request.param, strict=True))
+    model, solver = request.param
+    return {"model": model, "solver": solver, "n_jobs": 1}  # threads only wait on so few rows
 
 
 @pytest.mark.parametrize("loss", samples.TASKS)
@@ -63,6 +64,7 @@ def test_a_far_too_large_step_gives_a_finite_model_or_is_named(settings, loss, l
 
 def test_one_seed_gives_one_model(settings):
     table, y = samples.clicks()
+    settings = settings | {"n_jobs": None}  # the search's trials run side by side
     first, again, other = (
         samples.classifier(**settings, random_state=seed).fit(table, y).raw_score(table)
         for seed in (0, 0, 1)

@@ -1,3 +1,6 @@
+import gc
+import importlib
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -99,3 +102,12 @@ def test_a_model_past_the_result_limit_comes_in_pieces(spark, workers):
     sample = frame.limit(500).toArrow()
     assert local._fit.model.weights.vectors.nbytes + local.linear_weights_.nbytes > 600_000
     assert local.score(sample.drop_columns("label"), sample["label"].to_numpy()) > 0.99
+
+
+def test_an_executor_does_not_collect_its_libraries_after_each_task(spark):
+    def count_frozen(_):
+        importlib.import_module("fieldwise.spark")
+        return gc.get_freeze_count()
+
+    assert spark.sparkContext.parallelize([0], 1).map(count_frozen).collect()[0] > 50_000
+    assert gc.get_freeze_count() < 50_000

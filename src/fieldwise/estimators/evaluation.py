@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import numpy as np
-from sklearn import metrics as sk
 
 from fieldwise.files.reader import Reader, ReadRequest
 from fieldwise.files.scoring import score_batches
@@ -35,6 +34,8 @@ def compute_metrics(
     task: Task, scores: np.ndarray, y: np.ndarray, weights: np.ndarray | None
 ) -> dict[str, float]:
     """A metric that the rows cannot give, such as the AUC of one class, is NaN."""
+    from sklearn import metrics as sk  # it imports scipy.stats, which would slow every start
+
     predictions, metrics = task.link.predictions(scores), {"rows": len(y)}
     if weights is not None and not weights.any():
         raise ValueError("every row has a weight of zero")
