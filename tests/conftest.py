@@ -1,4 +1,5 @@
 import os
+import signal
 
 from hypothesis import HealthCheck, settings
 
@@ -12,6 +13,9 @@ os.environ.setdefault(
     "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC "
     "-XX:+UnlockDiagnosticVMOptions -XX:-BytecodeVerificationRemote",
 )
+
+# A shell's background job starts with Ctrl-C ignored, so the tests that press it would hang.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Seeded and quick. The first example compiles kernels, so none has a deadline.
 settings.register_profile(

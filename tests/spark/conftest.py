@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from pyspark.sql import SparkSession
@@ -22,3 +23,4 @@ def spark(tmp_path_factory):
     session = SparkSession.builder.master("local[2]").config(map=settings).getOrCreate()
     yield session
     session.stop()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # PySpark leaves its own behind
