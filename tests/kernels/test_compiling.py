@@ -49,7 +49,7 @@ SCRIPT = """
 """
 # Permissions do not bind root. Python and its packages may be private, so they are imported first.
 DROP_PRIVILEGES = """
-    import os, numba, fieldwise.kernels.compiling
+    import concurrent.futures.thread, os, numba, fieldwise.kernels.compiling
     numba.njit(lambda: 1)()
     if os.getuid() == 0:
         os.setgid(65534)
