@@ -17,12 +17,7 @@ ONLY_ON_AVERAGE = {
 
 
 @parametrize_with_checks(
-    [
-        FMClassifier(max_iter=100),  # the fewest sweeps at which every stage of the default runs
-        FMRegressor(max_iter=100),
-        samples.classifier(),
-        samples.poisson_regressor(),
-    ],
+    [FMClassifier(), FMRegressor(), samples.classifier(), samples.poisson_regressor()],
     expected_failed_checks=lambda _: ONLY_ON_AVERAGE,
 )
 def test_estimator_checks(estimator, check):
