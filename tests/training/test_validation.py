@@ -5,7 +5,7 @@ from sklearn.metrics import roc_auc_score
 from fieldwise.kernels.rows import Rows
 from fieldwise.model.losses import Link
 from fieldwise.training.examples import Examples
-from fieldwise.training.validation import EarlyStopping, Measure, line_search, split_holdout
+from fieldwise.training.validation import EarlyStopping, Measure, hill_climb, split_holdout
 
 
 def run_epochs(stopping, losses):
@@ -42,7 +42,7 @@ def search(loss_at, **options):
         tried.append(position)
         return loss_at(position)
 
-    found = line_search(loss_at(0), run_trial, lambda a, b: a < b, (1, -1), 4, **options)
+    found = hill_climb(loss_at(0), run_trial, lambda a, b: a < b, (1, -1), 4, **options)
     return *found, tried
 
 
@@ -50,11 +50,11 @@ def search(loss_at, **options):
     ("minimum", "expected"),
     [(2, (0, 2, [1, 2, 3])), (-1, (0, -1, [1, -1, -2])), (0, (0, 0, [1, -1]))],
 )
-def test_line_search_stops_at_the_minimum_and_tries_no_position_twice(minimum, expected):
+def test_hill_climb_stops_at_the_minimum_and_tries_no_position_twice(minimum, expected):
     assert search(lambda position: abs(position - minimum)) == expected
 
 
-def test_line_search_takes_at_most_its_steps_and_can_cross_a_plateau():
+def test_hill_climb_takes_at_most_its_steps_and_can_cross_a_plateau():
     assert search(lambda position: -position) == (-4, 4, [1, 2, 3, 4])
     step = {3: 0, 4: 2}
     assert search(lambda position: step.get(position, 1))[:2] == (1, 0)

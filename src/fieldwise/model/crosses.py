@@ -6,8 +6,8 @@ A *cross* is two or three column encoders that each give exactly one feature per
 `CrossIndex` finds a combination among millions at the cost of one cache miss. It is a hash table
 with linear probing over *buckets* of one cache line: four 64-bit keys, their four positions
 counting from 1 (0 marks a free lane), and their four weights. All four keys are compared without a
-branch. A key is a linear form of the features, whose multipliers keep the keys of a model with up
-to a million features distinct; past that they act as a hash.
+branch. A combination's hash key is a linear form of its features, whose multipliers keep the keys
+of a model with up to a million features distinct; past that they may collide.
 """
 
 from dataclasses import dataclass

@@ -20,7 +20,7 @@ from fieldwise.recommend.evaluation import compute_ndcg, find_hits
 from fieldwise.recommend.indexing import filter_entries, to_row_indices
 from fieldwise.recommend.job import RecommenderJob
 from fieldwise.recommend.top_n import Candidates, find_top_n
-from fieldwise.training.validation import compare_paired, line_search
+from fieldwise.training.validation import compare_paired, hill_climb
 
 FEATURE_TRUSTS = (0.5, 1.0)
 _WEIGHT_POWERS = (0.5, 0.25)
@@ -205,7 +205,7 @@ class _Search:
             ndcg_by_position[position] = trial.ndcg
             return trial
 
-        best, position = line_search(start, run_trial, _Trial.clearly_beats, (1, -1), _MAX_STEPS)
+        best, position = hill_climb(start, run_trial, _Trial.clearly_beats, (1, -1), _MAX_STEPS)
         if abs(position) == _MAX_STEPS:
             return best
         below, above = ndcg_by_position[position - 1], ndcg_by_position[position + 1]

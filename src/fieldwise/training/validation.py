@@ -168,7 +168,7 @@ class EarlyStopping:
         return epoch >= self.max_epochs or epoch - self.last_gain_epoch >= self.patience
 
 
-def line_search[Trial](
+def hill_climb[Trial](
     start: Trial,
     run_trial: Callable[[Trial, int], Trial],
     is_better: Callable[[Trial, Trial], bool],

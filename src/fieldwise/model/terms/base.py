@@ -4,6 +4,7 @@ Parameters come in three *blocks*: one with an item per feature, one with an ite
 features, and one with a single item that all rows share. A *unit* is one item for one output
 (class): item i of output c is unit `i * n_outputs + c`. Each unit has a *cell*, which starts with
 its scalar weight, and a vector of `stride` floats: a feature's factors, or FwFM's field weights.
+The shared block's scalar weight is the intercept.
 
 A term supplies two pieces:
 

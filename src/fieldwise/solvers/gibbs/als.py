@@ -14,7 +14,7 @@ from fieldwise.solvers.gibbs.posterior import build_fit, build_model, build_pred
 from fieldwise.solvers.gibbs.sampler import MIN_ROWS_FOR_HOLDOUT, GibbsSampler
 from fieldwise.solvers.gibbs.warm_start import WarmStartState, save_state
 from fieldwise.training.job import Fit, Job
-from fieldwise.training.validation import UNMEASURED, Measure, line_search, split_holdout
+from fieldwise.training.validation import UNMEASURED, Measure, hill_climb, split_holdout
 
 _DEFAULT_MAX_SWEEPS = 100
 _MIN_SWEEPS = 12
@@ -138,4 +138,4 @@ def _search_l2(start: float, validate: Callable[[float], Measure]) -> _Trial:
         return position < 0 and not is_worse
 
     first = _Trial(start, validate(start))
-    return line_search(first, run_trial, is_better, (-1, 1), _MAX_SEARCH_STEPS, is_plateau)[0]
+    return hill_climb(first, run_trial, is_better, (-1, 1), _MAX_SEARCH_STEPS, is_plateau)[0]

@@ -1,7 +1,8 @@
 """Calibrate a sampled classifier, and stack it with a target-encoding model where that gains.
 
-Both are fitted on holdout rows, and fold into the model's weights. They add these keys to the
-state, and so to the model file, where "rate" stands for target encoding:
+The target-encoding regression is fitted out of fold on the training rows. The calibration, the
+blend and any correction are fitted on the holdout. All fold into the model's weights, and add these
+keys to the state, and so to the model file, where "rate" stands for target encoding:
 
     calibration        the scale of the score, then a shift for each output
     blend              as `fit_blend` returns it, for the calibrated score and the target encoding

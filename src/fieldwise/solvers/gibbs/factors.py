@@ -320,6 +320,7 @@ class Factors:
         precisions, variances = self.compute_posterior_precisions()[:, : self.n_factors], []
         for block in self.blocks:
             posterior, prior = precisions[block.span], block.precisions.values[0, : self.n_factors]
-            mean_squares = np.maximum(posterior - prior, 0).sum(axis=0) / total_precision  # of h
+            # The mean square of d score / d factor, which is Rendle's h.
+            mean_squares = np.maximum(posterior - prior, 0).sum(axis=0) / total_precision
             variances.append(((1 / posterior) @ mean_squares, float(mean_squares @ (1 / prior))))
         return variances

@@ -318,5 +318,6 @@ def _compute_variances(sampler: GibbsSampler, output: Output) -> _Variances:
 
 
 def _split_variances(variances: np.ndarray, prior_variance: float) -> np.ndarray:
+    """With data of precision τ, 1/v = 1/prior + τ. So v = v²/prior + v²τ: the two shares."""
     from_prior = variances**2 / (prior_variance + 1e-30)
     return np.array([from_prior, variances - from_prior])

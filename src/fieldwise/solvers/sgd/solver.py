@@ -34,7 +34,7 @@ from fieldwise.solvers.sgd.warm_start import prepare_warm_start
 from fieldwise.solvers.sgd.workspace import NO_FEATURES, InitialState, require_training_memory
 from fieldwise.training.examples import Examples
 from fieldwise.training.job import Fit, Job, report_damaged_state
-from fieldwise.training.validation import check_holdout, line_search
+from fieldwise.training.validation import check_holdout, hill_climb
 
 _MAX_EPOCHS = 100
 _MAX_SEARCH_COST = 5e7
@@ -140,7 +140,7 @@ def _search_multiplier(
     down, up = run_all(partial(run_neighbour, start), (-1, 1), n_threads)
     direction, first_trial = (1, up) if up.measure.loss < down.measure.loss else (-1, down)
     del down, up  # frees the worse one's weights
-    best, _ = line_search(
+    best, _ = hill_climb(
         start,
         lambda best, step: first_trial if step == direction else run_neighbour(best, direction),
         lambda trial, best: trial.measure.clearly_beats(best.measure),
