@@ -12,7 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import samples
 
 from fieldwise.encoding import table_encoder
-from fieldwise.encoding.column_encoders import N_BINS, assign_bins, find_quantile_edges
+from fieldwise.encoding.column_encoders import assign_bins
+from fieldwise.encoding.roles import N_BINS, find_quantile_edges
 
 RNG = np.random.default_rng(0)
 WHOLE = RNG.integers(100, size=5000)

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from fieldwise.encoding.column_encoders import EncodingSettings, Vocabulary
+from fieldwise.encoding.column_encoders import Vocabulary
 from fieldwise.encoding.ids import IdCounts
+from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.sparse_rows import KeyFinder, find_distinct_keys
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.value_counts import TableValueCounts

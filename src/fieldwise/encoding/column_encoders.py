@@ -1,17 +1,17 @@
-"""Column encoders, and the rules that choose and fit them for each column of a table.
+"""Column encoders, which map the cells of a table's column to features. `roles.py` chooses them.
 
     Vocabulary     ids or lists of ids: a feature for each frequent id
     HashEncoder    ids or lists of ids: the hashing trick
     BinEncoder     numbers, dates or calendar units: a feature for each bin
+    SplineEncoder  numbers or dates: a linear spline basis, with a feature for each knot
     ScaleEncoder   numbers or dates: one standardised real feature
 
-Most columns have one encoder; a date has several. An encoder numbers its features from 0, and
-these numbers are its *codes*. Code 0 stands for a missing cell. An encoder's state is plain data,
-which is saved with the model.
+A column has one or more encoders. An encoder numbers its features from 0, and these numbers are
+its *codes*. Code 0 stands for a missing cell. An encoder's state is plain data, which is saved with
+the model.
 """
 
 import itertools
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,12 +25,8 @@ from fieldwise.encoding.ids import IdCounts, as_ids, concat_ids, hash_to_buckets
 from fieldwise.encoding.tables import (
     CALENDAR,
     NUMBER_READERS,
-    SECONDS_PER_DAY,
     as_contiguous,
-    format_names,
-    is_date,
     is_list,
-    is_number,
     is_text,
     split_lists,
 )
@@ -40,15 +36,6 @@ from fieldwise.kernels.memory import as_readonly
 
 MISSING, RARE, FIRST_ID = range(3)
 """A vocabulary's codes: for a missing cell, for all rare or unseen ids, and for its first id."""
-ROLES = ("categorical", "numeric", "continuous", "lists")
-"""The ways of reading a column that a user can declare."""
-N_BINS = 32
-SAMPLE_ROWS = 200_000
-"""Rows that suffice to estimate quantiles and to infer a column's role."""
-
-_ID_NAME = re.compile(r"(^|[\W_])(?i:ids?|key|uid|zip)$|[a-z](Id|ID)$")
-"""Matches column names such as `user_id` and `movieId`."""
-_CYCLE_DAYS = {"month": 365, "weekday": 7, "hour": 1}
 
 
 class EncodedColumn(NamedTuple):
@@ -256,6 +243,9 @@ class NumericEncoder(ColumnEncoder):
     def read_numbers(self, cells: pa.Array) -> np.ndarray:
         return NUMBER_READERS[self.reading](cells, self.column)
 
+    def _format_number(self, number: float) -> str:
+        return str(np.datetime64(int(number), "s")) if self.reading == "time" else f"{number:.12g}"
+
 
 @dataclass(frozen=True, eq=False)
 class BinEncoder(NumericEncoder):
@@ -279,12 +269,9 @@ class BinEncoder(NumericEncoder):
     def feature_names(self) -> list[str]:
         if values := CALENDAR.get(self.reading):
             return [f"{self.column}.{self.reading}={value}" for value in ["(missing)", *values]]
-        edges = ["-inf", *map(self._format_edge, self.edges.tolist()), "inf"]
+        edges = ["-inf", *map(self._format_number, self.edges.tolist()), "inf"]
         bins = (f"[{low}, {high})" for low, high in itertools.pairwise(edges))
         return [f"{self.column}={name}" for name in ["(missing)", *bins]]
-
-    def _format_edge(self, edge: float) -> str:
-        return str(np.datetime64(int(edge), "s")) if self.reading == "time" else f"{edge:.12g}"
 
 
 def assign_bins(edges: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -302,6 +289,63 @@ def _count_edges(edges: np.ndarray, numbers: np.ndarray, bins: np.ndarray) -> No
         for edge in range(len(edges)):
             count += edges[edge] <= numbers[cell]
         bins[cell] = count
+
+
+@dataclass(frozen=True, eq=False)
+class SplineEncoder(NumericEncoder):
+    """A linear B-spline basis (Shtoff et al. 2024): a feature for each of `knots`.
+
+    A number is shared between its two neighbouring knots, by values that sum to 1, so weights and
+    factors are interpolated. A number on a knot, or beyond the outermost, has that feature alone.
+    """
+
+    knots: np.ndarray
+    """One or more, ascending."""
+
+    is_one_hot = False
+
+    @property
+    def n_features(self) -> int:
+        return 1 + len(self.knots)
+
+    def encode(self, cells: pa.Array) -> EncodedColumn:
+        numbers = as_readonly(self.read_numbers(cells))
+        codes, values = np.empty(2 * len(cells), np.int32), np.empty(2 * len(cells), np.float32)
+        lengths = np.empty(len(cells), np.int64)
+        n_entries = _interpolate(as_readonly(self.knots), numbers, codes, values, lengths)
+        return EncodedColumn(codes[:n_entries], values[:n_entries], lengths)
+
+    def describe(self) -> str:
+        kind = "dates" if self.reading == "time" else "numbers"
+        return f"{kind} on a spline of {len(self.knots)} knots"
+
+    def feature_names(self) -> list[str]:
+        knots = map(self._format_number, self.knots.tolist())
+        return [f"{self.column}~{name}" for name in ["(missing)", *knots]]
+
+
+@kernel
+def _interpolate(knots: Any, numbers: Any, codes: Any, values: Any, lengths: Any) -> int:
+    """Write each number's entries but those of value 0, and return how many there are in all."""
+    n_entries = 0
+    for cell in range(len(numbers)):
+        lower = 0  # the code of the last knot that is not above the number
+        for knot in range(len(knots)):
+            lower += knots[knot] <= numbers[cell]
+        share = np.float32(0)
+        if 0 < lower < len(knots):
+            # Halves, since the difference of two doubles can overflow.
+            low, high = knots[lower - 1] / 2, knots[lower] / 2
+            share = np.float32((numbers[cell] / 2 - low) / (high - low))
+        elif numbers[cell] < knots[0]:
+            lower = 1
+        first = n_entries
+        codes[n_entries], values[n_entries] = lower, np.float32(1) - share
+        n_entries += share < 1
+        codes[n_entries], values[n_entries] = lower + 1, share
+        n_entries += share > 0
+        lengths[cell] = n_entries - first
+    return n_entries
 
 
 @dataclass(frozen=True, eq=False)
@@ -340,143 +384,3 @@ class ScaleEncoder(NumericEncoder):
 
     def feature_names(self) -> list[str]:
         return [f"{self.column}.value=(missing)", self.column]
-
-
-# Choosing a column's encoders, from the training rows alone
-
-
-@dataclass(frozen=True)
-class EncodingSettings:
-    """How to encode the columns. The estimators document the parameters of these names."""
-
-    categorical: tuple[str, ...] = ()
-    numeric: tuple[str, ...] = ()
-    continuous: tuple[str, ...] = ()
-    lists: tuple[str, ...] = ()
-    min_frequency: int | None = None
-    hash_size: int | None = None
-    with_real_values: bool = False
-    """Give a binned number its real value too, since bins alone cannot follow a line closely."""
-
-    def check_roles(self, columns: list[str]) -> dict[str, str]:
-        """Check the declared roles against a table's columns, and return them by column."""
-        roles: dict[str, str] = {}
-        for role in ROLES:
-            for name in getattr(self, role):
-                if name not in columns:
-                    raise ValueError(
-                        f"{role} names {name!r}; the columns are {format_names(columns)}"
-                    )
-                if roles.setdefault(name, role) != role:
-                    raise ValueError(f"column {name!r} is in both {roles[name]} and {role}")
-        return roles
-
-
-def fit_column(
-    name: str, cells: pa.Array, role: str | None, targets: np.ndarray, settings: EncodingSettings
-) -> list[ColumnEncoder]:
-    """Choose and fit the encoders of one column.
-
-    A `role` of None is inferred from the cells and from `targets`, which has one number per row:
-    its target, or a numeric summary of it.
-    """
-    if may_be_numeric(cells.type, role):
-        reading = "time" if is_date(cells.type) else "number"
-        numbers = NUMBER_READERS[reading](cells, name)
-        is_finite = np.isfinite(numbers)
-        if role == "continuous":
-            return [ScaleEncoder.fit(name, reading, numbers[is_finite])]
-        sample = np.flatnonzero(is_finite)[sample_evenly(int(is_finite.sum()), SAMPLE_ROWS)]
-        bins = BinEncoder(name, reading, find_quantile_edges(numbers[sample]))
-        if reading == "time" and role is None:
-            dates = cells.take(sample_evenly(len(cells), SAMPLE_ROWS))
-            return [bins, *_fit_calendar_units(name, dates, numbers[sample])]
-        is_duration = pa.types.is_temporal(cells.type)
-        if role == "numeric" or is_duration or _is_quantity(name, numbers[sample], targets[sample]):
-            if settings.with_real_values:
-                return [bins, ScaleEncoder.fit(name, reading, numbers[is_finite])]
-            return [bins]
-    has_lists = role == "lists" or is_list(cells.type)
-    if settings.hash_size:
-        return [HashEncoder(name, has_lists, settings.hash_size)]
-    return [Vocabulary.empty(name, has_lists).grow(cells, settings.min_frequency)]
-
-
-def may_be_numeric(dtype: pa.DataType, role: str | None) -> bool:
-    return role in ("numeric", "continuous") if role else is_number(dtype) or is_date(dtype)
-
-
-def sample_evenly(n_rows: int, n_samples: int) -> np.ndarray:
-    """Draw one row from each of `n_samples` equal strata; a fixed stride could alias the data."""
-    if n_samples >= n_rows:
-        return np.arange(n_rows)
-    edges = np.arange(n_samples + 1) * n_rows // n_samples
-    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
-
-
-def find_quantile_edges(numbers: np.ndarray, n_bins: int | None = None) -> np.ndarray:
-    """Find the edges of bins of about equal count, each halfway between two of the `numbers`."""
-    n_bins = n_bins or int(np.clip(np.sqrt(len(numbers)) / 2, 4, N_BINS))
-    distinct, counts = np.unique(numbers, return_counts=True)
-    above = np.arange(1, len(distinct))  # the first distinct value above each edge
-    if len(distinct) > n_bins:
-        # Cap the counts, so that a very frequent value takes one bin and not the share of many.
-        counts = np.minimum(counts, max(1, len(numbers) // n_bins))
-        midranks = np.cumsum(counts) - counts / 2
-        above = np.unique(np.searchsorted(midranks, np.arange(1, n_bins) * counts.sum() / n_bins))
-        above = above[(above > 0) & (above < len(distinct))]
-    halfway = distinct[above - 1] / 2 + distinct[above] / 2
-    return np.where(halfway > distinct[above - 1], halfway, distinct[above])
-
-
-def _fit_calendar_units(name: str, dates: pa.Array, seconds: np.ndarray) -> list[BinEncoder]:
-    """Encode each calendar unit that varies, if the dates span more than one of its cycles."""
-    n_days = np.ptp(seconds) / SECONDS_PER_DAY if len(seconds) else 0
-    units = [
-        BinEncoder(name, unit, np.array(values[1:]) - 0.5) for unit, values in CALENDAR.items()
-    ]
-    return [
-        encoder
-        for encoder in units
-        if n_days > _CYCLE_DAYS[encoder.reading]
-        and np.count_nonzero(np.bincount(encoder.encode(dates).codes)[1:]) > 1
-    ]
-
-
-def _is_quantity(name: str, numbers: np.ndarray, targets: np.ndarray) -> bool:
-    """Guess whether a column of numbers holds quantities rather than ids.
-
-    Whole numbers are ids unless they rarely repeat, or the target follows their size and not
-    their identity. Either way, the encoding loses little of what the rows show.
-    """
-    if (numbers != np.floor(numbers)).any():
-        return True
-    distinct, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    if len(distinct) <= N_BINS or _ID_NAME.search(name):
-        return False
-    # Neighbouring quantities are about equally frequent; neighbouring ids are not.
-    jumps = np.diff(np.sqrt(counts)) ** 2 / (counts[1:] + counts[:-1] + 8)
-    typical_count = np.median(counts[inverse])
-    if typical_count >= 30 and np.median(jumps) > 0.05:
-        return False
-    bins = assign_bins(find_quantile_edges(numbers), numbers)
-    residuals = targets - targets.mean()
-    by_size = _measure_group_effect(residuals, bins, n_fitted=1)
-    residuals -= (np.bincount(bins, residuals) / np.maximum(1, np.bincount(bins)))[bins]
-    if by_identity := _measure_group_effect(residuals, inverse, n_fitted=len(np.unique(bins))):
-        return by_identity < 0.3 * by_size
-    return bool(by_size > 0 or typical_count <= 3)
-
-
-def _measure_group_effect(residuals: np.ndarray, groups: np.ndarray, n_fitted: int) -> float:
-    """Return the between-group sum of squares beyond chance, or 0 if it is not significant.
-
-    It sums the products of residuals within groups, which holds under heteroscedastic noise too.
-    `n_fitted` means have been subtracted from the residuals.
-    """
-    counts = np.maximum(1, np.bincount(groups))
-    sums, squares, fourths = (np.bincount(groups, residuals**power) for power in (1, 2, 4))
-    correction = n_fitted * np.mean(residuals**2)
-    excess = np.sum((sums**2 - squares) / counts) + correction
-    standard_error = np.sqrt(2 * np.sum(np.abs(squares**2 - fourths) / counts**2))
-    return float(excess) if excess > 3 * standard_error + correction / 2 else 0.0

@@ -17,8 +17,9 @@ from typing import Any, Protocol
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import FIRST_ID, ColumnEncoder, EncodingSettings, Vocabulary
+from fieldwise.encoding.column_encoders import FIRST_ID, ColumnEncoder, Vocabulary
 from fieldwise.encoding.matrix_encoder import MatrixEncoder
+from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows

@@ -13,16 +13,9 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import (
-    FIRST_ID,
-    MISSING,
-    ROLES,
-    EncodingSettings,
-    ScaleEncoder,
-    Vocabulary,
-    fit_column,
-)
+from fieldwise.encoding.column_encoders import FIRST_ID, MISSING, ScaleEncoder, Vocabulary
 from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.roles import ROLES, EncodingSettings, fit_column
 from fieldwise.encoding.side_tables import HISTORY, LAST, JoinedEncoder, SideTable
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_contiguous, format_names, is_list

@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import FIRST_ID, ROLES, EncodingSettings, Vocabulary
+from fieldwise.encoding.column_encoders import FIRST_ID, Vocabulary
 from fieldwise.encoding.ids import to_keys
+from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_contiguous, as_table, format_names, is_list
 from fieldwise.kernels.key_index import KeyIndex

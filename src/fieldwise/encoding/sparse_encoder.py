@@ -13,9 +13,9 @@ from typing import Any, Self
 import numpy as np
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import ROLES, EncodingSettings
 from fieldwise.encoding.ids import hash_to_buckets
 from fieldwise.encoding.matrix_encoder import CHUNK_ENTRIES, MatrixEncoder, as_float32, as_matrix
+from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.sparse_rows import (
     INDEX_BITS,
     MAX_INDEX,

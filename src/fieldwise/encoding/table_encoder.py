@@ -9,14 +9,8 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import (
-    RARE,
-    ColumnEncoder,
-    EncodedColumn,
-    EncodingSettings,
-    Vocabulary,
-    fit_column,
-)
+from fieldwise.encoding.column_encoders import RARE, ColumnEncoder, EncodedColumn, Vocabulary
+from fieldwise.encoding.roles import EncodingSettings, fit_column
 from fieldwise.encoding.tables import CellError, as_contiguous, as_table
 from fieldwise.kernels.rows import MAX_FEATURES, MAX_FIELDS, NO_FIELDS, Rows, concatenate_rows
 from fieldwise.kernels.threads import map_in_order, run_all, split_range
@@ -58,6 +52,7 @@ class TableEncoder:
         """Fit the encoders of each column; `fit_column` says what `targets` are for."""
         check_column_count(table.num_columns)
         roles = settings.check_roles(table.column_names)
+        settings = settings.adapt_to(table.schema, table.num_rows)
 
         def fit_named(name: str) -> list[ColumnEncoder]:
             default_role = "categorical" if pa.types.is_dictionary(table[name].type) else None

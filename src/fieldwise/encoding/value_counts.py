@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.column_encoders import EncodingSettings, Vocabulary, clear_vocabularies
+from fieldwise.encoding.column_encoders import Vocabulary, clear_vocabularies
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.ids import IdCounts
+from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.table_encoder import TableEncoder

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.encoding.column_encoders import sample_evenly
+from fieldwise.encoding.roles import sample_evenly
 from fieldwise.encoding.tables import format_names
 from fieldwise.explaining.interactions import (
     InteractionExplainer,

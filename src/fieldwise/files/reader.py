@@ -14,8 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.column_encoders import ROLES, CategoricalEncoder, EncodingSettings
+from fieldwise.encoding.column_encoders import CategoricalEncoder
 from fieldwise.encoding.encoder import Encoder, convert_sparse_rows
+from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.tables import (
     as_contiguous,

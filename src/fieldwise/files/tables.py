@@ -11,8 +11,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from fieldwise.encoding.column_encoders import ROLES, ColumnEncoder, EncodingSettings
+from fieldwise.encoding.column_encoders import ColumnEncoder
 from fieldwise.encoding.encoder import Encoder
+from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.side_tables import restrict_roles
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.files.formats import normalize_name

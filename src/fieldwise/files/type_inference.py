@@ -18,10 +18,10 @@ import pyarrow.compute as pc
 from fieldwise.encoding.column_encoders import (
     CategoricalEncoder,
     ColumnEncoder,
-    EncodingSettings,
     NumericEncoder,
     Vocabulary,
 )
+from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.files.formats import Batch, quote_text
 from fieldwise.files.source import DataFileError, Files, format_option
 from fieldwise.kernels.threads import run_all

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone, is_classifier
 
-from fieldwise.encoding.column_encoders import ROLES
+from fieldwise.encoding.roles import ROLES
 from fieldwise.estimators.base import Columns, Predictor, is_fitted, store_params
 from fieldwise.estimators.docstrings import CLASSIFIER, NETWORK, REGRESSOR, ROWS, format_section
 from fieldwise.estimators.exchange import as_fm_estimator

@@ -24,6 +24,7 @@ from fieldwise.encoding.column_encoders import (
     HashEncoder,
     NumericEncoder,
     ScaleEncoder,
+    SplineEncoder,
     Vocabulary,
 )
 from fieldwise.encoding.encoder import Encoder
@@ -57,6 +58,7 @@ _KEYS: dict[type, tuple[str, ...]] = {
     Vocabulary: ("column", "is_list", "ids"),
     HashEncoder: ("column", "is_list", "n_buckets"),
     BinEncoder: ("column", "reading", "edges"),
+    SplineEncoder: ("column", "reading", "knots"),
     ScaleEncoder: ("column", "reading", "low", "high", "centre", "scale"),
 }
 """The dataclasses that a file holds field by field: the key of each field, in the fields' order."""
@@ -64,6 +66,7 @@ _COLUMN_ENCODERS: dict[str, type[ColumnEncoder]] = {
     "Vocabulary": Vocabulary,
     "Hashed": HashEncoder,
     "Bins": BinEncoder,
+    "Spline": SplineEncoder,
     "Scaled": ScaleEncoder,
 }
 _COLUMN_ENCODER_TYPES = {kind: name for name, kind in _COLUMN_ENCODERS.items()}
@@ -318,11 +321,17 @@ def is_valid_column_encoder(encoder: ColumnEncoder) -> bool:
         case HashEncoder(n_buckets=n_buckets):
             return type(n_buckets) is int and n_buckets > 0
         case BinEncoder(edges=edges):
-            is_vector = edges.ndim == 1 and edges.dtype == np.float64
-            return is_vector and bool((edges[1:] > edges[:-1]).all())
+            return _is_ascending(edges)
+        case SplineEncoder(knots=knots):
+            return _is_ascending(knots) and len(knots) > 0 and bool(np.isfinite(knots).all())
         case ScaleEncoder():
             return encoder.low <= encoder.centre <= encoder.high and encoder.scale > 0
     return True
+
+
+def _is_ascending(numbers: np.ndarray) -> bool:
+    is_vector = numbers.ndim == 1 and numbers.dtype == np.float64
+    return is_vector and bool((numbers[1:] > numbers[:-1]).all())
 
 
 def dump_side_table(side: SideTable) -> Content:

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from fieldwise.encoding.column_encoders import ROLES, Vocabulary
+from fieldwise.encoding.column_encoders import Vocabulary
+from fieldwise.encoding.roles import ROLES
 from fieldwise.encoding.side_tables import (
     JoinedEncoder,
     SideTable,

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from fieldwise.encoding.column_encoders import EncodingSettings
+from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.progress import Progress
 from fieldwise.recommend.als import ITEMS, USERS, FeatureRegression, Hyperparameters, Problem, State
 from fieldwise.recommend.contexts import QueryTable
@@ -79,7 +79,8 @@ class RecommenderSettings:
             id_columns=[str(params["user"]), str(params["item"])],
             weight_column=params["weight"],
             context_columns=None if is_auto else list(dict.fromkeys(as_column_names(context))),
-            encoding=to_encoding_settings(params),
+            # Rows of one context are scored together, which bins allow and splines would not.
+            encoding=replace(to_encoding_settings(params), basis="bins"),
             **{name: params[name] for name in params.keys() & cls.__dataclass_fields__.keys()},
         )
 

@@ -16,16 +16,13 @@ from pyspark.sql import functions as sql
 from pyspark.sql.pandas.types import to_arrow_type
 
 from fieldwise.encoding.column_encoders import (
-    SAMPLE_ROWS,
     ColumnEncoder,
-    EncodingSettings,
     Vocabulary,
     choose_min_frequency,
     clear_vocabularies,
-    fit_column,
-    may_be_numeric,
 )
 from fieldwise.encoding.ids import IdCounts, concat_ids
+from fieldwise.encoding.roles import SAMPLE_ROWS, EncodingSettings, fit_column, may_be_numeric
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_contiguous
 from fieldwise.solvers.sgd.rounds import ShardPiece, ShuffleKeyGenerator, hash_rows

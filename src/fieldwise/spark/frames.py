@@ -9,7 +9,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
-from fieldwise.encoding.column_encoders import EncodingSettings
+from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.tables import format_names
 from fieldwise.training.settings import Settings
 from fieldwise.training.task import MAX_CLASSES, Task, apply_class_weights, compute_class_weights

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import sample_evenly
 from fieldwise.encoding.encoder import Encoder, find_key_encoder, join_side_by_id
+from fieldwise.encoding.roles import sample_evenly
 from fieldwise.encoding.side_tables import SideTable
 from fieldwise.explaining.background import compute_background, get_slot_shape, merge_backgrounds
 from fieldwise.kernels.rows import Rows

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.column_encoders import EncodingSettings, Vocabulary
+from fieldwise.encoding.column_encoders import Vocabulary
 from fieldwise.encoding.encoder import Encoder, as_growable, find_key_encoder, leave_out_sides
 from fieldwise.encoding.history import UserHistory, add_history, append_past_histories
+from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.encoding.tables import is_list, renumber_cell_errors
 from fieldwise.files.reader import LabelledRows
@@ -175,9 +176,9 @@ def _adapt_encoding(settings: Settings, data: Data) -> Settings:
     encoding = settings.encoding
     if isinstance(data, pa.Table) and not settings.has_gradient_solver:
         # The priors of MCMC and ALS shrink rare ids and needless features, so all are kept.
-        with_real_values = (settings.model, settings.solver) == ("auto", "mcmc")
-        min_frequency = encoding.min_frequency or 1
-        encoding = replace(encoding, min_frequency=min_frequency, with_real_values=with_real_values)
+        encoding = replace(encoding, min_frequency=encoding.min_frequency or 1)
+        if (settings.model, settings.solver) == ("auto", "mcmc"):
+            encoding = replace(encoding, basis="stacked")
     if settings.user_history:
         encoding = settings.user_history.declare_roles(data, encoding)
     return replace(settings, encoding=encoding)

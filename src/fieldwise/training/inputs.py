@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import EncodingSettings
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.matrix_encoder import Matrix, MatrixEncoder, as_matrix
+from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows

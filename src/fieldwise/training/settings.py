@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from fieldwise.encoding.column_encoders import ROLES, EncodingSettings
 from fieldwise.encoding.history import UserHistory
+from fieldwise.encoding.roles import ROLES, EncodingSettings
 from fieldwise.encoding.tables import format_names
 from fieldwise.kernels.threads import resolve_n_jobs
 from fieldwise.model.terms import TERMS

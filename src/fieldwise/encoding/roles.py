@@ -1,0 +1,342 @@
+"""Choose and fit the encoders of a table's columns, from the training rows alone.
+
+A column's *role* is how it is read. Unless the user declares one, it follows from the cells:
+
+    text, booleans, lists   ids
+    numbers with fractions  a quantity
+    whole numbers           ids, a quantity or both: see `_read_whole_numbers`
+    dates, Unix times       a quantity, and the calendar units that vary
+"""
+
+import re
+from dataclasses import dataclass, replace
+from enum import Flag, auto
+from typing import Literal, Self
+
+import numpy as np
+import pyarrow as pa
+
+from fieldwise.encoding.column_encoders import (
+    BinEncoder,
+    ColumnEncoder,
+    HashEncoder,
+    ScaleEncoder,
+    SplineEncoder,
+    Vocabulary,
+    assign_bins,
+)
+from fieldwise.encoding.tables import (
+    CALENDAR,
+    NUMBER_READERS,
+    SECONDS_PER_DAY,
+    as_contiguous,
+    format_names,
+    is_date,
+    is_list,
+    is_number,
+)
+
+ROLES = ("categorical", "numeric", "continuous", "lists")
+"""The ways of reading a column that a user can declare."""
+N_BINS = 32
+SAMPLE_ROWS = 200_000
+"""Rows that suffice to estimate quantiles and to infer a column's role."""
+
+_MIN_KNOTS, _MAX_KNOTS = 4, 16
+_FORECAST_HORIZON = 0.5
+"""How far past the last time a trend may go on, as a share of the time that the rows span."""
+_ID_NAME = re.compile(r"(^|[\W_])(?i:ids?|key|uid|zip)$|[a-z](Id|ID)$")
+"""Matches column names such as `user_id` and `movieId`."""
+_TIME_NAME = re.compile(r"(?i)(^|[\W_])(year|quarter|month|week|day|date|time|period|step|ts)$")
+_YEARS = (1850, 2100)
+_UNIX_SECONDS = (5e8, 2.5e9)
+"""From 1985 to 2049."""
+_CYCLE_DAYS = {"month": 365, "weekday": 7, "hour": 1}
+
+
+@dataclass(frozen=True)
+class EncodingSettings:
+    """How to encode the columns. The estimators document the parameters of these names."""
+
+    categorical: tuple[str, ...] = ()
+    numeric: tuple[str, ...] = ()
+    continuous: tuple[str, ...] = ()
+    lists: tuple[str, ...] = ()
+    min_frequency: int | None = None
+    hash_size: int | None = None
+    time: str | Literal[False] | None = None
+    basis: Literal["splines", "bins", "stacked"] = "splines"
+    """How a quantity is encoded. "stacked" adds to the spline what the default fit's other terms
+    need: a line for a number, bins for a date's crosses, and a knot in the future for a trend."""
+    max_knots: int = _MAX_KNOTS
+
+    def check_roles(self, columns: list[str]) -> dict[str, str]:
+        """Check the declared roles against a table's columns, and return them by column."""
+        roles: dict[str, str] = {}
+        for role in ROLES:
+            for name in getattr(self, role):
+                if name not in columns:
+                    raise ValueError(
+                        f"{role} names {name!r}; the columns are {format_names(columns)}"
+                    )
+                if roles.setdefault(name, role) != role:
+                    raise ValueError(f"column {name!r} is in both {roles[name]} and {role}")
+        return roles
+
+    def adapt_to(self, schema: pa.Schema, n_rows: int) -> Self:
+        """The settings with as many knots as the rows can pay for in all columns of numbers."""
+        n_numeric = sum(map(is_number, schema.types))
+        n_knots = int(np.sqrt(n_rows / max(1, n_numeric)) / 2)
+        return replace(self, max_knots=min(n_knots, _MAX_KNOTS))
+
+
+class _Reading(Flag):
+    IDS = auto()
+    QUANTITY = auto()
+    BOTH = IDS | QUANTITY
+
+
+def fit_column(
+    name: str, cells: pa.Array, role: str | None, targets: np.ndarray, settings: EncodingSettings
+) -> list[ColumnEncoder]:
+    """Choose and fit the encoders of one column.
+
+    A `role` of None is inferred from the cells and from `targets`, which has one number per row:
+    its target, or a numeric summary of it.
+    """
+    if not may_be_numeric(cells.type, role):
+        return [_fit_ids(name, cells, role, settings)]
+    reading = "time" if is_date(cells.type) else "number"
+    numbers = NUMBER_READERS[reading](cells, name)
+    finite = np.flatnonzero(np.isfinite(numbers))
+    if role == "continuous":
+        return [ScaleEncoder.fit(name, reading, numbers[finite])]
+    sample = finite[sample_evenly(len(finite), SAMPLE_ROWS)]
+    if reading == "time" or _are_unix_times(name, numbers[sample]):
+        encoders = _fit_time(name, reading, numbers[finite], settings)
+        if role is None and reading == "time":
+            dates = cells.take(sample_evenly(len(cells), SAMPLE_ROWS))
+            encoders += _fit_calendar_units(name, dates, numbers[sample])
+        return encoders
+
+    readings = _Reading.QUANTITY
+    if role is None and not pa.types.is_temporal(cells.type) and _are_whole(numbers[sample]):
+        if _is_row_counter(numbers[finite]):
+            readings = _Reading.IDS
+        else:
+            readings = _read_whole_numbers(name, numbers[sample], targets[sample])
+    if name == settings.time:
+        readings |= _Reading.QUANTITY
+    if readings is _Reading.BOTH and settings.basis == "bins":
+        readings = _Reading.IDS
+    encoders = [_fit_ids(name, cells, role, settings)] if _Reading.IDS in readings else []
+    if _Reading.QUANTITY in readings:
+        fit = _fit_time if name == settings.time else _fit_quantity
+        encoders += fit(name, reading, numbers[finite], settings)
+    return encoders
+
+
+def may_be_numeric(dtype: pa.DataType, role: str | None) -> bool:
+    return role in ("numeric", "continuous") if role else is_number(dtype) or is_date(dtype)
+
+
+def sample_evenly(n_rows: int, n_samples: int) -> np.ndarray:
+    """Draw one row from each of `n_samples` equal strata; a fixed stride could alias the data."""
+    if n_samples >= n_rows:
+        return np.arange(n_rows)
+    edges = np.arange(n_samples + 1) * n_rows // n_samples
+    return np.random.default_rng(0).integers(edges[:-1], edges[1:])
+
+
+# Ids
+
+
+def _fit_ids(
+    name: str, cells: pa.Array, role: str | None, settings: EncodingSettings
+) -> ColumnEncoder:
+    has_lists = role == "lists" or is_list(cells.type)
+    if settings.hash_size:
+        return HashEncoder(name, has_lists, settings.hash_size)
+    return Vocabulary.empty(name, has_lists).grow(cells, settings.min_frequency)
+
+
+# Quantities. These functions take all of a column's finite numbers.
+
+
+def _fit_quantity(
+    name: str, reading: str, numbers: np.ndarray, settings: EncodingSettings
+) -> list[ColumnEncoder]:
+    sample = numbers[sample_evenly(len(numbers), SAMPLE_ROWS)]
+    if settings.basis == "bins":
+        return [BinEncoder(name, reading, find_quantile_edges(sample))]
+    knots = find_knots(sample, max(2, settings.max_knots))
+    spline, line = SplineEncoder(name, reading, knots), ScaleEncoder.fit(name, reading, numbers)
+    if len(knots) == 1:  # no row tells what another number would do
+        return [spline]
+    if settings.max_knots < _MIN_KNOTS:
+        return [line]
+    return [spline, line] if settings.basis == "stacked" else [spline]
+
+
+def _fit_time(
+    name: str, reading: str, numbers: np.ndarray, settings: EncodingSettings
+) -> list[ColumnEncoder]:
+    """A time has no line, so that its level holds past the last row."""
+    sample = numbers[sample_evenly(len(numbers), SAMPLE_ROWS)]
+    bins = BinEncoder(name, reading, find_quantile_edges(sample))
+    if settings.basis == "bins":
+        return [bins]
+    knots = find_knots(sample, max(2, settings.max_knots))
+    if settings.basis == "splines":
+        return [SplineEncoder(name, reading, knots)]
+    if name == settings.time and len(knots) > 1:
+        knots = np.append(knots, knots[-1] + _FORECAST_HORIZON * np.ptp(knots))
+    spline = SplineEncoder(name, reading, knots)
+    return [bins, spline] if len(np.unique(sample)) > N_BINS else [spline]
+
+
+def find_knots(numbers: np.ndarray, n_knots: int) -> np.ndarray:
+    """Find up to `n_knots` quantiles. They are closer in the tails, where numbers are far apart."""
+    distinct, counts = np.unique(numbers, return_counts=True)
+    if len(distinct) <= n_knots:
+        return distinct if len(distinct) else np.zeros(1)
+    # Cap the counts, so that a very frequent value takes one knot and not the share of many.
+    ranks = np.cumsum(np.minimum(counts, max(1, len(numbers) // n_knots)))
+    quantiles = (1 - np.cos(np.linspace(0, np.pi, n_knots))) / 2
+    return distinct[np.unique(np.searchsorted(ranks, quantiles * ranks[-1]))]
+
+
+def find_quantile_edges(numbers: np.ndarray, n_bins: int | None = None) -> np.ndarray:
+    """Find the edges of bins of about equal count, each halfway between two of the `numbers`."""
+    n_bins = n_bins or int(np.clip(np.sqrt(len(numbers)) / 2, 4, N_BINS))
+    distinct, counts = np.unique(numbers, return_counts=True)
+    above = np.arange(1, len(distinct))  # the first distinct value above each edge
+    if len(distinct) > n_bins:
+        # Cap the counts, so that a very frequent value takes one bin and not the share of many.
+        counts = np.minimum(counts, max(1, len(numbers) // n_bins))
+        midranks = np.cumsum(counts) - counts / 2
+        above = np.unique(np.searchsorted(midranks, np.arange(1, n_bins) * counts.sum() / n_bins))
+        above = above[(above > 0) & (above < len(distinct))]
+    halfway = distinct[above - 1] / 2 + distinct[above] / 2
+    return np.where(halfway > distinct[above - 1], halfway, distinct[above])
+
+
+# Times
+
+
+def find_time_column(table: pa.Table, settings: EncodingSettings) -> str | None:
+    """The user's `time`, or else the column that most likely tells when each row happened."""
+    if settings.time is False:
+        return None
+    if (name := settings.time) is not None:
+        if name not in table.column_names:
+            columns = format_names(table.column_names)
+            raise ValueError(f"time names {name!r}; the columns are {columns}")
+        role = "numeric" if name in settings.numeric else None
+        if name in settings.categorical or not may_be_numeric(table[name].type, role):
+            raise ValueError(
+                f"time names {name!r}, which is read as ids: it must hold dates or numbers"
+            )
+        return name
+    ranks = {
+        name: _rank_as_time(name, as_contiguous(table[name]))
+        for name, dtype in zip(table.column_names, table.schema.types, strict=True)
+        if may_be_numeric(dtype, None) and name not in (*settings.categorical, *settings.continuous)
+    }
+    return max(ranks, key=lambda name: ranks[name]) if any(ranks.values()) else None
+
+
+def _rank_as_time(name: str, cells: pa.Array) -> int:
+    """0 for no time. A log is mostly sorted by its time, which outranks all other evidence."""
+    reading = "time" if is_date(cells.type) else "number"
+    numbers = NUMBER_READERS[reading](cells.take(sample_evenly(len(cells), 5000)), name)
+    numbers = numbers[np.isfinite(numbers)]
+    if len(np.unique(numbers)) < 3:
+        return 0
+    is_sorted, is_named = bool((np.diff(numbers) >= 0).all()), bool(_TIME_NAME.search(name))
+    if reading == "time" or _are_unix_times(name, numbers):
+        return 3 + is_named + 4 * is_sorted
+    are_years = _YEARS[0] <= numbers.min() and numbers.max() <= _YEARS[1] and _are_whole(numbers)
+    if (are_years and not _ID_NAME.search(name)) or (is_named and is_sorted):
+        return 1 + is_named + 4 * is_sorted
+    return 0
+
+
+def _are_unix_times(name: str, numbers: np.ndarray) -> bool:
+    """Whether the numbers count seconds since 1970, or thousandths of them down to nanoseconds."""
+    if len(numbers) == 0 or _ID_NAME.search(name):
+        return False
+    low, high = _UNIX_SECONDS
+    units = 1000.0 ** np.arange(4)
+    if not ((low * units <= numbers.min()) & (numbers.max() <= high * units)).any():
+        return False
+    # Long ids can lie in that range too, but they recur far more often than moments do.
+    return bool(_TIME_NAME.search(name)) or len(np.unique(numbers)) > len(numbers) / 4
+
+
+def _fit_calendar_units(name: str, dates: pa.Array, seconds: np.ndarray) -> list[BinEncoder]:
+    """Encode each calendar unit that varies, if the dates span more than one of its cycles."""
+    n_days = np.ptp(seconds) / SECONDS_PER_DAY if len(seconds) else 0
+    units = [
+        BinEncoder(name, unit, np.array(values[1:]) - 0.5) for unit, values in CALENDAR.items()
+    ]
+    return [
+        encoder
+        for encoder in units
+        if n_days > _CYCLE_DAYS[encoder.reading]
+        and np.count_nonzero(np.bincount(encoder.encode(dates).codes)[1:]) > 1
+    ]
+
+
+# Whole numbers
+
+
+def _are_whole(numbers: np.ndarray) -> bool:
+    return bool((numbers == np.floor(numbers)).all())
+
+
+def _is_row_counter(numbers: np.ndarray) -> bool:
+    """Whether each number of a range occurs once, so that no new row can lie among them."""
+    return len(numbers) > N_BINS and np.ptp(numbers) + 1 == len(numbers) == len(np.unique(numbers))
+
+
+def _read_whole_numbers(name: str, numbers: np.ndarray, targets: np.ndarray) -> _Reading:
+    """Whole numbers are a quantity if the target follows their size, and ids if it follows their
+    identity. Where the rows show neither, those that recur are ids.
+    """
+    distinct, inverse, counts = np.unique(numbers, return_inverse=True, return_counts=True)
+    n_bins = min(N_BINS, len(distinct) // 3)
+    if n_bins < 2:
+        return _Reading.IDS
+    typical_count, is_named = np.median(counts[inverse]), bool(_ID_NAME.search(name))
+    # Neighbouring quantities are about equally frequent; neighbouring ids are not.
+    jumps = np.diff(np.sqrt(counts)) ** 2 / (counts[1:] + counts[:-1] + 8)
+    are_uneven = len(distinct) > N_BINS and typical_count >= 30 and np.median(jumps) > 0.05
+    if are_uneven or (is_named and typical_count > 1):
+        return _Reading.IDS
+
+    bins = assign_bins(find_quantile_edges(numbers, n_bins), numbers)
+    n_bins, residuals = len(np.unique(bins)), targets - targets.mean()
+    by_size = _measure_group_effect(residuals, bins, n_fitted=1)
+    residuals -= (np.bincount(bins, residuals) / np.maximum(1, np.bincount(bins)))[bins]
+    by_identity = _measure_group_effect(residuals, inverse, n_fitted=n_bins)
+    # An F-test, since the ids' own effects make their bins differ too.
+    if by_size / n_bins <= 4 * by_identity / (len(distinct) - n_bins):
+        is_id = by_identity or is_named or typical_count > 3 or len(distinct) <= N_BINS
+        return _Reading.IDS if is_id else _Reading.QUANTITY
+    is_id = by_identity or is_named or len(distinct) <= N_BINS
+    return _Reading.BOTH if is_id else _Reading.QUANTITY
+
+
+def _measure_group_effect(residuals: np.ndarray, groups: np.ndarray, n_fitted: int) -> float:
+    """Return the between-group sum of squares beyond chance, or 0 if it is not significant.
+
+    It sums the products of residuals within groups, which holds under heteroscedastic noise too.
+    `n_fitted` means have been subtracted from the residuals.
+    """
+    counts = np.maximum(1, np.bincount(groups))
+    sums, squares, fourths = (np.bincount(groups, residuals**power) for power in (1, 2, 4))
+    correction = n_fitted * np.mean(residuals**2)
+    excess = np.sum((sums**2 - squares) / counts) + correction
+    standard_error = np.sqrt(2 * np.sum(np.abs(squares**2 - fourths) / counts**2))
+    return float(excess) if excess > 3 * standard_error + correction / 2 else 0.0
