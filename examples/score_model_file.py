@@ -16,6 +16,8 @@ from itertools import combinations, pairwise
 from pathlib import Path
 
 CODES = {"F32": "f", "F64": "d", "I16": "h", "I32": "i", "I64": "q", "U8": "B"}
+TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+NUMERIC_ID = r"-?(\d{1,40}(\.\d{1,40})?([eE][-+]?\d\d?)?|inf)"
 
 
 def read(path):
@@ -66,7 +68,32 @@ def position(ids, cell):
 def n_features(part):
     if part["type"] == "Hashed":
         return 1 + part["n_buckets"]
+    if part["type"] == "Spline":
+        return 1 + len(part["knots"])
     return 2 + len(part.get("ids", part.get("edges", [])))
+
+
+def read_number(reading, cell):
+    """The number that a cell stands for, or None if it is missing."""
+    measure, _, source = reading.partition(" of ")
+    if source == "id":
+        text = {"false": "0", "true": "1"}.get(str(cell).lower(), str(cell))
+        return float(text) if re.fullmatch(NUMERIC_ID, text, re.ASCII) else None
+    if cell is None:
+        return None
+    number = cell / TICKS_PER_SECOND[source or "s"]
+    if measure in ("number", "time"):
+        return number
+    date = datetime(1970, 1, 1) + timedelta(seconds=number)
+    return date.isoweekday() if measure == "weekday" else getattr(date, measure)
+
+
+def spline_entries(knots, number):
+    lower = bisect_right(knots, number)
+    if lower in (0, len(knots)):
+        return {max(lower, 1): 1}
+    share = (number - knots[lower - 1]) / (knots[lower] - knots[lower - 1])
+    return {lower: 1 - share, lower + 1: share}
 
 
 def part_entries(part, cell):
@@ -76,14 +103,13 @@ def part_entries(part, cell):
         if part["type"] == "Hashed":
             return {1 + mix(key_of(id_)) % part["n_buckets"]: 1 for id_ in ids} or {0: 1}
         return {2 + position(part["ids"], id_): 1 for id_ in ids} or {0: 1}
-    if cell is None:
+    if (number := read_number(part["reading"], cell)) is None:
         return {0: 1}
-    if part["reading"] in ("month", "weekday", "hour"):
-        date = datetime(1970, 1, 1) + timedelta(seconds=cell)
-        cell = date.isoweekday() if part["reading"] == "weekday" else getattr(date, part["reading"])
     if part["type"] == "Bins":
-        return {1 + bisect_right(part["edges"], cell): 1}
-    return {1: (min(max(cell, part["low"]), part["high"]) - part["centre"]) / part["scale"]}
+        return {1 + bisect_right(part["edges"], number): 1}
+    if part["type"] == "Spline":
+        return spline_entries(part["knots"], number)
+    return {1: (min(max(number, part["low"]), part["high"]) - part["centre"]) / part["scale"]}
 
 
 def table_entries(encoder, row):

@@ -83,9 +83,9 @@ def test_binning_equals_a_sorted_search(edges, numbers):
     assert_array_equal(assign_bins(edges, numbers), np.searchsorted(edges, numbers, "right"))
 
 
-def test_numbers_beyond_the_training_range_fall_in_the_outer_bins():
-    names = encode_names(fit_on([0.5, 1.5]), [-np.inf, 1, 1e308, np.nan])
-    assert names == [["c=[-inf, 1)"], ["c=[1, inf)"], ["c=[1, inf)"], ["c=(missing)"]]
+def test_numbers_beyond_the_training_range_take_the_outer_knots():
+    names = encode_names(fit_on([0.5, 1.5] * 40), [-np.inf, 1, 1e308, np.nan])
+    assert names == [["c~0.5"], ["c~0.5", "c~1.5"], ["c~1.5"], ["c~(missing)"]]
 
 
 def test_a_continuous_column_is_standardised_and_bounded():
@@ -100,7 +100,7 @@ def test_calendar_units_equal_the_standard_librarys(moment):
     model = fit_on(pd.date_range("2020", periods=20, freq="1001h").to_series())
     expected = [f"c.month={moment.month}", f"c.weekday={moment.isoweekday()}"]
     for cell in (moment, moment.isoformat()):
-        assert encode_names(model, [cell])[0][1:] == [*expected, f"c.hour={moment.hour}"]
+        assert encode_names(model, [cell])[0][-3:] == [*expected, f"c.hour={moment.hour}"]
 
 
 @pytest.mark.parametrize(
@@ -125,17 +125,25 @@ def test_encoding_in_chunks_changes_nothing(model, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "cells", "y", "settings", "reading"),
     [
-        ("age", WHOLE, BY_SIZE, {}, "numbers in"),
+        ("age", WHOLE, BY_SIZE, {}, "numbers on a spline"),
         ("shop", WHOLE, BY_IDENTITY, {}, "100 ids"),
         ("shop", WHOLE * 1.0, BY_IDENTITY, {}, "100 ids"),
         ("shop_id", WHOLE, BY_SIZE, {}, "100 ids"),
         ("shop", pd.Categorical(WHOLE), BY_SIZE, {}, "100 ids"),
         ("stars", WHOLE % 5, BY_SIZE, {}, "5 ids"),
-        ("price", WHOLE + 0.5, BY_IDENTITY, {}, "numbers in"),
-        ("wait", pd.to_timedelta(WHOLE, "s"), BY_IDENTITY, {}, "numbers in"),
-        ("day", pd.to_datetime(WHOLE, unit="D"), BY_SIZE, {}, "dates in 32 bins, weekday"),
+        ("price", WHOLE + 0.5, BY_IDENTITY, {}, "numbers on a spline"),
+        ("wait", pd.to_timedelta(WHOLE, "s"), BY_IDENTITY, {}, "numbers on a spline"),
+        (
+            "day",
+            pd.to_datetime(WHOLE, unit="D"),
+            BY_SIZE,
+            {},
+            "dates on a spline of 15 knots, weekday",
+        ),
+        ("time", 10**9 + 864 * WHOLE, BY_SIZE, {}, "Unix times (s) on a spline"),
+        ("size", WHOLE, 3 * BY_SIZE + BY_IDENTITY, {}, "100 ids, numbers on a spline"),
         ("age", WHOLE, BY_SIZE, {"categorical": ["age"]}, "100 ids"),
-        ("shop", WHOLE.astype(str), BY_IDENTITY, {"numeric": "shop"}, "numbers in"),
+        ("shop", WHOLE.astype(str), BY_IDENTITY, {"numeric": "shop"}, "numbers on a spline"),
         ("shop", WHOLE, BY_IDENTITY, {"continuous": "shop"}, "a real value"),
     ],
 )

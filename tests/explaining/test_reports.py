@@ -139,7 +139,6 @@ def test_every_model_has_every_report(name):
         (lambda model, rows: model.explain(rows, by="row"), "by must be 'column' or 'field'"),
         (lambda model, rows: model.explain(rows, background=rows[:0]), "background has no rows"),
         (lambda model, rows: model.explain(rows, background=rows[["user"]]), "background: .*lacks"),
-        (lambda model, rows: model.explain(rows.assign(price="low")), "'price', row 1 "),
         (lambda model, rows: model.explain_pairs(rows), "one row, and got 30"),
         (lambda model, rows: model.field_importances(rows[:0]), "no rows"),
         (lambda model, rows: model.interaction_strengths(rows[:0]), "no rows"),
@@ -168,3 +167,9 @@ def test_a_notebook_shows_the_summary_with_users_text_escaped():
     assert html == estimator._repr_html_() == estimator.summary()._repr_html_()
     assert "&lt;script&gt;x" in html and "12 ids" in html and "&lt;b&gt;" in html
     assert "<script" not in html
+
+
+def test_a_bad_cell_is_named_with_its_column_and_row():
+    estimator, _, new = zoo.case("fm table")
+    with pytest.raises(ValueError, match="'price', row 1 "):
+        estimator.explain(new.assign(price="low"))

@@ -69,7 +69,9 @@ def test_a_users_history_goes_with_the_user():
 
 
 def test_crosses_within_and_between_users_and_candidates():
-    fitted = regressor(max_iter=1).fit(*ratings())
+    table, y = ratings()
+    prices = np.resize(ITEMS["price"], len(y))  # as ids, since only one-hot columns are crossed
+    fitted = regressor(max_iter=1, categorical="price").fit(table.assign(price=prices), y)
     model, rng = fitted._fit.model, np.random.default_rng(0)
     offsets, parts, members = model.encoder.offsets, [], []
     for cross in [*combinations(range(4), 2), *combinations(range(4), 3)]:

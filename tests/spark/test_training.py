@@ -18,6 +18,7 @@ def test_the_encoder_is_that_of_one_machine(spark, monkeypatch):
     table["a.b `c`"] = (5000 ** rng.random(3000)).astype(int).astype(str)
     table["amount"], table["size"] = rng.integers(10**6, size=(2, 3000))
     table["genres"], table["nothing"] = rng.choice(["a|b", "b", "c, a"], 3000), np.nan
+    table["at"], table["stars"] = rng.integers(1.6e9, 1.7e9, 3000), table["amount"] // 10**5
     y, roles = table["amount"] > 5e5, {"lists": "genres", "continuous": ["size"]}
     frame = frame_of(spark, table, y).repartition(3)
     local = classifier(max_iter=1, **roles).fit(frame).to_local()

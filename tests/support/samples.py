@@ -94,6 +94,17 @@ def films(n_rows, seed=0, n_users=150, n_films=120):
     return pd.DataFrame({"user": user, "film": film}), scores + rng.normal(0, 0.5, n_rows), sides
 
 
+def numbers(n_rows=1500):
+    """Rows with Unix times, a target that follows `size` as a quantity and as an id, and sides."""
+    rng = np.random.default_rng(0)
+    size, shop = rng.integers(40, size=n_rows), rng.integers(200, size=n_rows)
+    table = {"size": size, "shop": shop, "price": rng.lognormal(size=n_rows)}
+    table["at"] = rng.integers(1.6e12, 1.7e12, n_rows)
+    shops = pd.DataFrame({"shop": np.arange(200), "area": rng.lognormal(size=200)})
+    y = size / 4 + rng.normal(0, 0.5, 40)[size] + rng.normal(0, 0.3, n_rows)
+    return pd.DataFrame(table), y, {"shop": shops}
+
+
 def with_tags(table, seed=0):
     """The table with a list column, some of whose cells are empty."""
     rng = np.random.default_rng(seed)

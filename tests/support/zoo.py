@@ -62,11 +62,12 @@ def matrix(n_rows, seed):
     return cells
 
 
-def fitted(task, data, model, side_tables=None, **settings):
+def fitted(task, data, model, side_tables=None, y=None, **settings):
     """Fitted, and then given random weights, so that every term is large."""
     make, targets = samples.TASKS[task]
     estimator = make(model=model, max_iter=1, early_stopping=False, **settings)
-    y = None if isinstance(data, Path) else targets(data.shape[0])[1]
+    if y is None and not isinstance(data, Path):
+        y = targets(data.shape[0])[1]
     estimator.fit(data, y, side_tables=side_tables)
     old = estimator._fit.model
     rng = np.random.default_rng(0)
@@ -96,9 +97,17 @@ def table_case(model, task, **settings):
 
 
 def ids_case(model, task):
-    columns = ["user", "item", "price"]
-    train = table(40, 0)[columns]
-    return Case(fitted(task, train, model), train, table(30, 1)[columns])
+    train, new = (table(n_rows, seed) for seed, n_rows in enumerate([40, 30]))
+    train, new = (rows[["user", "item"]].assign(price=rows.price > 1) for rows in (train, new))
+    return Case(fitted(task, train, model), train, new)
+
+
+def numbers_case(model):
+    """Enough rows for splines, also in the side table; Unix times; ids that are quantities too."""
+    train, y, sides = samples.numbers(1500)
+    new = train[:30].assign(size=["guest_7", None, "50", "7.5", "7"] * 6)
+    new.loc[::4, ["price", "at"]] = np.nan
+    return Case(fitted("squared", train, model, sides, y), train, new)
 
 
 def history_case(model, task):
@@ -121,12 +130,12 @@ def crosses_case(model, task):
         "user item",
         "user day.weekday",
         "day.month day.hour",
-        "user item day",
+        "user item day.hour",
         "user item day.weekday",
         "user day.month day.weekday",
         "user item item.maker",
         "user day.hour item.maker",
-        "day day.month day.hour",
+        "day.month day.weekday day.hour",
     ]
     parts = np.array([[*map(names.index, own.split()), -1][:3] for own in chosen], np.int32)
     rows = encoded(estimator, pd.concat([train, new[:20]]))
@@ -198,6 +207,7 @@ TABLES = {
     "fm crosses": partial(crosses_case, "fm", "squared"),
     "linear crosses": partial(crosses_case, "linear", "softmax"),
     "default": default_case,
+    **{f"{model} numbers": partial(numbers_case, model) for model in ("fm", "ffm", "poly2")},
 }
 MATRICES = {
     "fm dense": partial(matrix_case, "fm", "softmax"),

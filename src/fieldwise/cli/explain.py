@@ -163,6 +163,7 @@ def embed(
     options.check_output(output, *inputs, may_be_stream=True)
     import pyarrow as pa
 
+    from fieldwise.encoding.encoder import sum_by_id
     from fieldwise.files.reader import ReadRequest, open_reader
     from fieldwise.files.scoring import as_columns, embed_batches
     from fieldwise.files.writing import write_tables
@@ -178,7 +179,7 @@ def embed(
     fitted, task = load_model(model, side_files, may_be_network=True)
     fm = get_embedding_model(fitted)
     if field is not None:
-        labels, vectors = get_field_embeddings(fm, field, linear)
+        labels, vectors = sum_by_id(fm.encoder, field, *get_field_embeddings(fm, field, linear))
         columns = as_columns(vectors, name_coordinates(fm, linear, task.classes))
         write_tables(output, [pa.table({"id": list(map(str, labels))} | columns)])
         return

@@ -76,7 +76,7 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]
 
 COLUMN_ROLES: OptionGroup = {
     "categorical": _column_list("Read as ids. Repeat for more columns."),
-    "numeric": _column_list("Read as numbers in bins."),
+    "numeric": _column_list("Read as quantities, and not as ids."),
     "continuous": _column_list("Read as one real value."),
     "lists": _column_list("Read as lists of ids, such as Action|Comedy."),
 }

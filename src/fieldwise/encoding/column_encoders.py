@@ -21,14 +21,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fieldwise.encoding.ids import IdCounts, as_ids, concat_ids, hash_to_buckets, to_keys
+from fieldwise.encoding.ids import (
+    IdCounts,
+    as_ids,
+    concat_ids,
+    hash_to_buckets,
+    ids_as_numbers,
+    to_keys,
+)
 from fieldwise.encoding.tables import (
     CALENDAR,
+    MAX_MICROS,
     NUMBER_READERS,
+    TICKS_PER_SECOND,
     as_contiguous,
     is_list,
     is_text,
     split_lists,
+    unix_times_as_dates,
 )
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex
@@ -36,6 +46,15 @@ from fieldwise.kernels.memory import as_readonly
 
 MISSING, RARE, FIRST_ID = range(3)
 """A vocabulary's codes: for a missing cell, for all rare or unseen ids, and for its first id."""
+ID_READING = "number of id"
+"""The reading of a column that holds ids too, in which any text may occur."""
+READINGS = {
+    *NUMBER_READERS,
+    *(f"{measure} of {unit}" for measure in ("time", *CALENDAR) for unit in TICKS_PER_SECOND),
+    ID_READING,
+}
+"""What a `NumericEncoder` can read from a cell, as "measure" or "measure of source"."""
+_NAMED_UNITS: tuple[Any, ...] = ("s", "ms", "us")
 
 
 class EncodedColumn(NamedTuple):
@@ -62,6 +81,11 @@ class ColumnEncoder(ABC):
     def is_one_hot(self) -> bool:
         """Whether every row has exactly one of the features, with value 1."""
         return True
+
+    @property
+    def sums_to_one(self) -> bool:
+        """Whether the values of every row's features sum to 1."""
+        return self.is_one_hot
 
     @abstractmethod
     def encode(self, cells: pa.Array) -> EncodedColumn: ...
@@ -238,13 +262,48 @@ class NumericEncoder(ColumnEncoder):
     """Encodes a number that is read from each cell."""
 
     reading: str
-    """Which number: a key of `NUMBER_READERS`."""
+    """Which number, and from what cells: one of `READINGS`."""
+
+    @property
+    def measure(self) -> str:
+        """Which number: a key of `NUMBER_READERS`. A time is in seconds, whatever its source."""
+        return self.reading.partition(" of ")[0]
+
+    @property
+    def source(self) -> str:
+        """The unit if the cells are Unix times, "id" if they are ids, and otherwise empty."""
+        return self.reading.partition(" of ")[2]
+
+    @property
+    def takes_dates(self) -> bool:
+        return self.measure != "number" and not self.source
 
     def read_numbers(self, cells: pa.Array) -> np.ndarray:
-        return NUMBER_READERS[self.reading](cells, self.column)
+        return read_numbers(self.reading, cells, self.column)
 
-    def _format_number(self, number: float) -> str:
-        return str(np.datetime64(int(number), "s")) if self.reading == "time" else f"{number:.12g}"
+    def _describe_cells(self) -> str:
+        if self.source in TICKS_PER_SECOND:
+            return f"Unix times ({self.source})"
+        return "dates" if self.takes_dates else "numbers"
+
+    def _format_numbers(self, numbers: np.ndarray) -> list[str]:
+        """Format distinct numbers, more precisely where their texts would otherwise be equal."""
+        candidates = [[f"{number:.12g}" for number in numbers.tolist()]]
+        if self.measure == "time":
+            micros = np.rint(np.clip(numbers * 1e6, -MAX_MICROS, MAX_MICROS)).astype("M8[us]")
+            candidates = [np.datetime_as_string(micros, unit).tolist() for unit in _NAMED_UNITS]
+        exact = list(map(repr, numbers.tolist()))
+        return next((texts for texts in candidates if len(set(texts)) == len(texts)), exact)
+
+
+def read_numbers(reading: str, cells: pa.Array, name: str) -> np.ndarray:
+    """Read the cells of the column `name` by one of `READINGS`."""
+    measure, _, source = reading.partition(" of ")
+    if source == "id":
+        return ids_as_numbers(cells, name)
+    if source:
+        cells = unix_times_as_dates(cells, name, source)
+    return NUMBER_READERS[measure](cells, name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -262,16 +321,18 @@ class BinEncoder(NumericEncoder):
         return EncodedColumn((assign_bins(self.edges, numbers) + 1) * ~np.isnan(numbers))
 
     def describe(self) -> str:
-        if self.reading in CALENDAR:
-            return self.reading
-        return f"{'dates' if self.reading == 'time' else 'numbers'} in {len(self.edges) + 1} bins"
+        if self.measure in CALENDAR:
+            return self.measure
+        return f"{self._describe_cells()} in {len(self.edges) + 1} bins"
 
     def feature_names(self) -> list[str]:
-        if values := CALENDAR.get(self.reading):
-            return [f"{self.column}.{self.reading}={value}" for value in ["(missing)", *values]]
-        edges = ["-inf", *map(self._format_number, self.edges.tolist()), "inf"]
+        if values := CALENDAR.get(self.measure):
+            return [f"{self.column}.{self.measure}={value}" for value in ["(missing)", *values]]
+        edges = ["-inf", *self._format_numbers(self.edges), "inf"]
         bins = (f"[{low}, {high})" for low, high in itertools.pairwise(edges))
-        return [f"{self.column}={name}" for name in ["(missing)", *bins]]
+        # Beside ids, `column=(missing)` is taken.
+        prefix = f"{self.column}.bin" if self.source == "id" else self.column
+        return [f"{prefix}={name}" for name in ["(missing)", *bins]]
 
 
 def assign_bins(edges: np.ndarray, numbers: np.ndarray) -> np.ndarray:
@@ -303,6 +364,7 @@ class SplineEncoder(NumericEncoder):
     """One or more, ascending."""
 
     is_one_hot = False
+    sums_to_one = True
 
     @property
     def n_features(self) -> int:
@@ -316,11 +378,10 @@ class SplineEncoder(NumericEncoder):
         return EncodedColumn(codes[:n_entries], values[:n_entries], lengths)
 
     def describe(self) -> str:
-        kind = "dates" if self.reading == "time" else "numbers"
-        return f"{kind} on a spline of {len(self.knots)} knots"
+        return f"{self._describe_cells()} on a spline of {len(self.knots)} knots"
 
     def feature_names(self) -> list[str]:
-        knots = map(self._format_number, self.knots.tolist())
+        knots = self._format_numbers(self.knots)
         return [f"{self.column}~{name}" for name in ["(missing)", *knots]]
 
 
@@ -336,14 +397,15 @@ def _interpolate(knots: Any, numbers: Any, codes: Any, values: Any, lengths: Any
         if 0 < lower < len(knots):
             # Halves, since the difference of two doubles can overflow.
             low, high = knots[lower - 1] / 2, knots[lower] / 2
-            share = np.float32((numbers[cell] / 2 - low) / (high - low))
+            if high > low:
+                share = np.float32((numbers[cell] / 2 - low) / (high - low))
         elif numbers[cell] < knots[0]:
             lower = 1
         first = n_entries
         codes[n_entries], values[n_entries] = lower, np.float32(1) - share
-        n_entries += share < 1
+        n_entries += 1 if share < 1 else 0
         codes[n_entries], values[n_entries] = lower + 1, share
-        n_entries += share > 0
+        n_entries += 1 if share > 0 else 0
         lengths[cell] = n_entries - first
     return n_entries
 

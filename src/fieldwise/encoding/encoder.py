@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 from scipy import sparse
 
 from fieldwise.encoding.column_encoders import FIRST_ID, ColumnEncoder, Vocabulary
@@ -23,6 +24,7 @@ from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
+from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.kernels.rows import Rows
 
 
@@ -160,6 +162,22 @@ def convert_sparse_rows(encoder: Encoder, rows: SparseRows) -> SparseRows | spar
 def leave_out_sides(encoder: Encoder, names: tuple[str, ...]) -> Encoder:
     """Return an encoder that skips these side tables, for a solver that joins them itself."""
     return replace(encoder, left_out=names) if isinstance(encoder, JoinedEncoder) else encoder
+
+
+def sum_by_id(
+    encoder: Encoder, field: str, labels: list[Any], vectors: np.ndarray
+) -> tuple[list[Any], np.ndarray]:
+    """Reduce a label and a vector for each feature of a field to those of each of its ids.
+
+    Where the ids are also a quantity, each gets the vectors of its number, and the missing and rare
+    ids get those of a missing number. A field without a vocabulary keeps all its features.
+    """
+    encoders = [candidate for candidate in encoder.column_encoders if candidate.column == field]
+    if len(encoders) < 2 or not isinstance(vocabulary := encoders[0], Vocabulary):
+        return labels, vectors
+    ids = pa.concat_arrays([pa.nulls(FIRST_ID, vocabulary.ids.type), vocabulary.ids])
+    numbers = TableEncoder(encoders[1:]).to_matrix(pa.table({field: ids}))
+    return labels[: len(ids)], vectors[: len(ids)] + numbers @ vectors[len(ids) :]
 
 
 def find_key_encoder(encoder: Encoder, side: SideTable) -> tuple[int, ColumnEncoder]:

@@ -13,12 +13,19 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import FIRST_ID, MISSING, ScaleEncoder, Vocabulary
+from fieldwise.encoding.column_encoders import (
+    FIRST_ID,
+    MISSING,
+    NumericEncoder,
+    ScaleEncoder,
+    Vocabulary,
+    read_numbers,
+)
 from fieldwise.encoding.encoder import Encoder
-from fieldwise.encoding.roles import ROLES, EncodingSettings, fit_column
+from fieldwise.encoding.roles import ROLES, EncodingSettings, holds_unix_times
 from fieldwise.encoding.side_tables import HISTORY, LAST, JoinedEncoder, SideTable
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import as_contiguous, format_names, is_list
+from fieldwise.encoding.tables import as_contiguous, format_names, is_date, is_list
 from fieldwise.kernels.rows import Rows
 
 MAX_JOINED_ITEMS = 50
@@ -62,9 +69,12 @@ class UserHistory:
                 raise ValueError(f"user_history cannot use {name!r}, a column of lists")
         settings = replace(settings, categorical=(*settings.categorical, self.user, self.item))
         is_declared = any(self.time in getattr(settings, role) for role in ROLES)
-        if self.time and not is_declared and not pa.types.is_temporal(table[self.time].type):
-            return replace(settings, numeric=(*settings.numeric, self.time))
-        return settings
+        if not self.time or is_declared:
+            return settings
+        times = table[self.time]
+        if pa.types.is_temporal(times.type) or holds_unix_times(self.time, times):
+            return settings  # a declared role would cost them their calendar units
+        return replace(settings, numeric=(*settings.numeric, self.time))
 
 
 class _Interactions(NamedTuple):
@@ -150,8 +160,12 @@ def _add_real_time(inputs: TableEncoder, table: pa.Table, time: str | None) -> T
     if not time or any(isinstance(encoders[position], ScaleEncoder) for position in positions):
         return inputs
     cells, end = as_contiguous(table[time]), positions[-1] + 1
-    real_time = fit_column(time, cells, "continuous", np.zeros(0), EncodingSettings())
-    return TableEncoder([*encoders[:end], *real_time, *encoders[end:]])
+    reading = "time" if is_date(cells.type) else "number"
+    if isinstance(first := encoders[positions[0]], NumericEncoder):
+        reading = first.reading
+    times = read_numbers(reading, cells, time)
+    real_time = ScaleEncoder.fit(time, reading, times[np.isfinite(times)])
+    return TableEncoder([*encoders[:end], real_time, *encoders[end:]])
 
 
 def _rank_times(table: pa.Table, inputs: TableEncoder, time: str | None) -> np.ndarray:

@@ -18,6 +18,11 @@ from fieldwise.kernels.key_index import KeyIndex, mix64
 from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import count_features, unsigned
 
+BOOLEAN_IDS = ("false", "true")
+"""In any case, these are the ids 0 and 1."""
+NUMERIC_ID = r"-?(?:\d{1,40}(?:\.\d{1,40})?(?:[eE][-+]?\d\d?)?|inf)"
+"""Matches the ids that are numbers too. None overflows a double, on which ONNX would fail."""
+
 _INT64_END = 2**63
 _TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
 _CASE_BITS = 0x2020202020
@@ -48,6 +53,16 @@ def as_ids(column: pa.Array, name: str) -> pa.Array:
             f"column {name!r} has the type {dtype}, which cannot be read as ids: drop it, or turn "
             "it into text"
         ) from None
+
+
+def ids_as_numbers(column: pa.Array, name: str) -> np.ndarray:
+    """Read a column of ids as numbers. An id that is no number gives NaN, and not an error."""
+    ids = as_ids(column, name)
+    if ids.type != pa.int64():
+        numbers = pc.if_else(pc.match_substring_regex(ids, f"^{NUMERIC_ID}$"), ids, None)
+        words = pc.index_in(pc.ascii_lower(ids), pa.array(BOOLEAN_IDS, ids.type))
+        ids = pc.coalesce(numbers, words.cast(ids.type)).cast(pa.float64())
+    return as_numbers(ids, name)
 
 
 def concat_ids(arrays: list[pa.Array]) -> pa.Array:

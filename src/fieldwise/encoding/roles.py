@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from fieldwise.encoding.column_encoders import (
+    ID_READING,
     BinEncoder,
     ColumnEncoder,
     HashEncoder,
@@ -24,11 +25,13 @@ from fieldwise.encoding.column_encoders import (
     SplineEncoder,
     Vocabulary,
     assign_bins,
+    read_numbers,
 )
 from fieldwise.encoding.tables import (
     CALENDAR,
     NUMBER_READERS,
     SECONDS_PER_DAY,
+    TICKS_PER_SECOND,
     as_contiguous,
     format_names,
     is_date,
@@ -65,10 +68,12 @@ class EncodingSettings:
     min_frequency: int | None = None
     hash_size: int | None = None
     time: str | Literal[False] | None = None
-    basis: Literal["splines", "bins", "stacked"] = "splines"
+    basis: Literal["splines", "bins", "bins and line", "stacked"] = "splines"
     """How a quantity is encoded. "stacked" adds to the spline what the default fit's other terms
     need: a line for a number, bins for a date's crosses, and a knot in the future for a trend."""
     max_knots: int = _MAX_KNOTS
+    n_rows: int | None = None
+    """The number of training rows, if the encoders are fitted on a sample of them."""
 
     def check_roles(self, columns: list[str]) -> dict[str, str]:
         """Check the declared roles against a table's columns, and return them by column."""
@@ -85,8 +90,8 @@ class EncodingSettings:
 
     def adapt_to(self, schema: pa.Schema, n_rows: int) -> Self:
         """The settings with as many knots as the rows can pay for in all columns of numbers."""
-        n_numeric = sum(map(is_number, schema.types))
-        n_knots = int(np.sqrt(n_rows / max(1, n_numeric)) / 2)
+        n_numeric = sum(may_be_numeric(dtype, None) for dtype in schema.types)
+        n_knots = int(np.sqrt((self.n_rows or n_rows) / max(1, n_numeric)) / 2)
         return replace(self, max_knots=min(n_knots, _MAX_KNOTS))
 
 
@@ -112,11 +117,14 @@ def fit_column(
     if role == "continuous":
         return [ScaleEncoder.fit(name, reading, numbers[finite])]
     sample = finite[sample_evenly(len(finite), SAMPLE_ROWS)]
-    if reading == "time" or _are_unix_times(name, numbers[sample]):
+    if not pa.types.is_temporal(cells.type) and _are_unix_times(name, numbers[sample]):
+        reading = f"time of {_find_unix_unit(numbers[sample])}"
+        numbers = read_numbers(reading, cells, name)
+    if reading != "number":
         encoders = _fit_time(name, reading, numbers[finite], settings)
-        if role is None and reading == "time":
+        if role is None:
             dates = cells.take(sample_evenly(len(cells), SAMPLE_ROWS))
-            encoders += _fit_calendar_units(name, dates, numbers[sample])
+            encoders += _fit_calendar_units(name, reading, dates, numbers[sample])
         return encoders
 
     readings = _Reading.QUANTITY
@@ -127,8 +135,10 @@ def fit_column(
             readings = _read_whole_numbers(name, numbers[sample], targets[sample])
     if name == settings.time:
         readings |= _Reading.QUANTITY
-    if readings is _Reading.BOTH and settings.basis == "bins":
+    if readings is _Reading.BOTH and settings.basis.startswith("bins"):
         readings = _Reading.IDS
+    if readings is _Reading.BOTH:
+        reading = ID_READING
     encoders = [_fit_ids(name, cells, role, settings)] if _Reading.IDS in readings else []
     if _Reading.QUANTITY in readings:
         fit = _fit_time if name == settings.time else _fit_quantity
@@ -167,10 +177,12 @@ def _fit_quantity(
     name: str, reading: str, numbers: np.ndarray, settings: EncodingSettings
 ) -> list[ColumnEncoder]:
     sample = numbers[sample_evenly(len(numbers), SAMPLE_ROWS)]
-    if settings.basis == "bins":
-        return [BinEncoder(name, reading, find_quantile_edges(sample))]
+    line = ScaleEncoder.fit(name, reading, numbers)
+    if settings.basis.startswith("bins"):
+        bins = BinEncoder(name, reading, find_quantile_edges(sample))
+        return [bins] if settings.basis == "bins" else [bins, line]
     knots = find_knots(sample, max(2, settings.max_knots))
-    spline, line = SplineEncoder(name, reading, knots), ScaleEncoder.fit(name, reading, numbers)
+    spline = SplineEncoder(name, reading, knots)
     if len(knots) == 1:  # no row tells what another number would do
         return [spline]
     if settings.max_knots < _MIN_KNOTS:
@@ -184,7 +196,7 @@ def _fit_time(
     """A time has no line, so that its level holds past the last row."""
     sample = numbers[sample_evenly(len(numbers), SAMPLE_ROWS)]
     bins = BinEncoder(name, reading, find_quantile_edges(sample))
-    if settings.basis == "bins":
+    if settings.basis.startswith("bins"):
         return [bins]
     knots = find_knots(sample, max(2, settings.max_knots))
     if settings.basis == "splines":
@@ -274,16 +286,34 @@ def _are_unix_times(name: str, numbers: np.ndarray) -> bool:
     return bool(_TIME_NAME.search(name)) or len(np.unique(numbers)) > len(numbers) / 4
 
 
-def _fit_calendar_units(name: str, dates: pa.Array, seconds: np.ndarray) -> list[BinEncoder]:
+def holds_unix_times(name: str, cells: pa.ChunkedArray) -> bool:
+    """Whether `fit_column` reads these cells as Unix times."""
+    if not is_number(cells.type) or pa.types.is_temporal(cells.type):
+        return False
+    numbers = read_numbers("number", as_contiguous(cells), name)
+    finite = numbers[np.isfinite(numbers)]
+    return _are_unix_times(name, finite[sample_evenly(len(finite), SAMPLE_ROWS)])
+
+
+def _find_unix_unit(times: np.ndarray) -> str:
+    """The unit that puts the times nearest to 2001, which is 10⁹ seconds from 1970."""
+    ticks = np.median(times) / 1e9
+    return min(TICKS_PER_SECOND, key=lambda unit: abs(np.log(ticks / TICKS_PER_SECOND[unit])))
+
+
+def _fit_calendar_units(
+    name: str, reading: str, dates: pa.Array, seconds: np.ndarray
+) -> list[BinEncoder]:
     """Encode each calendar unit that varies, if the dates span more than one of its cycles."""
     n_days = np.ptp(seconds) / SECONDS_PER_DAY if len(seconds) else 0
     units = [
-        BinEncoder(name, unit, np.array(values[1:]) - 0.5) for unit, values in CALENDAR.items()
+        BinEncoder(name, reading.replace("time", unit), np.array(values[1:]) - 0.5)
+        for unit, values in CALENDAR.items()
     ]
     return [
         encoder
         for encoder in units
-        if n_days > _CYCLE_DAYS[encoder.reading]
+        if n_days > _CYCLE_DAYS[encoder.measure]
         and np.count_nonzero(np.bincount(encoder.encode(dates).codes)[1:]) > 1
     ]
 

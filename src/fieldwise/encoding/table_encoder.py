@@ -12,10 +12,20 @@ from scipy import sparse
 from fieldwise.encoding.column_encoders import RARE, ColumnEncoder, EncodedColumn, Vocabulary
 from fieldwise.encoding.roles import EncodingSettings, fit_column
 from fieldwise.encoding.tables import CellError, as_contiguous, as_table
-from fieldwise.kernels.rows import MAX_FEATURES, MAX_FIELDS, NO_FIELDS, Rows, concatenate_rows
+from fieldwise.kernels.compiling import kernel
+from fieldwise.kernels.memory import as_readonly
+from fieldwise.kernels.rows import (
+    MAX_FEATURES,
+    MAX_FIELDS,
+    NO_FIELDS,
+    Rows,
+    concatenate_rows,
+    unsigned,
+)
 from fieldwise.kernels.threads import map_in_order, run_all, split_range
 
 _CHUNK_ROWS = 1 << 15
+_NO_VALUES, _NO_LENGTHS = np.zeros(0, np.float32), np.zeros(0, np.int64)
 
 
 def check_column_count(n_columns: int) -> None:
@@ -112,10 +122,10 @@ class TableEncoder:
 
     def _interleave(self, columns: list[EncodedColumn], n_rows: int, with_fields: bool) -> Rows:
         """Transpose encoded columns into rows."""
-        has_lists = any(column.lengths is not None for column in columns)
+        has_lengths = any(column.lengths is not None for column in columns)
         has_values = any(column.values is not None for column in columns)
         # Rows with one entry per field need no array of fields.
-        with_fields = with_fields and (has_lists or len(columns) != self.n_columns)
+        with_fields = with_fields and (has_lengths or len(columns) != self.n_columns)
         lengths = np.zeros(n_rows + 1, np.int64)
         lengths[1:] = sum(1 if column.lengths is None else column.lengths for column in columns)
         starts = np.cumsum(lengths)
@@ -123,19 +133,17 @@ class TableEncoder:
         values = np.ones(len(features), np.float32) if has_values else None
         fields = np.empty(len(features), np.int16) if with_fields else NO_FIELDS
         cursors = starts[:-1].copy()  # each row's next free entry
-        for position, column in enumerate(columns):
-            entries: slice | np.ndarray = slice(position, None, len(columns))
-            if column.lengths is not None:
-                shifts = cursors - (np.cumsum(column.lengths) - column.lengths)
-                entries = np.repeat(shifts, column.lengths) + np.arange(len(column.codes))
-                cursors = cursors + column.lengths
-            elif has_lists:
-                entries, cursors = cursors, cursors + 1
-            features[entries] = column.codes + int(self.offsets[position])
-            if values is not None and column.values is not None:
-                values[entries] = column.values
-            if with_fields:
-                fields[entries] = self.column_encoder_fields[position]
+        out_values = _NO_VALUES if values is None else values
+        layout = self.offsets.tolist(), self.column_encoder_fields.tolist()
+        for column, offset, field_number in zip(columns, *layout, strict=False):
+            _append_column(
+                as_readonly(column.codes.astype(np.int32, copy=False)),
+                as_readonly(_NO_VALUES if column.values is None else column.values),
+                as_readonly(_NO_LENGTHS if column.lengths is None else column.lengths),
+                offset,
+                field_number,
+                Rows(cursors, features, out_values, fields),
+            )
         return Rows(starts, features, values, fields)
 
     # Features and fields
@@ -214,3 +222,24 @@ class TableEncoder:
 
     def feature_sources(self) -> tuple[list[str], np.ndarray]:
         return self.input_columns, self.field_sources[self.fields]
+
+
+@kernel
+def _append_column(
+    codes: Any, values: Any, lengths: Any, offset: int, field: int, out: Any
+) -> None:
+    """Append an `EncodedColumn` to the rows `out`, whose `starts` are cursors that move on.
+
+    An empty array stands for None.
+    """
+    source = 0
+    for row in range(len(out.starts)):
+        first = out.starts[row]
+        stop = out.starts[row] = first + (lengths[row] if len(lengths) else 1)
+        for target in range(first, stop):
+            out.features[unsigned(target)] = offset + codes[unsigned(source)]
+            if len(values):
+                out.values[unsigned(target)] = values[unsigned(source)]
+            if len(out.fields):
+                out.fields[unsigned(target)] = field
+            source += 1

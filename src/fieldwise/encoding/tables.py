@@ -18,8 +18,10 @@ from narwhals.dependencies import is_into_series, is_pandas_like_dataframe, is_p
 SECONDS_PER_DAY = 86_400
 CALENDAR = {"month": range(1, 13), "weekday": range(1, 8), "hour": range(24)}
 """The values of each calendar unit. Weekday 1 is Monday."""
+TICKS_PER_SECOND = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}
+MAX_MICROS = 9e18
+"""Unix times are clipped to this many microseconds from 1970, which fit an int64."""
 
-_TICKS_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _ARROW_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError, OverflowError)
 _DTYPES_NOT_IN_ARROW = (nw.Object, nw.Int128, nw.UInt128)
 
@@ -264,6 +266,16 @@ def as_seconds(column: pa.Array, name: str) -> np.ndarray:
     return _ticks_as_seconds(column)
 
 
+def unix_times_as_dates(column: pa.Array, name: str, unit: str) -> pa.Array:
+    """Convert numbers that count a `unit` of time since 1970 to dates. Dates stay as they are."""
+    if is_date(column.type):
+        return column
+    with np.errstate(over="ignore"):
+        micros = as_numbers(column, name) * (1e6 / TICKS_PER_SECOND[unit])
+    rounded = np.rint(np.clip(np.nan_to_num(micros), -MAX_MICROS, MAX_MICROS)).astype(np.int64)
+    return pa.array(rounded, pa.timestamp("us"), mask=np.isnan(micros))
+
+
 def _as_months(column: pa.Array, name: str) -> np.ndarray:
     seconds = as_seconds(column, name)
     days = np.floor(np.nan_to_num(seconds) / SECONDS_PER_DAY).astype(np.int64)
@@ -295,7 +307,7 @@ def _as_floats(column: pa.Array) -> np.ndarray:
 
 def _ticks_as_seconds(column: pa.Array) -> np.ndarray:
     ticks = column.view(pa.int32() if column.type.bit_width == 32 else pa.int64())
-    return _as_floats(ticks) / _TICKS_PER_SECOND[column.type.unit]
+    return _as_floats(ticks) / TICKS_PER_SECOND[column.type.unit]
 
 
 def _parse_text(text: pa.Array, dtypes: list[pa.DataType], name: str, expected: str) -> pa.Array:

@@ -49,7 +49,7 @@ class TableValueCounts(_BoundedCounts):
 
     @classmethod
     def from_sample(cls, encoder: Encoder, max_ids: int) -> Self:
-        """Take the roles and bins of an encoder that was fitted on a sample, but not its ids."""
+        """Take the roles and knots of an encoder that was fitted on a sample, but not its ids."""
         return cls(TableEncoder(clear_vocabularies(list(encoder.column_encoders))), max_ids)
 
     def add(self, table: pa.Table, n_threads: int) -> None:

@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import TransformerTags
 from sklearn.utils.metaestimators import available_if
 
+from fieldwise.encoding.encoder import sum_by_id
 from fieldwise.estimators.evaluation import compute_metrics, evaluate_files, score_files
 from fieldwise.estimators.frames import to_frame_like
 from fieldwise.files.scoring import as_columns
@@ -172,11 +173,13 @@ class Predictor(TransformerMixin, BaseEstimator):
     def embeddings(self, field: str) -> Any:
         """One field's vectors as a pandas frame, indexed by id, with columns `w`, `v0`, `v1`...
 
-        Features that are no id go by their names, such as "(rare)" or "[10, 20)". Without
-        pandas it is an Arrow table, with the ids as text in its column `id`.
+        Features that are no id go by their names, such as "(rare)" or "price~9.5". An id that
+        is also read as a quantity has the sum of both. Without pandas it is an Arrow table, with
+        the ids as text in its column `id`.
         """
         model = self._embedding_model
         labels, vectors = get_field_embeddings(model, str(field), self.embed_linear)
+        labels, vectors = sum_by_id(model.encoder, str(field), labels, vectors)
         names = name_coordinates(model, self.embed_linear, self._task.classes)
         ids = np.array(labels, object) if find_spec("pandas") else list(map(str, labels))
         return to_frame_like(None, {"id": ids} | as_columns(vectors, names), index="id")

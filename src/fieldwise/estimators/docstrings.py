@@ -73,7 +73,7 @@ validation_fraction : float
     categorical : list of str
         Columns to read as ids.
     numeric : list of str
-        Columns to read as numbers in bins.
+        Columns to read as quantities, and not as ids.
     continuous : list of str
         Columns to read as one real value.
     lists : list of str

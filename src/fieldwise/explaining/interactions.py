@@ -9,7 +9,7 @@ those rows. For a pair of features with the strength s(i, j), that is s(i, j)(xá
 
 Between two single features, the effect comes from their strength, centred as in a two-way ANOVA.
 Adding a constant to the strengths of one user with every city is the same as changing that user's
-linear weight, so each feature of a one-hot column is measured against the column's mean.
+linear weight, so each id, bin or knot of a column is measured against the column's mean.
 """
 
 import math
@@ -213,6 +213,11 @@ def _find_column_encoders(encoder: Encoder, features: np.ndarray) -> np.ndarray:
     return np.searchsorted(encoder.offsets, features, "right") - 1
 
 
+def _find_unit_sums(encoder: Encoder) -> np.ndarray:
+    """Whether each column encoder's values sum to 1 in every row. A matrix counts as one."""
+    return np.array([column.sums_to_one for column in encoder.column_encoders] or [False])
+
+
 def _can_pair(
     encoder: Encoder, features: np.ndarray, first: np.ndarray, second: np.ndarray
 ) -> np.ndarray:
@@ -225,17 +230,17 @@ def _can_pair(
     columns = _find_column_encoders(encoder, features).astype(np.int32)
     sources = encoder.field_sources[encoder.column_encoder_fields][columns].astype(np.int32)
     is_input = columns < len(encoder.inputs.column_encoders)
-    is_in_one_list = (columns[first] == columns[second]) & is_input[first]
+    is_list = ~_find_unit_sums(encoder)[columns]  # or a real value, which has no two entries
+    is_in_one_list = (columns[first] == columns[second]) & (is_input & is_list)[first]
     return (sources[first] != sources[second]) | is_in_one_list
 
 
 class _Centring:
-    """Subtracts from each of `features` the mean over its column, if that column is one-hot."""
+    """Subtracts from each of `features` the mean over its column, if that sums to 1 in a row."""
 
     def __init__(self, encoder: Encoder, features: np.ndarray, means: np.ndarray) -> None:
         self._columns = _find_column_encoders(encoder, features)
-        is_one_hot = [column.is_one_hot for column in encoder.column_encoders] or [False]
-        weights = means * np.array(is_one_hot)[self._columns]
+        weights = means * _find_unit_sums(encoder)[self._columns]
         self._averaging = sparse.csr_array((weights, (self._columns, np.arange(len(features)))))
 
     def centre_vectors(self, vectors: np.ndarray) -> np.ndarray:

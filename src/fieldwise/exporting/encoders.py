@@ -22,13 +22,14 @@ from fieldwise.encoding.column_encoders import (
     HashEncoder,
     NumericEncoder,
     ScaleEncoder,
+    SplineEncoder,
     Vocabulary,
 )
 from fieldwise.encoding.encoder import Encoder
-from fieldwise.encoding.ids import to_keys
+from fieldwise.encoding.ids import BOOLEAN_IDS, NUMERIC_ID, to_keys
 from fieldwise.encoding.sparse_encoder import LINEAR_TWIN, ImportedEncoder, SparseEncoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS
-from fieldwise.encoding.tables import format_names
+from fieldwise.encoding.tables import MAX_MICROS, TICKS_PER_SECOND, format_names
 from fieldwise.exporting.graph import Graph, Tensor
 from fieldwise.exporting.inputs import NO_DATE, InputKind, plan_table_inputs
 
@@ -146,6 +147,8 @@ def _encode_column(
             edges = np.append(-np.inf, encoder.edges)  # NaN reaches no edge, and so gets MISSING
             is_reached = _read_numbers(encoder, cells, kind).apply("GreaterOrEqual", edges)
             return is_reached.cast("i8").sum(1, keepdims=True), None
+        case SplineEncoder():
+            return _interpolate(encoder.knots, _read_numbers(encoder, cells, kind))
         case ScaleEncoder():
             numbers = _read_numbers(encoder, cells, kind)
             is_missing = numbers.apply("IsNaN")
@@ -162,6 +165,18 @@ def _make_unsupported_error(encoder: ColumnEncoder) -> NotImplementedError:
     )
 
 
+def _interpolate(knots: np.ndarray, numbers: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the codes and values (N, 2) of a spline: each number's lower knot, then its upper."""
+    graph, halves = numbers.graph, knots / 2
+    n_reached = numbers.apply("GreaterOrEqual", knots).cast("i8").sum(1, keepdims=True)
+    lows = graph.gather(np.append(0, halves), n_reached)
+    widths = graph.gather(np.pad(np.diff(halves), 1), n_reached)  # 0 outside the knots and for NaN
+    shares = widths.apply("Greater", 0.0).where((numbers / 2.0 - lows) / widths, 0.0).cast("f4")
+    lower = numbers.apply("Less", knots[:1]).where(1, n_reached)
+    codes = graph.concat([lower, (lower + 1).apply("Min", len(knots))])
+    return codes, graph.concat([graph.add_node("Sub", np.float32(1), shares), shares]).cast("f8")
+
+
 def _deduplicate(codes: Tensor) -> tuple[Tensor, Tensor]:
     """Give each distinct code the value 1 once, and the missing code only if it is alone."""
     ordered, _ = codes.pad(1, 0, MISSING).sort()
@@ -171,15 +186,20 @@ def _deduplicate(codes: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _read_numbers(encoder: NumericEncoder, cells: Tensor, kind: InputKind) -> Tensor:
-    if kind == "numbers":
+    if kind == "ids" and encoder.measure == "number":
+        return _parse_ids(cells)
+    if kind == "numbers" and encoder.measure == "number":
         return cells
-    if kind == "ids" and encoder.reading == "number":
-        return cells.apply("Equal", "").where("NaN", cells).cast("f8")
-    if kind != "dates":
+    if kind == "numbers":  # Unix times
+        is_missing = cells.apply("IsNaN")
+        micros = is_missing.where(0.0, cells) * (1e6 / TICKS_PER_SECOND[encoder.source])
+        micros = micros.apply("Max", -MAX_MICROS).apply("Min", MAX_MICROS).apply("Round").cast("i8")
+    elif kind == "dates":
+        is_missing = cells.apply("Equal", NO_DATE)
+        micros = is_missing.where(0, cells)
+    else:
         raise _make_unsupported_error(encoder)
-    is_missing = cells.apply("Equal", NO_DATE)
-    micros = is_missing.where(0, cells)
-    match encoder.reading:
+    match encoder.measure:
         case "number" | "time":
             numbers = micros.cast("f8") / 1e6
         case "hour":
@@ -191,6 +211,15 @@ def _read_numbers(encoder: NumericEncoder, cells: Tensor, kind: InputKind) -> Te
         case _:
             raise _make_unsupported_error(encoder)
     return is_missing.where(np.nan, numbers.cast("f8"))
+
+
+def _parse_ids(texts: Tensor) -> Tensor:
+    """As `ids_as_numbers`. Only numbers reach the cast, which fails on other text."""
+    numbers = texts.apply("RegexFullMatch", pattern=NUMERIC_ID).where(texts, "NaN").cast("f8")
+    for number, word in enumerate(BOOLEAN_IDS):
+        spellings = "".join(f"[{letter}{letter.upper()}]" for letter in word)
+        numbers = texts.apply("RegexFullMatch", pattern=spellings).where(float(number), numbers)
+    return numbers
 
 
 def _to_month(days: Tensor) -> Tensor:
@@ -226,7 +255,7 @@ def _look_up_ids(vocabulary: Vocabulary, texts: Tensor) -> Tensor:
     is_integer = pc.and_(matches, pc.string_is_ascii(ids)).to_numpy(zero_copy_only=False)
     canonical = pc.if_else(is_integer, pa.array(keys).cast(ids.type), ids).to_pylist()
     codes, aliases = FIRST_ID + np.arange(len(ids)), {"": MISSING}
-    for key, word in enumerate(["false", "true"]):
+    for key, word in enumerate(BOOLEAN_IDS):
         for code in codes[is_integer & (keys == key)]:
             all_cases = itertools.product(*zip(word, word.upper(), strict=True))
             aliases |= dict.fromkeys(map("".join, all_cases), code)

@@ -13,7 +13,13 @@ from scipy.sparse import csr_array
 from fieldwise.encoding.column_encoders import CategoricalEncoder, NumericEncoder
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.sparse_rows import INDEX_BITS, MAX_INDEX, SparseRows
-from fieldwise.encoding.tables import as_contiguous, as_numbers, as_seconds
+from fieldwise.encoding.tables import (
+    TICKS_PER_SECOND,
+    as_contiguous,
+    as_numbers,
+    as_seconds,
+    is_date,
+)
 from fieldwise.model.model import Model, count_feature_slots
 
 type InputKind = Literal["lists", "ids", "dates", "numbers"]
@@ -36,8 +42,8 @@ def plan_table_inputs(encoder: Encoder) -> dict[str, ColumnInput]:
         match column_encoder:
             case CategoricalEncoder(column=column, is_list=is_list):
                 kinds[column].add("lists" if is_list else "ids")
-            case NumericEncoder(column=column, reading=reading):
-                kinds[column].add("numbers" if reading == "number" else "dates")
+            case NumericEncoder(column=column, takes_dates=takes_dates):
+                kinds[column].add("dates" if takes_dates else "numbers")
     unnamed = "unnamed"  # ONNX reads an empty name as no input
     while unnamed in kinds:
         unnamed += "_"
@@ -72,16 +78,17 @@ def build_feeds(model: Model, prepared: Any, sparse: bool) -> dict[str, np.ndarr
 
 
 def _convert_column(encoder: Encoder, column: str, kind: InputKind, cells: pa.Array) -> np.ndarray:
+    first = next(found for found in encoder.column_encoders if found.column == column)
     if kind == "numbers":
-        return as_numbers(cells, column)
+        assert isinstance(first, NumericEncoder)
+        # Dates are read as seconds, and Unix times may have another unit.
+        scale = TICKS_PER_SECOND.get(first.source, 1) if is_date(cells.type) else 1
+        return as_numbers(cells, column) * scale
     if kind == "dates":
         micros = np.round(as_seconds(cells, column) * 1e6)
         return np.where(np.isnan(micros), NO_DATE, np.nan_to_num(micros).astype(np.int64))
-    ids, lengths = next(
-        column_encoder.read_ids(cells)
-        for column_encoder in encoder.column_encoders
-        if column_encoder.column == column and isinstance(column_encoder, CategoricalEncoder)
-    )
+    assert isinstance(first, CategoricalEncoder)
+    ids, lengths = first.read_ids(cells)
     texts = ids.cast(pa.large_string()).fill_null("").to_numpy(zero_copy_only=False)
     if kind == "ids":
         return texts

@@ -81,7 +81,7 @@ def derive_fitted_specs(encoders: Sequence[ColumnEncoder]) -> dict[str, ColumnSp
 
 def _derive_spec(encoder: ColumnEncoder) -> ColumnSpec:
     if isinstance(encoder, NumericEncoder):
-        kind = ColumnKind.NUMBERS if encoder.reading == "number" else ColumnKind.DATES
+        kind = ColumnKind.DATES if encoder.takes_dates else ColumnKind.NUMBERS
         return ColumnSpec(kind, is_strict=True)
     if not isinstance(encoder, CategoricalEncoder) or encoder.is_list:
         return ColumnSpec(ColumnKind.TEXT)

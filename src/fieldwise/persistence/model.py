@@ -19,6 +19,7 @@ import pyarrow as pa
 
 from fieldwise.archive import Content
 from fieldwise.encoding.column_encoders import (
+    READINGS,
     BinEncoder,
     ColumnEncoder,
     HashEncoder,
@@ -32,7 +33,6 @@ from fieldwise.encoding.matrix_encoder import MatrixEncoder
 from fieldwise.encoding.side_tables import JoinedEncoder, SideTable
 from fieldwise.encoding.sparse_encoder import NORMALIZATIONS, ImportedEncoder, SparseEncoder
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import NUMBER_READERS
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import LINE_FLOATS
 from fieldwise.kernels.rows import MAX_FIELDS, NO_FIELDS, Rows
@@ -313,7 +313,7 @@ def _restore_column_encoder(content: Content) -> ColumnEncoder:
 
 
 def is_valid_column_encoder(encoder: ColumnEncoder) -> bool:
-    if isinstance(encoder, NumericEncoder) and encoder.reading not in NUMBER_READERS:
+    if isinstance(encoder, NumericEncoder) and encoder.reading not in READINGS:
         return False
     match encoder:
         case Vocabulary(ids=ids):

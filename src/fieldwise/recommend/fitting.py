@@ -126,7 +126,7 @@ def _encode_side_table(
     key = ids.column
     declared = [name for role in ROLES for name in getattr(settings.encoding, role)]
     side_columns = [name for name in declared if name.startswith(f"{key}.")]
-    encoding = replace(restrict_roles(settings.encoding, side_columns), with_real_values=True)
+    encoding = replace(restrict_roles(settings.encoding, side_columns), basis="bins and line")
     table = pa.table({key: ids.ids})
     return JoinedEncoder.fit_joined(table, {key: data}, np.log(degrees), encoding, 1).sides[0]
 

@@ -6,6 +6,7 @@ column encoder, as a column of one.
 
 import math
 import re
+import struct
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, date, datetime
@@ -23,16 +24,17 @@ from fieldwise.encoding.column_encoders import (
     HashEncoder,
     NumericEncoder,
     ScaleEncoder,
+    SplineEncoder,
     Vocabulary,
 )
 from fieldwise.encoding.encoder import Encoder
-from fieldwise.encoding.ids import text_key
+from fieldwise.encoding.ids import BOOLEAN_IDS, NUMERIC_ID, text_key
 from fieldwise.encoding.tables import (
+    MAX_MICROS,
     SECONDS_PER_DAY,
+    TICKS_PER_SECOND,
     as_column,
     as_contiguous,
-    as_numbers,
-    as_seconds,
 )
 from fieldwise.kernels.compiling import compile_entry_point, kernel
 from fieldwise.kernels.key_index import KeyIndex, find_key, mix64
@@ -51,7 +53,10 @@ _ISO_DATE = re.compile(
     r"\d{4}-\d\d-\d\d([ T]\d\d:\d\d(:\d\d(\.\d{1,6})?)?(Z|[+-]\d\d:[0-5]\d)?)?", re.ASCII
 )
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?", re.ASCII)
+_NUMERIC_ID = re.compile(NUMERIC_ID, re.ASCII)
 _INT64 = range(-(2**63), 2**63)
+_FLOAT32 = struct.Struct("f")
+"""Rounds a float as NumPy's float32 does, in less time."""
 _PLAIN_NUMBERS = {float, bool, np.float64, np.float32, np.int64, np.int32}
 
 
@@ -137,6 +142,8 @@ def _build_cell_encoder(
             return _IdLookup(encoder, offset), None
         case BinEncoder():
             return _BinLookup(encoder, offset), None
+        case SplineEncoder():
+            return None, _build_spline_appender(encoder, offset)
         case ScaleEncoder():
             return None, _build_scale_appender(encoder, offset)
     return None, partial(_append_any, encoder, offset)
@@ -230,20 +237,43 @@ class _BinLookup:
     """Maps a number or date to the feature of its bin."""
 
     def __init__(self, encoder: BinEncoder, offset: int) -> None:
-        self.encoder, self.offset = encoder, offset
-        self.read, self.edges = _select_reader(encoder), encoder.edges.tolist()
+        self.read, self.edges, self.offset = _build_reader(encoder), encoder.edges.tolist(), offset
 
     def __getitem__(self, cell: Any) -> int:
-        number = self.read(cell, self.encoder)
+        number = self.read(cell)
         return self.offset + (1 + bisect_right(self.edges, number) if number == number else 0)
 
 
+def _build_spline_appender(encoder: SplineEncoder, offset: int) -> _Appender:
+    read, knots = _build_reader(encoder), encoder.knots.tolist()
+    halves, widths = (encoder.knots / 2).tolist(), np.diff(encoder.knots / 2).tolist()
+    pack, unpack = _FLOAT32.pack, _FLOAT32.unpack
+
+    def append(cell: Any, features: list[int], values: list[float]) -> None:
+        number = read(cell)
+        lower, share = bisect_right(knots, number), 0.0
+        if number != number:
+            lower = 0
+        elif lower == 0:
+            lower = 1
+        elif lower < len(knots) and (width := widths[lower - 1]):
+            [share] = unpack(pack((number / 2 - halves[lower - 1]) / width))
+        if share < 1:
+            features.append(offset + lower)
+            values.append(1 - share)
+        if share > 0:
+            features.append(offset + lower + 1)
+            values.append(share)
+
+    return append
+
+
 def _build_scale_appender(encoder: ScaleEncoder, offset: int) -> _Appender:
-    read = _select_reader(encoder)
+    read = _build_reader(encoder)
     low, high, centre, scale = encoder.low, encoder.high, encoder.centre, encoder.scale
 
     def append(cell: Any, features: list[int], values: list[float]) -> None:
-        number = read(cell, encoder)
+        number = read(cell)
         if number == number:
             clipped = low if number < low else high if number > high else number
             features.append(offset + 1)
@@ -255,37 +285,60 @@ def _build_scale_appender(encoder: ScaleEncoder, offset: int) -> _Appender:
     return append
 
 
-def _select_reader(encoder: NumericEncoder) -> Callable[[Any, NumericEncoder], float]:
-    """Select the function that reads a cell as `encoder` does: as a number, or NaN."""
-    if encoder.reading in ("number", "time"):
-        return _read_number if encoder.reading == "number" else _read_seconds
-    if (to_unit := _CALENDAR_UNITS.get(encoder.reading)) is None:
-        return lambda cell, encoder: encoder.read_numbers(_as_column_of_one(cell, encoder)).item()
+def _build_reader(encoder: NumericEncoder) -> Callable[[Any], float]:
+    """Build the function that reads a cell as `encoder` does: as a number, or NaN."""
+    read_plain: Callable[[Any], float | None] = _read_date if encoder.takes_dates else _read_number
+    if encoder.source == "id":
+        read_plain = _read_numeric_id
+    elif encoder.source:
+        read_plain = partial(_read_unix_time, 1e6 / TICKS_PER_SECOND[encoder.source])
+    to_unit = _CALENDAR_UNITS.get(encoder.measure)
 
-    def read_unit(cell: Any, encoder: NumericEncoder) -> float:
-        seconds = _read_seconds(cell, encoder)
-        return to_unit(seconds) if seconds == seconds else seconds
+    def read(cell: Any) -> float:
+        if cell is None:
+            return math.nan
+        if (number := read_plain(cell)) is None:
+            return encoder.read_numbers(_as_column_of_one(cell, encoder)).item()
+        return to_unit(number) if to_unit and number == number else number
 
-    return read_unit
+    return read
 
 
-def _read_number(cell: Any, encoder: NumericEncoder) -> float:
+# These readers return None for a cell that they leave to the batch encoder.
+
+
+def _read_number(cell: Any) -> float | None:
     if type(cell) in _PLAIN_NUMBERS or (type(cell) is int and cell in _INT64):
         return float(cell)
-    if type(cell) is str and _DECIMAL.fullmatch(cell):
+    return float(cell) if type(cell) is str and _DECIMAL.fullmatch(cell) else None
+
+
+def _read_numeric_id(cell: Any) -> float | None:
+    if type(cell) is not str:
+        number = _read_number(cell)
+        # A fraction becomes an id as text, and is then read back.
+        is_exact = number is None or number != number or (number % 1 == 0 and abs(number) < 2**63)
+        return number if is_exact else None
+    if _NUMERIC_ID.fullmatch(cell):
         return float(cell)
-    if cell is None:
-        return math.nan
-    return as_numbers(_as_column_of_one(cell, encoder), encoder.column).item()
+    return None if cell.lower() in BOOLEAN_IDS else math.nan
 
 
-def _read_seconds(cell: Any, encoder: NumericEncoder) -> float:
-    moment = cell
-    if type(cell) is str and _ISO_DATE.fullmatch(cell):
+def _read_unix_time(micros_per_tick: float, cell: Any) -> float | None:
+    """In seconds."""
+    ticks = _read_number(cell)
+    if ticks is None or ticks != ticks:
+        return ticks
+    return round(min(max(ticks * micros_per_tick, -MAX_MICROS), MAX_MICROS)) / 1e6
+
+
+def _read_date(moment: Any) -> float | None:
+    """In seconds."""
+    if type(moment) is str and _ISO_DATE.fullmatch(moment):
         try:
-            moment = datetime.fromisoformat(cell)
-        except ValueError:  # such as a 13th month, for which `as_seconds` has the better message
-            moment = cell
+            moment = datetime.fromisoformat(moment)
+        except ValueError:  # such as a 13th month, for which the batch has the better message
+            return None
     if isinstance(moment, datetime):
         if moment != moment:  # pandas' NaT
             return math.nan
@@ -294,9 +347,7 @@ def _read_seconds(cell: Any, encoder: NumericEncoder) -> float:
         return (seconds * 1_000_000 + delta.microseconds) / 1e6
     if isinstance(moment, date):
         return float((moment.toordinal() - _EPOCH.toordinal()) * SECONDS_PER_DAY)
-    if cell is None:
-        return math.nan
-    return as_seconds(_as_column_of_one(cell, encoder), encoder.column).item()
+    return None
 
 
 def _to_month(seconds: float) -> int:

@@ -1,6 +1,6 @@
 """Encode a data frame on the executors: fit the encoder, then shuffle the rows into shards.
 
-The driver gets only bins and value counts, and never a row.
+The driver gets only knots and value counts, and never a row.
 """
 
 import math
@@ -86,6 +86,7 @@ def _choose_column_encoders(data: LabelledFrame, settings: EncodingSettings) -> 
     """Return the encoders of all columns, whose vocabularies are still empty."""
     roles = settings.check_roles(data.inputs)
     dtypes = {name: to_arrow_type(data.frame.schema[name].dataType) for name in data.inputs}
+    settings = settings.adapt_to(pa.schema(dtypes), data.n_rows)
     sampled = [name for name, dtype in dtypes.items() if may_be_numeric(dtype, roles.get(name))]
     by_column = _fit_on_sample(data, sampled, roles, settings) if sampled else {}
     for name in dtypes.keys() - by_column.keys():

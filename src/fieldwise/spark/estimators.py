@@ -46,7 +46,7 @@ class TrainingParams(OutputParams, HasLabelCol, HasWeightCol, HasValidationIndic
     validation_fraction = _param("validation_fraction", "the share of rows held out for that")
     eval_metric = _param("eval_metric", 'what early stopping goes by: "loss" or "auc"')
     categorical = _param("categorical", "columns to read as ids")
-    numeric = _param("numeric", "columns to read as numbers in bins")
+    numeric = _param("numeric", "columns to read as quantities, and not as ids")
     continuous = _param("continuous", "columns to read as one real value")
     lists = _param("lists", "columns of text to read as lists of ids")
     min_frequency = _param("min_frequency", "ids in fewer rows share one feature")

@@ -4,6 +4,7 @@ The `Scan` has parsed them into a temporary file. A first pass over that counts 
 second encodes the rows and shuffles them into windows, which SGD reads in every epoch.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -106,6 +107,7 @@ def _create_counter(
         may_centre = settings.fit_linear and sample.has_values
         return SparseValueCounts(empty, max_ids, settings.fields, sample if may_centre else None)
     scalar_targets = task.to_scalar_targets(task.encode_targets(scan.rows.y))
+    settings = replace(settings, encoding=replace(settings.encoding, n_rows=scan.n_rows))
     return TableValueCounts.from_sample(fit_encoder(sample, scalar_targets, settings), max_ids)
 
 
