@@ -30,13 +30,13 @@ FULL_ROW = np.array([[0.5, 1, 1, -2, 0.25, 1, 0, 0, -1.5]])
 """Fields of two and three features, of one with value 1, of none, and of one with another value."""
 
 
-def train(weights, solver, loss, matrix, targets, l2=0.0, l1=0.0):
+def train(weights, solver, loss, matrix, targets, l2=0.0, l1=0.0, limit=np.inf):
     """The weights after one pass over the rows at a constant step, and their weighted loss."""
     examples = Examples(rows_of(matrix, FIELDS), targets, np.full(len(matrix), SAMPLE_WEIGHT))
     workspace = Workspace(weights, solver, examples, is_warm_start=True)
     for block in workspace.blocks.values():
         block.cells[:, PENALTY_SHARE::CELL] = 1
-    penalised = Step(*np.float32([RATE, l2, RATE * l1, ACCUMULATOR_SCALE]))
+    penalised = Step(*np.float32([RATE, l2, RATE * l1, ACCUMULATOR_SCALE, limit]))
     free = Step(*np.float32([RATE, 0, 0, ACCUMULATOR_SCALE]))
     schedule = SimpleNamespace(
         compute_steps=lambda _: Steps(penalised, penalised, free), observe=lambda *_: None
@@ -103,6 +103,20 @@ def test_an_sgd_step_follows_finite_differences(model, loss):
 @pytest.mark.parametrize("n_factors", ODD_FACTORS)
 def test_an_sgd_step_follows_finite_differences_at_any_width(model, n_factors):
     check_sgd_step(model, "logistic", n_factors, FULL_ROW)
+
+
+@pytest.mark.parametrize("solver", RULES)
+@pytest.mark.parametrize("model", ["linear", "fm", "fwfm"])
+def test_a_limited_step_is_a_newton_step_on_large_values(model, solver):
+    weights = random_weights(model, 3, FIELDS, 1, np.random.default_rng(0))
+    row = 30 * FULL_ROW
+    [[score]] = textbook.scores(model, parameters_of(weights), row, FIELDS)
+    target = np.array([score + 1e-3 * abs(score)])
+    stepped, _ = train(weights, solver, "squared", row, target, limit=1)
+    stepped.shared, stepped.intercept = weights.shared, weights.intercept  # they have no limit
+    [[moved]] = textbook.scores(model, parameters_of(stepped), row, FIELDS)
+    n_limited = 1 if model == "linear" else 2  # the linear weights, and the factors
+    assert (moved - score) / (target[0] - score) == pytest.approx(n_limited, rel=0.02)
 
 
 def squared_vector_gradient(model, parameters, by_name, x, i):

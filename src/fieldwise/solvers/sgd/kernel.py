@@ -32,7 +32,7 @@ from fieldwise.kernels.vectors import (
     store,
     swap_float_mode,
 )
-from fieldwise.model.losses import loss_and_gradient
+from fieldwise.model.losses import POISSON, SQUARED, loss_and_gradient
 from fieldwise.model.scoring import build_row_scorer
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.base import CELL, Span, UpdateRule, unit_at
@@ -40,6 +40,7 @@ from fieldwise.model.terms.base import CELL, Span, UpdateRule, unit_at
 WEIGHT, WEIGHT_ACCUMULATOR, VECTOR_ACCUMULATOR, PENALTY_SHARE = range(CELL)
 ACCUMULATORS = (WEIGHT_ACCUMULATOR, VECTOR_ACCUMULATOR)
 N_NOISE_OFFSETS = 1 << 15
+NO_LIMIT = np.float32(np.inf)
 
 
 class Step(NamedTuple):
@@ -52,6 +53,11 @@ class Step(NamedTuple):
     """FTRL's L1 penalty, in the units of its duals."""
     accumulator_scale: np.float32
     """Multiplies squared gradients as they accumulate: the larger, the sooner steps shrink."""
+    max_descent: np.float32 = NO_LIMIT
+    """A bound on rate * |gradient|², which is how far one unit's step lowers the row's loss.
+
+    The training kernel takes it as a multiple of a row's Newton step: see `_limit_to_row`.
+    """
 
 
 class Steps(NamedTuple):
@@ -79,8 +85,14 @@ def _l2(block: Any, unit: int, step: Any) -> Any:
 
 
 @piece
-def _with_weight_decay(block: Any, unit: int, rate: Any, step: Any) -> Any:
+def _clip_rate(rate: Any, squared_gradient: Any, max_descent: Any) -> Any:
+    return max_descent / squared_gradient if rate * squared_gradient > max_descent else rate
+
+
+@piece
+def _with_weight_decay(block: Any, unit: int, rate: Any, squared_gradient: Any, step: Any) -> Any:
     """The step size of a descent rule: (rate, decay)."""
+    rate = _clip_rate(rate, squared_gradient, step.max_descent)
     decay = float32(1) - rate * _l2(block, unit, step)
     return rate, decay if decay > 0 else float32(0)
 
@@ -100,25 +112,28 @@ def _descend_vector(block: Any, position: int, current: Any, gradient: Any, step
 
 @piece
 def _sgd_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
-    _descend_weight(block, unit, gradient, _with_weight_decay(block, unit, step.rate, step))
+    step_size = _with_weight_decay(block, unit, step.rate, gradient * gradient, step)
+    _descend_weight(block, unit, gradient, step_size)
 
 
 @piece
 def _sgd_step_size(block: Any, unit: int, squared_gradient: Any, step: Any) -> Any:
-    return _with_weight_decay(block, unit, step.rate, step)
+    return _with_weight_decay(block, unit, step.rate, squared_gradient, step)
 
 
 @piece
 def _adagrad_weight(block: Any, unit: int, gradient: Any, step: Any) -> None:
     accumulator = _accumulate(block, unit, WEIGHT_ACCUMULATOR, gradient * gradient, step)
     rate = step.rate * approx_rsqrt(accumulator)
-    _descend_weight(block, unit, gradient, _with_weight_decay(block, unit, rate, step))
+    step_size = _with_weight_decay(block, unit, rate, gradient * gradient, step)
+    _descend_weight(block, unit, gradient, step_size)
 
 
 @piece
 def _adagrad_step_size(block: Any, unit: int, squared_gradient: Any, step: Any) -> Any:
     accumulator = _accumulate(block, unit, VECTOR_ACCUMULATOR, squared_gradient, step)
-    return _with_weight_decay(block, unit, step.rate * approx_rsqrt(accumulator), step)
+    rate = step.rate * approx_rsqrt(accumulator)
+    return _with_weight_decay(block, unit, rate, squared_gradient, step)
 
 
 # FTRL-Proximal (McMahan et al. 2013), with that paper's z kept as the dual u = -rate * z:
@@ -128,9 +143,10 @@ def _ftrl_accumulate(block: Any, unit: int, slot: int, squared_gradient: Any, st
     """Update n, and return the step size: (w's coefficient, rate, threshold, 1 / √n_new)."""
     old_root = math.sqrt(block.cells[unsigned(unit * CELL + slot)])
     new_root = math.sqrt(_accumulate(block, unit, slot, squared_gradient, step))
-    penalty = step.rate * _l2(block, unit, step)
+    rate = _clip_rate(step.rate, squared_gradient, step.max_descent * new_root)
+    penalty = rate * _l2(block, unit, step)
     coefficient = new_root - old_root - (penalty if penalty < old_root else old_root)
-    return coefficient, step.rate, step.threshold, float32(1) / new_root
+    return coefficient, rate, step.threshold, float32(1) / new_root
 
 
 @piece
@@ -203,15 +219,48 @@ def build_training_kernel(kind: str, width: int, solver: str) -> Callable[..., t
             for output in range(params.n_outputs):
                 dloss = outputs[output] * sample_weight[row]
                 squared_gradient_sum += dloss * outputs[output]
-                step_interactions(rows, span, params, output, scratch, dloss, steps)
+                newton_step = outputs[output] / _bound_hessian(loss, outputs[output], targets[row])
+                row_steps = _limit_to_row(steps, dloss * newton_step, span, rows.values)
+                step_interactions(rows, span, params, output, scratch, dloss, row_steps)
                 for entry in range(span.start, span.stop):
                     unit, value = unit_at(rows, entry, params, output), value_at(rows.values, entry)
-                    step_weight(params.features, unit, dloss * value, steps.linear)
+                    step_weight(params.features, unit, dloss * value, row_steps.linear)
                 step_weight(params.shared, output, dloss, steps.shared)
         swap_float_mode(float_mode)
         return loss_sum, squared_gradient_sum
 
     return train_rows
+
+
+@piece
+def _bound_hessian(loss: int, gradient: Any, target: Any) -> Any:
+    """A bound on d² loss / d score², between the score and the one that fits the target."""
+    if loss == POISSON:  # the larger of the predicted mean and the target
+        return target + max(gradient, float32(0)) + float32(1e-9)
+    return float32(1) if loss == SQUARED else float32(0.25)
+
+
+@piece
+def _limit_to_row(steps: Any, newton_descent: Any, span: Any, values: Any) -> Any:
+    """Share among a row's entries the descent of a Newton step on its score.
+
+    A product of real values has a curvature without bound. One row of large values would otherwise
+    overshoot by so much that it wrecks the factors and inflates their accumulators for good.
+    """
+    linear, interactions, shared = steps
+    if values is None:  # ids need no limit, and this constant one compiles to nothing
+        return Steps(_with_limit(linear, NO_LIMIT), _with_limit(interactions, NO_LIMIT), shared)
+    share = newton_descent / float32(max(span.stop - span.start, 1))
+    return Steps(
+        _with_limit(linear, linear.max_descent * share),
+        _with_limit(interactions, interactions.max_descent * share),
+        shared,
+    )
+
+
+@piece
+def _with_limit(step: Any, max_descent: Any) -> Any:
+    return Step(step.rate, step.l2, step.threshold, step.accumulator_scale, max_descent)
 
 
 @piece

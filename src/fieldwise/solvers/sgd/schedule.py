@@ -10,6 +10,7 @@ The constants were fitted on held-out training rows of ten real and generated ta
 columns, and are in units of a row of 10 ids and σ = 0.4.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -20,6 +21,8 @@ from fieldwise.training.settings import Settings
 
 _FINAL_RATE_SHARE = 0.2
 """The learning rate decays linearly to this share within each epoch, and then restarts."""
+_MAX_NEWTON_STEPS = 2
+"""How far the linear weights may move a row's score at default rates, and so may the others."""
 _MIN_CLASSIFIER_SQUARED_GRADIENT = 0.02
 """Separable classes drive σ to zero, and would get ever longer steps and more confident scores."""
 
@@ -180,14 +183,15 @@ class Schedule:
         decay = (1 - (1 - _FINAL_RATE_SHARE) * epoch_fraction) * self._epoch_decay
         shared_rate, rate = self.compute_learning_rates()
         linear_l2, l2 = self.compute_penalties()
-        linear_scale = scale = 1.0
+        linear_scale, scale, limit = 1.0, 1.0, math.inf
         if self.hyperparameters.learning_rate is None:
+            limit = _MAX_NEWTON_STEPS
             linear_scale = self._evaluate(self._defaults.linear_accumulator_scale)
             scale = self._evaluate(self._defaults.accumulator_scale)
         linear_rate, l1 = shared_rate * self.hyperparameters.fit_linear, self.hyperparameters.l1
         return Steps(
-            linear=_to_step(linear_rate * decay, linear_l2, linear_rate * l1, linear_scale),
-            interactions=_to_step(rate * decay, l2, rate * l1, scale),
+            linear=_to_step(linear_rate * decay, linear_l2, linear_rate * l1, linear_scale, limit),
+            interactions=_to_step(rate * decay, l2, rate * l1, scale, limit),
             shared=_to_step(shared_rate * decay, 0, 0, linear_scale),
         )
 
