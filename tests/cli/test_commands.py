@@ -172,7 +172,9 @@ def test_a_test_file_converts_like_its_training_file(run):
     pd.read_csv("clicks.csv")[5:8].drop(columns="click").to_csv("test.csv", index=False)
     again = run("convert test.csv --like clicks.csv -t click --no-labels").out.splitlines()
     assert again == ["0" + line[1:] for line in lines[5:8]]
-    assert [token.split(":")[0] for token in lines[0].split()[1:]] == list("01233")  # two knots
+    assert [token.split(":")[0] for token in lines[0].split()[1:]] == list(
+        "012333"
+    )  # knots, a line
 
 
 def test_import_makes_a_model_that_predicts_as_the_other_tool(run):

@@ -19,6 +19,7 @@ RNG = np.random.default_rng(0)
 WHOLE = RNG.integers(100, size=5000)
 BY_SIZE = WHOLE / 30 + RNG.normal(size=5000)
 BY_IDENTITY = RNG.normal(size=100)[WHOLE] + RNG.normal(size=5000)
+MANY = np.arange(5000) % 1000
 
 
 def fit_on(cells, **settings):
@@ -84,8 +85,8 @@ def test_binning_equals_a_sorted_search(edges, numbers):
 
 
 def test_numbers_beyond_the_training_range_take_the_outer_knots():
-    names = encode_names(fit_on([0.5, 1.5] * 40), [-np.inf, 1, 1e308, np.nan])
-    assert names == [["c~0.5"], ["c~0.5", "c~1.5"], ["c~1.5"], ["c~(missing)"]]
+    names = encode_names(fit_on([0, 2] * 40, numeric="c"), [-np.inf, 1, 1e308, np.nan])
+    assert names == [["c~0"], ["c~0", "c~2"], ["c~2"], ["c~(missing)"]]
 
 
 def test_a_continuous_column_is_standardised_and_bounded():
@@ -130,6 +131,7 @@ def test_encoding_in_chunks_changes_nothing(model, monkeypatch):
         ("shop", WHOLE * 1.0, BY_IDENTITY, {}, "100 ids"),
         ("shop_id", WHOLE, BY_SIZE, {}, "100 ids"),
         ("shop", pd.Categorical(WHOLE), BY_SIZE, {}, "100 ids"),
+        ("shop", MANY, MANY / 700 + RNG.normal(size=1000)[MANY], {}, "1,000 ids\n"),
         ("stars", WHOLE % 5, BY_SIZE, {}, "5 ids"),
         ("price", WHOLE + 0.5, BY_IDENTITY, {}, "numbers on a spline"),
         ("wait", pd.to_timedelta(WHOLE, "s"), BY_IDENTITY, {}, "numbers on a spline"),
@@ -150,7 +152,7 @@ def test_encoding_in_chunks_changes_nothing(model, monkeypatch):
 def test_the_summary_shows_how_a_column_is_read(name, cells, y, settings, reading):
     model = samples.regressor(model="linear", max_iter=1, **settings)
     model.fit(pd.DataFrame({name: cells}), y)
-    assert f"  {name}  {reading}" in model.summary()
+    assert f"  {name}  {reading}" in model.summary() + "\n"
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=200))

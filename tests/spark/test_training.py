@@ -91,7 +91,8 @@ def test_rows_are_held_out_and_then_trained_on(spark):
     settings = IN_ROUNDS | {"early_stopping": None, "learning_rate": 0.1, "l2": 1.0}
     local = classifier(**settings).fit(frame_of(spark, *samples.clicks(1000))).to_local()
     assert "validation_loss" in local.history_[0]
-    assert local._fit.state["counts"].sum() == 4 * 1000
+    names = local.encoded_names_.astype(str)
+    assert local._fit.state["counts"][np.char.startswith(names, "user=")].sum() == 1000
 
 
 @pytest.mark.parametrize("workers", [{"max_iter": 2, "early_stopping": False}, IN_ROUNDS])

@@ -70,7 +70,8 @@ class EncodingSettings:
     time: str | Literal[False] | None = None
     basis: Literal["splines", "bins", "bins and line", "stacked"] = "splines"
     """How a quantity is encoded. "stacked" adds to the spline what the default fit's other terms
-    need: a line for a number, bins for a date's crosses, and a knot in the future for a trend."""
+    need: a line for whole numbers too, bins for a date's crosses, and a knot in the future for a
+    trend."""
     max_knots: int = _MAX_KNOTS
     n_rows: int | None = None
     """The number of training rows, if the encoders are fitted on a sample of them."""
@@ -132,7 +133,7 @@ def fit_column(
         if _is_row_counter(numbers[finite]):
             readings = _Reading.IDS
         else:
-            readings = _read_whole_numbers(name, numbers[sample], targets[sample])
+            readings = _read_whole_numbers(name, numbers[sample], targets[sample], settings)
     if name == settings.time:
         readings |= _Reading.QUANTITY
     if readings is _Reading.BOTH and settings.basis.startswith("bins"):
@@ -187,7 +188,9 @@ def _fit_quantity(
         return [spline]
     if settings.max_knots < _MIN_KNOTS:
         return [line]
-    return [spline, line] if settings.basis == "stacked" else [spline]
+    # An FM pairs a number's two knots with each other, which spoils products of splines alone.
+    has_line = settings.basis == "stacked" or not _are_whole(sample)
+    return [spline, line] if has_line else [spline]
 
 
 def _fit_time(
@@ -330,7 +333,9 @@ def _is_row_counter(numbers: np.ndarray) -> bool:
     return len(numbers) > N_BINS and np.ptp(numbers) + 1 == len(numbers) == len(np.unique(numbers))
 
 
-def _read_whole_numbers(name: str, numbers: np.ndarray, targets: np.ndarray) -> _Reading:
+def _read_whole_numbers(
+    name: str, numbers: np.ndarray, targets: np.ndarray, settings: EncodingSettings
+) -> _Reading:
     """Whole numbers are a quantity if the target follows their size, and ids if it follows their
     identity. Where the rows show neither, those that recur are ids.
     """
@@ -354,6 +359,8 @@ def _read_whole_numbers(name: str, numbers: np.ndarray, targets: np.ndarray) -> 
     if by_size / n_bins <= 4 * by_identity / (len(distinct) - n_bins):
         is_id = by_identity or is_named or typical_count > 3 or len(distinct) <= N_BINS
         return _Reading.IDS if is_id else _Reading.QUANTITY
+    if by_identity > by_size and settings.basis != "stacked":
+        return _Reading.IDS  # in one FM, a weak trend costs more than it tells
     is_id = by_identity or is_named or len(distinct) <= N_BINS
     return _Reading.BOTH if is_id else _Reading.QUANTITY
 
