@@ -21,7 +21,12 @@ from fieldwise.progress import Progress, show_progress
 from fieldwise.solvers.sgd import solver
 from fieldwise.solvers.sgd.merging import ColumnLayout
 from fieldwise.solvers.sgd.rounds import DistributedDataset, Shard, ShardPiece, concatenate_pieces
-from fieldwise.solvers.sgd.workspace import InitialState, create_term, init_weights
+from fieldwise.solvers.sgd.workspace import (
+    InitialState,
+    count_dense_features,
+    create_term,
+    init_weights,
+)
 from fieldwise.spark.encoding import ShardLayout, choose_n_workers, fit_encoder, shuffle_into_shards
 from fieldwise.spark.frames import ColumnNames, read_labelled_frame
 from fieldwise.spark.rounds import SparkRound
@@ -198,6 +203,7 @@ def _create_initial_state(
         new_features=np.flatnonzero(counts),
         n_rows=n_rows,
         row_size=float(sum(squares)) / n_rows,
+        n_dense_features=count_dense_features(counts, n_rows),
         epoch_cost=math.inf,  # too slow for a hyperparameter search
         can_hold_out=has_enough_for_holdout(n_rows, n_minority_rows),
     )

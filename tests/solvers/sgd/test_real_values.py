@@ -61,3 +61,11 @@ def test_many_columns_fit_nearly_as_well_as_by_least_squares():
     least_squares = X[2000:] @ np.linalg.lstsq(X[:2000], y[:2000])[0]
     errors = estimator.predict(as_table(X[2000:])) - y[2000:]
     assert errors.std() < 1.05 * (least_squares - y[2000:]).std()
+
+
+def test_many_columns_converge_in_few_epochs():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 600))
+    y = X @ rng.normal(0, 0.1, 600) + rng.normal(size=6000)
+    estimator = samples.regressor(max_iter=4, early_stopping=False).fit(X[:5000], y[:5000])
+    assert np.std(estimator.predict(X[5000:]) - y[5000:]) < 1.15

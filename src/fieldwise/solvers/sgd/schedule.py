@@ -21,6 +21,7 @@ from fieldwise.training.settings import Settings
 
 _FINAL_RATE_SHARE = 0.2
 """The learning rate decays linearly to this share within each epoch, and then restarts."""
+_MAX_FITTED_LENGTH = 39
 _MAX_NEWTON_STEPS = 2
 """How far the linear weights may move a row's score at default rates, and so may the others."""
 _MIN_CLASSIFIER_SQUARED_GRADIENT = 0.02
@@ -111,6 +112,8 @@ class Schedule:
     n_rows: int
     row_size: float
     """The mean of Σx² over a row: for ids, the number of columns."""
+    n_dense_features: int
+    """Those that nearly all rows hold."""
     mean_squared_gradient: float
     """σ², as a moving average."""
     mean_squared_norm: float = 0.0
@@ -161,6 +164,8 @@ class Schedule:
         if (rate := self.hyperparameters.learning_rate) is not None:
             return rate, rate
         linear_rate, rate = map(self._evaluate, (self._defaults.linear_rate, self._defaults.rate))
+        # The law is for ids. It would leave hundreds of dense columns far from converged.
+        linear_rate *= max(1, self.n_dense_features / _MAX_FITTED_LENGTH) ** 0.35
         if self.solver == "sgd":  # its steps do not adapt to the gradients
             scale = 0.05 if self.is_regression else 0.2
             linear_rate, rate = scale * min(linear_rate, 0.5), scale * min(rate, 0.5)

@@ -106,6 +106,7 @@ class InitialState:
     n_rows: int
     row_size: float
     """The mean of Σx² over a row."""
+    n_dense_features: int
     epoch_cost: float
     """An estimate, in SIMD operations."""
     can_hold_out: bool
@@ -137,6 +138,7 @@ class InitialState:
             new_features=np.flatnonzero((job_counts > 0) & (old_counts == 0)),
             n_rows=job.n_rows,
             row_size=float(rows.sum_of_squares()) / rows.n_rows,
+            n_dense_features=count_dense_features(job_counts, job.n_rows),
             epoch_cost=job.n_rows * weights.row_cost(rows),
             can_hold_out=can_hold_out(job.train.targets),
         )
@@ -154,6 +156,7 @@ class InitialState:
             not job.link.is_classifier,
             self.n_rows,
             self.row_size,
+            self.n_dense_features,
             squared_gradient,
         )
 
@@ -179,6 +182,11 @@ class InitialState:
         """Prepare `weights` for rows with features that training never read."""
         if self.job.settings.l1 == 0:  # L1's zeros stay zeros
             fill_untrained(weights, self.job.encoder, self.counts)
+
+
+def count_dense_features(counts: np.ndarray, n_rows: int) -> int:
+    """Count the features that nearly all rows hold, given the rows that hold each."""
+    return int(np.count_nonzero(counts >= 0.9 * n_rows))
 
 
 def _read_rows(job: Job) -> Iterator[Rows]:
