@@ -30,11 +30,12 @@ def test_a_fit_keeps_what_the_training_rows_would_give(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "tolerance"), [("linear", 1e-5), ("poly2", 0.015), ("fm", 0.015), ("ffm", 0.04)]
+    ("model", "tolerance"), [("linear", 1e-5), ("poly2", 0.015), ("fm", 0.015), ("ffm", 0.015)]
 )
 def test_the_background_follows_partial_fit(model, tolerance):
-    """It is approximate, most of all where two features of one column pair, as two knots do."""
-    estimator = samples.regressor(model=model).fit(TABLE, Y).partial_fit(MORE, MORE_Y + 20)
+    """Each column has one entry: pairs within a column keep the earlier rows' old weights."""
+    estimator = samples.regressor(model=model, continuous="price")
+    estimator.fit(TABLE, Y).partial_fit(MORE, MORE_Y + 20)
     against_all = estimator.explain(MORE, background=pd.concat([TABLE, MORE]))
     assert_allclose(estimator.explain(MORE), against_all, atol=tolerance * Y.std())
     assert abs(get_baseline(estimator) - estimator.raw_score(TABLE).mean()) > 0.05 * Y.std()

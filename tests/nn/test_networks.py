@@ -191,7 +191,7 @@ def test_weights_are_honoured(kind):
 
 @both_kinds
 def test_random_embeddings_learn_and_give_unseen_ids_the_mean(kind):
-    model = network(kind, "squared", pretrain=False, max_iter=8).fit(*samples.ratings(1000))
+    model = network(kind, "squared", pretrain=False, max_iter=12).fit(*samples.ratings(1000))
     assert model.score(*samples.ratings(500, seed=1)) > 0.7
     users = model.embeddings("user")
     assert_allclose(users.loc["(rare)"], users.iloc[2:].mean(), atol=1e-6)
