@@ -18,6 +18,7 @@ from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.public_weights import PublicWeights, compute_public_weights
 from fieldwise.model.scoring import score
+from fieldwise.model.trees import Trees
 from fieldwise.model.variance import PredictiveVariance
 from fieldwise.model.weights import Weights
 
@@ -65,7 +66,7 @@ def count_feature_slots(encoder: Encoder, weights: Weights) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """score = intercept + linear terms + one interaction term + the weights of the crosses"""
+    """score = intercept + linear terms + one interaction term + the crosses' weights + the trees"""
 
     encoder: Encoder
     weights: Weights
@@ -74,6 +75,7 @@ class Model:
     variance: PredictiveVariance | None = None
     background: Background | None = None
     """Statistics of the training rows."""
+    trees: Trees | None = None
 
     @property
     def n_combinations(self) -> int:
@@ -102,6 +104,8 @@ class Model:
         scores = score(self.weights, rows)
         if self.crosses:
             self.crosses.add_to(scores, rows, self.encoder.offsets, self.crosses.weights)
+        if self.trees:
+            self.trees.add_to(scores, rows, self.encoder.offsets)
         return scores
 
     def variance_rows(self, rows: Rows) -> np.ndarray:
