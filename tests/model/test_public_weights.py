@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse
-from support import samples, textbook
+from support import samples, textbook, zoo
 from support.internals import FACTOR_MODELS, FIELDS, ODD_FACTORS, ragged_matrix
 
 from fieldwise.model.terms import TERMS
@@ -58,6 +58,24 @@ def test_any_number_of_factors(model, n_factors):
     per_field = (FIELDS.max() + 1,) if model == "ffm" else ()
     assert estimator.factors_.shape == (len(FIELDS), *per_field, n_factors)
     check_formula(estimator, matrix[:20])
+
+
+@pytest.mark.parametrize("name", ["fm trees", "linear trees", "hashed trees"])
+def test_trees(name):
+    estimator, _, new = zoo.case(name)
+    assert estimator.model_.endswith("+trees") and "120 trees" in estimator.summary()
+    check_formula(estimator, new)
+
+
+def test_only_the_inputs_that_trees_read_are_public():
+    table, y = samples.ratings()
+    estimator = samples.regressor(max_iter=1).fit(table, y)
+    assert estimator.tree_inputs_.shape == (len(estimator.encoded_names_), 0)
+    assert estimator.tree_splits_.shape == estimator.tree_thresholds_.shape == (0, 3)
+    assert estimator.tree_leaves_.shape == (0, 8)
+    zoo.with_trees(estimator, table, n_trees=1)
+    assert estimator.tree_inputs_.shape[1] == len(np.unique(estimator.tree_splits_))
+    check_formula(estimator, table[:20])
 
 
 def test_without_linear_terms_the_public_ones_are_zero():

@@ -1,4 +1,4 @@
-"""Random `Weights` and `Rows`, for tests that call kernels directly."""
+"""Random `Weights`, `Trees` and `Rows`, for tests that call kernels directly."""
 
 import numpy as np
 
@@ -6,6 +6,7 @@ from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
+from fieldwise.model.trees import Trees, compute_inputs
 from fieldwise.model.weights import Weights
 
 FACTOR_MODELS = [name for name, term in TERMS.items() if term.has_factors]
@@ -27,6 +28,16 @@ def random_weights(model, n_factors, fields, n_outputs, rng):
         half = rng.normal(0.5, 0.3, by_fields.shape)
         by_fields[:] = half + half.swapaxes(1, 2)
     return weights
+
+
+def random_trees(rows, offsets, n_trees, n_outputs, rng):
+    """Each threshold is some row's input in float32, so a scorer that rounds otherwise fails."""
+    positions = rng.normal(size=offsets[-1]).astype(np.float32)
+    columns = rng.integers(len(offsets) - 1, size=(n_trees, 3), dtype=np.int32)
+    inputs = compute_inputs(rows, offsets, positions)
+    thresholds = inputs[columns, rng.integers(rows.n_rows, size=columns.shape)]
+    leaves = rng.normal(0, n_trees**-0.5, (n_trees, 8, n_outputs))
+    return Trees(positions, columns, thresholds.astype(np.float32), leaves.astype(np.float32))
 
 
 def parameters_of(weights):

@@ -30,6 +30,19 @@ def scores(model, outputs, matrix, fields):
     return np.array([[score(model, output, x, fields) for output in outputs] for x in matrix])
 
 
+def leaf(inputs, splits, thresholds):
+    """One row's leaf of one oblivious tree."""
+    return sum(2**j for j in range(3) if inputs[splits[j]] > thresholds[j])
+
+
+def tree_scores(inputs, splits, thresholds, leaves):
+    """(rows, outputs), from `inputs` (rows, inputs) and `leaves` (outputs, trees, 8)."""
+    totals = np.zeros((len(inputs), len(leaves)))
+    for row, tree in np.ndindex(len(inputs), len(splits)):
+        totals[row] += leaves[:, tree, leaf(inputs[row], splits[tree], thresholds[tree])]
+    return totals
+
+
 def loss(name, scores, target):
     if name == "softmax":
         return logsumexp(scores) - scores[int(target)]
@@ -74,9 +87,13 @@ def public_parameters(estimator):
 def public_scores(estimator, data):
     """What `raw_score` should give."""
     matrix = _dense(estimator.encode(data))
-    outputs, (model, _, crosses) = public_parameters(estimator), estimator.model_.partition("+")
+    outputs, (model, *terms) = public_parameters(estimator), estimator.model_.split("+")
     raw = scores(model, outputs, matrix, estimator.encoded_fields_)
-    if crosses:
+    if "trees" in terms:
+        leaves = estimator.tree_leaves_.reshape(len(outputs), -1, 8)
+        inputs = matrix @ estimator.tree_inputs_
+        raw += tree_scores(inputs, estimator.tree_splits_, estimator.tree_thresholds_, leaves)
+    if "crosses" in terms:
         weights = estimator.triple_weights_.reshape(len(outputs), -1)
         for output, own in zip(outputs, weights, strict=True):
             output |= {"w0": 0, "w": 0 * output["w"], "triples": (estimator.triples_, own)}

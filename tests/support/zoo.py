@@ -17,7 +17,7 @@ from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.explaining.background import compute_background
 from fieldwise.model.crosses import Crosses, features_by_column
 from support import samples
-from support.internals import random_weights
+from support.internals import random_trees, random_weights
 
 OTHER_TOOLS = Path(__file__).parents[1] / "persistence" / "other_tools"
 ITEMS = pd.DataFrame(
@@ -138,6 +138,21 @@ def crosses_case(model, task):
     return Case(with_model(estimator, model, train), train, new)
 
 
+def with_trees(estimator, data, n_trees=120, seed=2):
+    """Plant random trees, whose splits fall among the rows of `data`."""
+    old, rng = estimator._fit.model, np.random.default_rng(seed)
+    rows = encoded(estimator, data)
+    trees = random_trees(rows, old.encoder.offsets, n_trees, old.link.n_outputs, rng)
+    return with_model(estimator, replace(old, trees=trees), data)
+
+
+def trees_case(make_case, model, task, **settings):
+    """Trees over every kind of column encoder; some read one column several times."""
+    estimator, train, new = make_case(model, task, **settings)
+    with_trees(estimator, pd.concat([train, new]))
+    return Case(with_model(estimator, estimator._fit.model, train), train, new)
+
+
 def default_case():
     """As the sampler leaves it, with a side table that it read by id."""
 
@@ -197,6 +212,8 @@ TABLES = {
     "poly2 history": partial(history_case, "poly2", "squared"),
     "fm crosses": partial(crosses_case, "fm", "squared"),
     "linear crosses": partial(crosses_case, "linear", "softmax"),
+    "fm trees": partial(trees_case, history_case, "fm", "squared"),
+    "linear trees": partial(trees_case, table_case, "linear", "softmax"),
     "default": default_case,
 }
 MATRICES = {
@@ -229,6 +246,7 @@ IMPORTED = {
 }
 HASHED = {
     "hashed table": partial(table_case, "fm", "logistic", hash_size=4),
+    "hashed trees": partial(trees_case, table_case, "fm", "logistic", hash_size=4),
     "hashed libsvm": partial(file_case, "fm", "svm", hash_size=3),
 }
 EXPORTABLE = TABLES | MATRICES | FILES | IMPORTED

@@ -166,6 +166,7 @@ def _describe_predictor(estimator: Any) -> dict[str, Any]:
     weights = fm.weights
     arrays = [weights.intercept, weights.linear, weights.factors, weights.pair_weights]
     arrays += [fm.crosses.weights] if fm.crosses else []
+    arrays += [fm.trees.leaves] if fm.trees else []
     arrays += [array for layer in getattr(model, "layers", []) for array in layer]
     return {
         "task": "regression" if task.classes is None else "classification",
@@ -176,6 +177,7 @@ def _describe_predictor(estimator: Any) -> dict[str, Any]:
         "solver": estimator.solver_,
         "n_factors": weights.n_factors,
         "n_features": weights.n_features,
+        "n_trees": len(fm.trees.columns) if fm.trees else 0,
         "n_weights": sum(array.size for array in arrays),
         "fields": model.encoder.describe(),
         "best_iteration": estimator.best_iteration_,

@@ -231,6 +231,26 @@ class Predictor(TransformerMixin, BaseEstimator):
         return self._get_public_weights("triple_weights")
 
     @property
+    def tree_inputs_(self) -> sparse.csr_array:
+        """A sparse (features, inputs) matrix: the trees read `encode(X) @ tree_inputs_`."""
+        return self._embedding_model.public.tree_inputs
+
+    @property
+    def tree_splits_(self) -> np.ndarray:
+        """The input that each split of each oblivious tree reads, of shape (trees, 3)."""
+        return self._embedding_model.public.tree_splits
+
+    @property
+    def tree_thresholds_(self) -> np.ndarray:
+        """Of shape (trees, 3). A row's leaf is Σ 2ʲ over the splits j whose input is above this."""
+        return self._embedding_model.public.tree_thresholds
+
+    @property
+    def tree_leaves_(self) -> np.ndarray:
+        """What each leaf adds to the raw score, of shape (trees, 8)."""
+        return self._get_public_weights("tree_leaves")
+
+    @property
     def field_weights_(self) -> np.ndarray:
         """FwFM's symmetric r, of shape (fields, fields)."""
         if not self._embedding_model.weights.shared.size:
@@ -266,9 +286,8 @@ class Predictor(TransformerMixin, BaseEstimator):
 
     @property
     def model_(self) -> str:
-        """The formula's name, such as "fm", or "fm+crosses" with weights for combinations too."""
-        model = self._fitted.model
-        return model.weights.kind + "+crosses" * bool(model.crosses)
+        """The formula's name, such as "fm", with "+crosses" and "+trees" if it has those terms."""
+        return self._fitted.model.formula_name
 
     @property
     def solver_(self) -> str:

@@ -36,7 +36,7 @@ def get_warm_start(estimator: FMEstimator) -> WarmStart | None:
 
 
 def require_model(estimator: Any, kinds: Collection[str]) -> Model:
-    """The estimator's model. It must be exactly one of `kinds`, with no crosses added."""
+    """The estimator's model. It must be exactly one of `kinds`, with no crosses or trees."""
     estimator = as_fm_estimator(estimator)
     if estimator.model_ not in kinds:
         raise ValueError(

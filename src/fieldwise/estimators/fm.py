@@ -276,7 +276,8 @@ class FMEstimator(Predictor):
         """The `n` pairs of values in `X` that move the score most: `pair`, `effect`, `rows`.
 
         A pair is named like `user=7 × genre=Drama`. Its effect is on the raw score, beyond what
-        either value does alone. Pairs in fewer than `min_rows` rows are left out.
+        either value does alone. Pairs in fewer than `min_rows` rows are left out. So is
+        what the trees add, since they weigh ranges and not single values.
         """
         model, classes, output = self._fitted.model, self._task.classes, self._select_output(label)
         pairs = reports.find_strongest_pairs(

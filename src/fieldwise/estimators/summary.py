@@ -53,6 +53,8 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
         sizes.append(
             f"{len(crosses.weights):,} weights in {len(crosses.columns)} crosses of columns"
         )
+    if trees := fit.model.trees:
+        sizes.append(f"{len(trees.columns):,} trees")
     settings = [
         f"{_LABELS.get(name, name)} {value:.3g}"
         for name, value in fit.chosen.items()
@@ -62,7 +64,7 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
         stage = f"epoch {fit.best_iteration} of {len(fit.history)}"
         settings.insert(0, f"{len(fit.history)} sweeps" if fit.model.variance else stage)
     facts = first_facts | {
-        "model": ", ".join([weights.kind + "+crosses" * bool(crosses), *sizes]),
+        "model": ", ".join([fit.model.formula_name, *sizes]),
         "solver": ", ".join([fit.solver, *settings]),
     }
     if task.classes is not None:

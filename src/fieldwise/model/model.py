@@ -56,6 +56,8 @@ class Background:
     """float32: the rows with each combination of the model's crosses, then of `unweighted`."""
     unweighted: np.ndarray
     """int32 (combinations, 3): those that occur in the model's crosses, but have no weight."""
+    leaf_counts: np.ndarray | None = None
+    """float32 (trees, 8): the rows in each leaf, if the model has trees."""
 
 
 def count_feature_slots(encoder: Encoder, weights: Weights) -> int:
@@ -78,6 +80,11 @@ class Model:
     trees: Trees | None = None
 
     @property
+    def formula_name(self) -> str:
+        """Such as "fm" or "linear+crosses+trees"."""
+        return self.weights.kind + "+crosses" * bool(self.crosses) + "+trees" * bool(self.trees)
+
+    @property
     def n_combinations(self) -> int:
         """How many combinations of features have a weight in the crosses."""
         return len(self.crosses.weights) if self.crosses else 0
@@ -85,7 +92,9 @@ class Model:
     @cached_property
     def public(self) -> PublicWeights:
         """The weights in the user's units."""
-        return compute_public_weights(self.encoder, self.weights, self.link, self.crosses)
+        return compute_public_weights(
+            self.encoder, self.weights, self.link, self.crosses, self.trees
+        )
 
     @cached_property
     def encoded_names(self) -> np.ndarray:

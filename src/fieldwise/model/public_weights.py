@@ -15,12 +15,13 @@ from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.terms.base import Factors
 from fieldwise.model.terms.poly2 import split_keys
+from fieldwise.model.trees import N_LEAVES, NO_TREES, Trees
 from fieldwise.model.weights import Weights
 
 
 @dataclass(frozen=True)
 class PublicWeights:
-    """Read-only weights. All but `triples` have a leading axis of outputs."""
+    """Read-only weights. Those that differ by output have a leading axis of outputs."""
 
     intercept: np.ndarray
     linear: np.ndarray
@@ -32,10 +33,15 @@ class PublicWeights:
     triples: np.ndarray
     """(triples, 3): the features of the combinations in three-column crosses."""
     triple_weights: np.ndarray
+    tree_inputs: sparse.csr_array
+    """(features, inputs), for the column encoders that some tree reads."""
+    tree_splits: np.ndarray
+    tree_thresholds: np.ndarray
+    tree_leaves: np.ndarray
 
 
 def compute_public_weights(
-    encoder: Encoder, weights: Weights, link: Link, crosses: Crosses | None
+    encoder: Encoder, weights: Weights, link: Link, crosses: Crosses | None, trees: Trees | None
 ) -> PublicWeights:
     n_features, multipliers, centres = weights.n_features, encoder.multipliers, encoder.centres
     factors = np.moveaxis(weights.factors, 1, 0)
@@ -66,10 +72,37 @@ def compute_public_weights(
     for matrix in pairs:
         matrix.eliminate_zeros()
     field_weights = weights.term.field_weights_in(weights.shared)
-    for array in (intercept, linear, factors, field_weights):
+    tree_inputs, *tree_arrays = _convert_trees(trees or NO_TREES, encoder, link)
+    for array in (intercept, linear, factors, field_weights, *tree_arrays):
         if array is not None:
             array.flags.writeable = False  # changing them would not change the model
-    return PublicWeights(intercept, linear, factors, pairs, field_weights, triples, triple_weights)
+    return PublicWeights(
+        intercept,
+        linear,
+        factors,
+        pairs,
+        field_weights,
+        triples,
+        triple_weights,
+        tree_inputs,
+        *tree_arrays,
+    )
+
+
+def _convert_trees(
+    trees: Trees, encoder: Encoder, link: Link
+) -> tuple[sparse.csr_array, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the inputs' matrix, and the splits, thresholds and leaves. All numbers are float64."""
+    used, splits = trees.number_inputs()
+    features = np.flatnonzero(trees.positions)
+    columns = np.searchsorted(encoder.offsets, features, "right") - 1
+    is_used = np.isin(columns, used)
+    features, inputs = features[is_used], np.searchsorted(used, columns[is_used])
+    positions = trees.positions[features].astype(np.float64)
+    matrix = sparse.csr_array((positions, (features, inputs)), (encoder.n_features, len(used)))
+    leaves = link.scale * np.moveaxis(trees.leaves, 2, 0).astype(np.float64)
+    leaves = leaves.reshape(link.n_outputs, len(splits), N_LEAVES)  # `NO_TREES` has no outputs
+    return matrix, splits, trees.thresholds.astype(np.float64), leaves
 
 
 def _interaction_gradient(

@@ -9,6 +9,7 @@ Every scorer sums an input in float64, where a product of two float32 numbers is
 of them take the same side of a threshold.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,10 @@ _MAX_SELECTED_OUTPUTS = 8
 
 @dataclass(frozen=True, eq=False)
 class Trees:
-    """The trees of a model. In its methods, `offsets` has each column encoder's first feature."""
+    """The trees of a model, which has None rather than zero trees.
+
+    In its methods, `offsets` has each column encoder's first feature.
+    """
 
     positions: np.ndarray
     """float32 (features,): each feature's coefficient in the input of its column encoder."""
@@ -43,19 +47,60 @@ class Trees:
 
     def add_to(self, scores: np.ndarray, rows: Rows, offsets: np.ndarray) -> None:
         """Add each row's leaves to `scores`, which is (rows, outputs)."""
-        arrays = tuple(map(as_readonly, (self.columns, self.thresholds, self.leaves)))
-        n_outputs = scores.shape[1]
-        for start, stop in split_range(rows.n_rows, _BLOCK_ROWS):
-            inputs = compute_inputs(rows.slice(start, stop), offsets, self.positions)
-            row_leaves = np.empty(stop - start, np.int32)
+        n_outputs, one_group = scores.shape[1], np.zeros(len(self.columns), np.int64)
+        for block, inputs in iter_input_blocks(rows, offsets, self.positions):
+            n_rows = inputs.shape[1]
             if n_outputs <= _MAX_SELECTED_OUTPUTS:
-                sums = np.zeros((n_outputs, stop - start), np.float32)
-                _add_by_output(*arrays, inputs, row_leaves, sums)
-                scores[start:stop] += sums.T
+                sums = np.zeros((n_outputs, n_rows), np.float32)
+                self.add_by_group(sums, inputs, one_group)
+                scores[block] += sums.T
             else:
-                sums = np.zeros((stop - start, n_outputs), np.float32)
-                _add_by_row(*arrays, inputs, row_leaves, sums)
-                scores[start:stop] += sums
+                sums = np.zeros((n_rows, n_outputs), np.float32)
+                _add_by_row(*self.get_arrays(), inputs, np.empty(n_rows, np.int32), sums)
+                scores[block] += sums
+
+    def add_by_group(self, sums: np.ndarray, inputs: np.ndarray, groups: np.ndarray) -> None:
+        """Add tree t's leaves to `sums[groups[t] * outputs + output, row]`."""
+        row_leaves = np.empty(inputs.shape[1], np.int32)
+        _add_by_group(*self.get_arrays(), groups, inputs, row_leaves, sums)
+
+    def count_leaves(self, rows: Rows, offsets: np.ndarray) -> np.ndarray:
+        """int64 (trees, 8): how many of `rows` fall into each leaf."""
+        columns, thresholds, _ = self.get_arrays()
+        counts = np.zeros((len(columns), N_LEAVES), np.int64)
+        for _, inputs in iter_input_blocks(rows, offsets, self.positions):
+            _count_leaves(columns, thresholds, inputs, np.empty(inputs.shape[1], np.int32), counts)
+        return counts
+
+    def take(self, indices: np.ndarray, leaves: np.ndarray) -> Trees:
+        """The splits of the trees at `indices`, with new `leaves`."""
+        leaves = leaves.astype(np.float32, order="C")
+        return Trees(self.positions, self.columns[indices], self.thresholds[indices], leaves)
+
+    def number_inputs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the column encoders that some split reads, and `columns` as positions in them."""
+        return np.unique(self.columns, return_inverse=True)
+
+    def get_arrays(self) -> tuple[np.ndarray, ...]:
+        """`columns`, `thresholds` and `leaves`, as kernels take them."""
+        return tuple(map(as_readonly, (self.columns, self.thresholds, self.leaves)))
+
+
+NO_TREES = Trees(
+    np.zeros(0, np.float32),
+    np.zeros((0, DEPTH), np.int32),
+    np.zeros((0, DEPTH), np.float32),
+    np.zeros((0, N_LEAVES, 0), np.float32),
+)
+"""A placeholder for code that needs arrays."""
+
+
+def iter_input_blocks(
+    rows: Rows, offsets: np.ndarray, positions: np.ndarray
+) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield each block of rows, and its `compute_inputs`."""
+    for start, stop in split_range(rows.n_rows, _BLOCK_ROWS):
+        yield slice(start, stop), compute_inputs(rows.slice(start, stop), offsets, positions)
 
 
 def compute_inputs(rows: Rows, offsets: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -95,6 +140,20 @@ def find_leaf(first: float, second: float, third: float, thresholds: Any) -> Any
 
 
 @piece
+def add_row_leaves(columns: Any, thresholds: Any, leaves: Any, inputs: Any, scores: Any) -> None:
+    """Add the leaves of a single row, whose `inputs` are (column encoders,), to its `scores`."""
+    first_score = np.float32(0)  # kept in a register, since most models have no other
+    for tree in range(len(columns)):
+        splits = columns[tree]
+        first, second = inputs[unsigned(splits[0])], inputs[unsigned(splits[1])]
+        leaf = unsigned(find_leaf(first, second, inputs[unsigned(splits[2])], thresholds[tree]))
+        first_score += leaves[tree, leaf, 0]
+        for output in range(1, len(scores)):
+            scores[unsigned(output)] += leaves[tree, leaf, unsigned(output)]
+    scores[0] += first_score
+
+
+@piece
 def find_row_leaves(columns: Any, thresholds: Any, inputs: Any, row_leaves: Any) -> None:
     """Write each row's leaf of one tree."""
     first, second, third = inputs[columns[0]], inputs[columns[1]], inputs[columns[2]]
@@ -104,14 +163,23 @@ def find_row_leaves(columns: Any, thresholds: Any, inputs: Any, row_leaves: Any)
 
 
 @kernel
-def _add_by_output(
-    columns: Any, thresholds: Any, leaves: Any, inputs: Any, row_leaves: Any, sums: Any
-) -> None:
-    """`sums` is (outputs, rows). Selecting among eight registers vectorises; indexing does not."""
+def _count_leaves(columns: Any, thresholds: Any, inputs: Any, row_leaves: Any, counts: Any) -> None:
     for tree in range(len(columns)):
         find_row_leaves(columns[tree], thresholds[tree], inputs, row_leaves)
-        for output in range(len(sums)):
-            table, totals = leaves[tree, :, output], sums[output]
+        for row in range(len(row_leaves)):
+            counts[tree, unsigned(row_leaves[row])] += 1
+
+
+@kernel
+def _add_by_group(
+    columns: Any, thresholds: Any, leaves: Any, groups: Any, inputs: Any, row_leaves: Any, sums: Any
+) -> None:
+    """Selecting a leaf among eight registers vectorises over rows; indexing would not."""
+    n_outputs = leaves.shape[2]
+    for tree in range(len(columns)):
+        find_row_leaves(columns[tree], thresholds[tree], inputs, row_leaves)
+        for output in range(n_outputs):
+            table, totals = leaves[tree, :, output], sums[groups[tree] * n_outputs + output]
             v0, v1, v2, v3 = table[0], table[1], table[2], table[3]
             v4, v5, v6, v7 = table[4], table[5], table[6], table[7]
             for row in range(len(row_leaves)):
