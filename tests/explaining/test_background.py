@@ -1,6 +1,7 @@
 """The background statistics that a fit keeps for Shapley values."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import samples, zoo
 
 from fieldwise import Files, ModelFileError, archive, load
+from fieldwise.explaining.background import compute_background, merge_backgrounds
 from fieldwise.training import background
 
 TABLE, Y = samples.ratings(600)
@@ -45,6 +47,25 @@ def test_the_counts_of_crosses_follow_partial_fit():
     estimator = copy.deepcopy(shared).partial_fit(more, more["user"] > 3)
     against_all = estimator.explain(new, background=pd.concat([train, more]))
     assert_allclose(estimator.explain(new), against_all, atol=0.05)
+
+
+@pytest.mark.parametrize("fate", ["kept", "replaced", "dropped"])
+def test_leaf_counts_carry_over_if_the_splits_stay(fate):
+    estimator, train, new = zoo.case("linear trees")
+    previous = estimator._fit.model
+    trees = {
+        "kept": replace(previous.trees, leaves=previous.trees.leaves * 2),
+        "replaced": replace(previous.trees, thresholds=previous.trees.thresholds + 1),
+        "dropped": None,
+    }[fate]
+    model = replace(previous, trees=trees)
+
+    def summarise(rows):
+        return compute_background(model, [zoo.encoded(estimator, rows)], len(rows))
+
+    merged = merge_backgrounds(model, summarise(new), previous, np.arange(model.encoder.n_features))
+    counted = pd.concat([train, new]) if fate == "kept" else new
+    assert_array_equal(merged.leaf_counts, summarise(counted).leaf_counts)
 
 
 def test_an_imported_model_takes_its_first_rows_as_background():

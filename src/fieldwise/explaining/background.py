@@ -31,6 +31,7 @@ def compute_background(model: Model, chunks: Iterable[Rows], n_rows: int) -> Bac
     n_slots, zero_mean = slot_groups.size, MeanFactors.zeros(weights)
     sums, terms = np.zeros(n_slots), np.zeros((n_slots * weights.n_outputs, 1))
     counts, unweighted_chunks, n_seen = np.zeros(model.n_combinations), [NO_COMBINATIONS], 0
+    leaf_counts = np.zeros(model.trees.leaves.shape[:2]) if model.trees else None
     for rows in chunks:
         n_seen += rows.n_rows
         values = NO_FLOATS if rows.values is None else rows.values
@@ -39,6 +40,8 @@ def compute_background(model: Model, chunks: Iterable[Rows], n_rows: int) -> Bac
         if model.crosses:
             features = features_by_column(rows, model.encoder.offsets)
             unweighted_chunks.append(_count_combinations(model.crosses, features, counts))
+        if model.trees:
+            leaf_counts += model.trees.count_leaves(rows, model.encoder.offsets)
     unweighted = np.concatenate(unweighted_chunks)
     counts, unweighted = _append_unweighted(counts, unweighted, np.ones(len(unweighted)))
     return Background(
@@ -47,6 +50,7 @@ def compute_background(model: Model, chunks: Iterable[Rows], n_rows: int) -> Bac
         (terms / n_seen).astype(np.float32).reshape(n_slots, -1),
         (counts * (n_rows / n_seen)).astype(np.float32),
         unweighted,
+        None if leaf_counts is None else (leaf_counts * (n_rows / n_seen)).astype(np.float32),
     )
 
 
@@ -112,6 +116,7 @@ def merge_backgrounds(
         n_rows=n_rows,
         means=means + fraction * (added.means - means),
         terms=(terms + fraction * (added.terms - terms)).astype(np.float32),
+        leaf_counts=_merge_leaf_counts(model, added, previous),
     )
     if not (model.crosses and previous.crosses):
         return merged
@@ -130,6 +135,18 @@ def merge_backgrounds(
         np.concatenate([added.counts[n_weighted:], earlier.counts[kept]]),
     )
     return replace(merged, counts=counts.astype(np.float32), unweighted=unweighted)
+
+
+def _merge_leaf_counts(model: Model, added: Background, previous: Model) -> np.ndarray | None:
+    """The earlier rows' counts carry over only if the trees still have the same splits."""
+    trees, earlier_trees = model.trees, previous.trees
+    if not (trees and earlier_trees and previous.background):
+        return added.leaf_counts
+    has_same_columns = np.array_equal(trees.columns, earlier_trees.columns)
+    if not (has_same_columns and np.array_equal(trees.thresholds, earlier_trees.thresholds)):
+        return added.leaf_counts
+    assert added.leaf_counts is not None
+    return added.leaf_counts + previous.background.leaf_counts
 
 
 def _attribute_mean_row(model: Model, means: np.ndarray) -> np.ndarray:

@@ -101,7 +101,7 @@ class CrossAttribution:
             # BLAS would wake its threads.
             self.mean += np.einsum("n,nc->c", cross.frequencies, cross.weights)
             groups = {column: int(feature_groups[offsets[column]]) for column in cross.columns}
-            for present, draws, coefficients in _iter_coalitions(groups, weighting, is_independent):
+            for present, draws, coefficients in iter_coalitions(groups, weighting, is_independent):
                 if len(present) == 3:  # the value is the combination's own weight
                     triples[present] = _build_lookup(0, crosses.weights, [coefficients], n_outputs)
                 elif present:
@@ -215,7 +215,7 @@ def _iter_crosses(
             )
 
 
-def _iter_coalitions(
+def iter_coalitions(
     column_groups: dict[int, int], weighting: Weighting, is_independent: bool
 ) -> Iterator[tuple[Columns, list[Columns], Coefficients]]:
     """Yield each weighted coalition's columns, the other columns by draw, and its coefficients."""

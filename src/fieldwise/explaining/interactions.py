@@ -29,6 +29,7 @@ from fieldwise.explaining.background import (
 )
 from fieldwise.explaining.crosses import CrossAttribution, weigh_for_pairs
 from fieldwise.explaining.shapley import FeatureGroups
+from fieldwise.explaining.trees import TreeAttribution
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.kernels.threads import split_range
@@ -53,16 +54,13 @@ class InteractionExplainer:
         self.shape = (weights.n_outputs, n_groups, n_groups)
         purpose = f"The pairs of {n_groups:,} fields"
         require_memory(64 * math.prod(self.shape), purpose, "Fit with fewer fields.")
-        self._crosses = None
+        weighting = partial(weigh_for_pairs, n_groups)
+        game = model.encoder.offsets, background, groups.slot_groups[:, 0], weighting
+        self._crosses = self._trees = None
         if model.crosses:
-            self._crosses = CrossAttribution(
-                model.crosses,
-                model.encoder.offsets,
-                background,
-                groups.slot_groups[:, 0],
-                partial(weigh_for_pairs, n_groups),
-                is_independent=True,
-            )
+            self._crosses = CrossAttribution(model.crosses, *game, is_independent=True)
+        if model.trees:
+            self._trees = TreeAttribution(model.trees, *game, is_independent=True)
         self._term: _FactorEffects | _Poly2Effects | None = None
         if weights.n_factors:
             self._term = _FactorEffects(model, background.means)
@@ -76,7 +74,7 @@ class InteractionExplainer:
         row_size += longest**2 * weights.term.has_pairs
         for start, stop in split_range(rows.n_rows, _CHUNK_VALUES // row_size):
             chunk = rows.take(np.arange(start, stop))
-            effects = self._explain_crosses(chunk)
+            effects = self._explain_crosses_and_trees(chunk)
             if self._term:
                 self._term.add_to(effects, chunk)
             np.einsum("...ii->...i", effects)[:] = 0
@@ -84,14 +82,17 @@ class InteractionExplainer:
                 raise ValueError(f"a row {ScoreError.problem}")
             yield self.model.link.scale * effects
 
-    def _explain_crosses(self, rows: Rows) -> np.ndarray:
-        if not self._crosses:
+    def _explain_crosses_and_trees(self, rows: Rows) -> np.ndarray:
+        if not (self._crosses or self._trees):
             return np.zeros((rows.n_rows, *self.shape))
         n_outputs, n_groups, _ = self.shape
         by_pair = np.zeros((n_groups**2, n_outputs, rows.n_rows))
-        self._crosses.add_to(by_pair.reshape(-1, rows.n_rows), 0, rows, 1.0)
-        for pair, constant in self._crosses.constants.items():
-            by_pair[pair] += constant[:, None]
+        if self._crosses:
+            self._crosses.add_to(by_pair.reshape(-1, rows.n_rows), 0, rows, 1.0)
+            for pair, constant in self._crosses.constants.items():
+                by_pair[pair] += constant[:, None]
+        if self._trees:
+            self._trees.add_to(by_pair.reshape(-1, rows.n_rows), 0, rows, 1.0)
         upper = by_pair.T.reshape(rows.n_rows, *self.shape)
         return upper + upper.swapaxes(2, 3)
 
@@ -180,7 +181,10 @@ class FeaturePairs(NamedTuple):
 
 
 def measure_feature_pairs(model: Model, rows: Rows, min_rows: int) -> FeaturePairs:
-    """Measure the pairs of features that occur together in at least `min_rows` of `rows`."""
+    """Measure the pairs of features that occur together in at least `min_rows` of `rows`.
+
+    Trees do not count: they weigh ranges of inputs, and no pair of features.
+    """
     slots, positions = np.unique(find_slots(model, rows), return_inverse=True)
     features = get_slot_features(model, slots)
     matrix = rows._replace(features=positions).to_matrix(len(slots)).astype(np.float64)

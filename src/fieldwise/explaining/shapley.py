@@ -16,6 +16,7 @@ from fieldwise.explaining.background import (
     make_zero_background,
 )
 from fieldwise.explaining.crosses import CrossAttribution, weigh_for_shapley
+from fieldwise.explaining.trees import TreeAttribution
 from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.kernels.threads import run_all, split_range
@@ -91,19 +92,16 @@ class Explainer:
         )
         out = constants.reshape(-1, 1)
         add_attributions(weights, _ZERO_ROW, slot_groups, self._mean_factors, out, scale=-1)
-        self._crosses = None
+        game = model.encoder.offsets, background, slot_groups[:, 0], weigh_for_shapley
+        self._crosses = self._trees = None
         if model.crosses:
-            self._crosses = CrossAttribution(
-                model.crosses,
-                model.encoder.offsets,
-                background,
-                slot_groups[:, 0],
-                weigh_for_shapley,
-                is_independent=False,
-            )
+            self._crosses = CrossAttribution(model.crosses, *game, is_independent=False)
             mean_score += self._crosses.mean
             for group, constant in self._crosses.constants.items():
                 constants[group] += constant
+        if model.trees:
+            self._trees = TreeAttribution(model.trees, *game, is_independent=False)
+            mean_score += self._trees.mean
         self._constants = model.link.scale * constants.ravel()
         self.baseline = model.link.raw_scores(mean_score)
         """(outputs,): the background's mean raw score, which SHAP calls the expected value."""
@@ -148,6 +146,8 @@ class Explainer:
             values += (rows.to_matrix(weights.n_features) @ self._pairs_with_mean).toarray().T
         if self._crosses:
             self._crosses.add_to(out, first_row, rows, scale)
+        if self._trees:
+            self._trees.add_to(out, first_row, rows, scale)
         if rows.values is not None:
             check_finite(values.T, first_row)
 
