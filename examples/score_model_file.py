@@ -9,10 +9,11 @@ dates as seconds since 1970, or for a model of real features a list of [field, i
 import json
 import math
 import re
+import struct
 import sys
 from bisect import bisect_right
 from datetime import datetime, timedelta
-from itertools import combinations, pairwise
+from itertools import accumulate, combinations, pairwise
 from pathlib import Path
 
 CODES = {"F32": "f", "F64": "d", "I16": "h", "I32": "i", "I64": "q", "U8": "B"}
@@ -66,7 +67,22 @@ def position(ids, cell):
 def n_features(part):
     if part["type"] == "Hashed":
         return 1 + part["n_buckets"]
+    if part["type"] == "Spline":
+        return 1 + len(part["knots"])
     return 2 + len(part.get("ids", part.get("edges", [])))
+
+
+def to_float32(number):
+    return struct.unpack("f", struct.pack("f", number))[0]
+
+
+def spline_entries(knots, number):
+    code = bisect_right(knots, number)
+    if code in (0, len(knots)):
+        return {max(code, 1): 1}
+    low, high = knots[code - 1], knots[code]
+    share = to_float32((number - low) / (high - low))
+    return {code: to_float32(1 - share), code + 1: share}
 
 
 def part_entries(part, cell):
@@ -83,13 +99,19 @@ def part_entries(part, cell):
         cell = date.isoweekday() if part["reading"] == "weekday" else getattr(date, part["reading"])
     if part["type"] == "Bins":
         return {1 + bisect_right(part["edges"], cell): 1}
-    return {1: (min(max(cell, part["low"]), part["high"]) - part["centre"]) / part["scale"]}
+    if part["type"] == "Spline":
+        return spline_entries(part["knots"], cell)
+    clipped = min(max(cell, part["low"]), part["high"])
+    return {1: to_float32((clipped - part["centre"]) / part["scale"])}
+
+
+def all_parts(encoder):
+    return encoder["parts"] + [part for side in encoder.get("sides", []) for part in side["parts"]]
 
 
 def table_entries(encoder, row):
     """Encode a row of a table, as [(feature, field, value)]."""
-    sides = encoder.get("sides", [])
-    parts = encoder["parts"] + [part for side in sides for part in side["parts"]]
+    sides, parts = encoder.get("sides", []), all_parts(encoder)
     columns = list(dict.fromkeys(part["column"] for part in parts))
     fields = [columns.index(part["column"]) for part in parts for _ in range(n_features(part))]
     values, first = {}, 0
@@ -141,6 +163,17 @@ def strength(weights, n_fields, c, i, f, j, g):
     return r * sum(left[t] * right[t] for t in range(k))
 
 
+def tree_leaves(trees, encoder, entries):
+    """Yield the row's leaf of each tree, as a number for each output."""
+    ends = list(accumulate(map(n_features, all_parts(encoder))))
+    inputs = [0] * len(ends)
+    for i, _, x in entries:
+        inputs[bisect_right(ends, i)] += trees["positions"][i] * x
+    for t, parts in enumerate(trees["parts"]):
+        above = [j for j in range(3) if inputs[parts[j]] > trees["thresholds"][t][j]]
+        yield trees["leaves"][t][sum(2**j for j in above)]
+
+
 def raw_scores(model, row):
     encoder, weights, link = model["encoder"], model["weights"], model["link"]
     if "parts" in encoder:
@@ -150,11 +183,13 @@ def raw_scores(model, row):
         entries, n_fields = matrix_entries(encoder, row), len(encoder["field_names"])
     crosses, active = model["crosses"] or {"members": []}, {-1, *(i for i, _, _ in entries)}
     matches = [at for at, members in enumerate(crosses["members"]) if active.issuperset(members)]
+    leaves = list(tree_leaves(model["trees"], encoder, entries)) if model.get("trees") else []
     for c, score in enumerate(weights["intercept"]):
         score += sum(weights["linear"][i][c] * x for i, _, x in entries)
         for (i, f, x), (j, g, y) in combinations(entries, 2):
             score += strength(weights, n_fields, c, i, f, j, g) * x * y
         score += sum(crosses["weights"][at][c] for at in matches)
+        score += sum(leaf[c] for leaf in leaves)
         yield link["offset"] + link["scale"] * score
 
 

@@ -20,7 +20,7 @@ from safetensors import SafetensorError, safe_open
 
 from fieldwise.atomic import atomic_write
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _ALIGNMENT = 64
 _DTYPES = {
     code: np.dtype(f"{code[0].lower()}{int(code[1:]) // 8}")
@@ -52,7 +52,7 @@ def write_archive(path: FilePath, content: Content) -> None:
 
 
 def read_archive(path: FilePath, memory_map: bool = False) -> Content:
-    """Read what `write_archive` saved, after checking the format version and the checksum."""
+    """Read what `write_archive` saved, check its version and checksum, and migrate it."""
     if not Path(path).is_file():
         problem = "it is a folder" if Path(path).is_dir() else "there is no such file"
         raise FileNotFoundError(f"cannot load {path}: {problem}")
@@ -63,14 +63,27 @@ def read_archive(path: FilePath, memory_map: bool = False) -> Content:
     version = metadata.get("fieldwise_format")
     if version is None:
         raise ModelFileError(f"{path} is a safetensors file, but not a fieldwise model")
-    if version != str(FORMAT_VERSION):
+    if version not in map(str, range(1, FORMAT_VERSION + 1)):
         raise ModelFileError(
-            f"{path} has model format {version}, and this fieldwise reads format "
+            f"{path} has model format {version}, and this fieldwise reads formats 1 to "
             f"{FORMAT_VERSION}: upgrade fieldwise"
         )
     if metadata.get("checksum") != _compute_checksum(metadata.get("content", ""), tensors):
         raise ModelFileError(f"{path} is damaged: its content does not match its checksum")
-    return _insert_tensors(json.loads(metadata["content"]), tensors)
+    content = _insert_tensors(json.loads(metadata["content"]), tensors)
+    if version == "1":
+        _migrate_format_1(content)
+    return content
+
+
+def _migrate_format_1(content: Content) -> None:
+    """Format 2 adds trees to a model, and their leaf counts to its background."""
+    model = content["network"]["fm"] if "network" in content else content
+    if "crosses" not in model:  # a recommender or a checkpoint, which are the same in both
+        return
+    model["trees"] = None
+    if model.get("background"):
+        model["background"]["leaf_counts"] = None
 
 
 def _extract_tensors(value: Any, name: str, tensors: Tensors) -> Any:

@@ -11,7 +11,7 @@ from operator import getitem
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import damage
+from support import damage, zoo
 
 from fieldwise import ModelFileError, load
 from fieldwise.archive import read_archive, write_archive
@@ -73,6 +73,32 @@ def test_damage_that_only_a_later_call_would_meet_is_refused_at_once(name, place
     content = read_archive(damage.SAVED / f"{name}.fm")
     write_archive(path, damage.damaged(content, place.split("/"), value))
     with pytest.raises(ModelFileError, match=r"model\.fm is damaged"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    ("place", "change"),
+    [
+        ("trees/positions", lambda array: array[:-1]),
+        ("trees/positions", lambda array: array * np.inf),
+        ("trees/parts", lambda array: array + 1),
+        ("trees/parts", lambda array: array - 1),
+        ("trees/parts", lambda array: array.astype("i8")),
+        ("trees/thresholds", lambda array: array[:, :2]),
+        ("trees/thresholds", lambda array: array * np.nan),
+        ("trees/leaves", lambda array: array[:-1]),
+        ("trees/leaves", lambda array: array[..., :1]),
+        ("trees", lambda trees: None),
+        ("background/leaf_counts", lambda array: None),
+        ("background/leaf_counts", lambda array: array[:-1]),
+        ("background/leaf_counts", np.zeros_like),
+    ],
+)
+def test_trees_that_do_not_fit_are_refused(place, change, path):
+    zoo.case("linear trees").estimator.save(path)
+    content, keys = read_archive(path), place.split("/")
+    write_archive(path, damage.damaged(content, keys, change(reduce(getitem, keys, content))))
+    with pytest.raises(ModelFileError, match="does not fit"):
         load(path)
 
 

@@ -69,7 +69,11 @@ def test_a_file_cut_short_or_with_any_bit_changed_is_refused(path):
 
 @pytest.mark.parametrize(
     ("metadata", "message"),
-    [(None, "not a fieldwise model"), ({"fieldwise_format": "99"}, "format 99.*upgrade")],
+    [
+        (None, "not a fieldwise model"),
+        ({"fieldwise_format": "3"}, "format 3, and this fieldwise reads formats 1 to 2: upgrade"),
+        ({"fieldwise_format": "10"}, "format 10.*upgrade"),
+    ],
 )
 def test_other_safetensors_files_are_refused(path, metadata, message):
     save_file({"weights": np.zeros(3)}, path, metadata)

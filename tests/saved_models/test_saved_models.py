@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from fieldwise import FMClassifier, import_model, load
-from fieldwise.archive import FORMAT_VERSION
+from fieldwise.archive import FORMAT_VERSION, read_archive
 
 FOLDER = Path(__file__).parent
 MODELS = sorted(path.relative_to(FOLDER).as_posix() for path in FOLDER.glob("format_*/*.fm"))
@@ -65,6 +65,19 @@ def read_header(path):
 def test_saving_an_old_model_writes_the_same_keys_values_and_tensors(name, tmp_path):
     load(FOLDER / name).save(tmp_path / "again.fm")
     assert read_header(tmp_path / "again.fm") == read_header(FOLDER / name)
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("format_1/")])
+def test_migrating_format_1_only_adds_null_trees_and_leaf_counts(name, tmp_path):
+    load(FOLDER / name).save(tmp_path / "again.fm")
+    expected, tensors = read_header(FOLDER / name)
+    if expected["estimator"] != "FMRecommender":
+        model = expected["network"]["fm"] if "network" in expected else expected
+        model["trees"] = None
+        if model["background"]:
+            model["background"]["leaf_counts"] = None
+    assert read_header(tmp_path / "again.fm") == (expected, tensors)
+    assert read_archive(FOLDER / name).keys() == expected.keys()
 
 
 def list_keys(item, path=""):

@@ -26,7 +26,7 @@ def as_frame(spark, data):
     "name",
     [
         *("ffm table", "fm table", "fwfm history", "default", "hashed table", "fm dense"),
-        *("fm libsvm", "ffm libffm", "libffm", "libfm probit", "libfm clipped"),
+        *("fm libsvm", "ffm libffm", "libffm", "libfm probit", "libfm clipped", "fm trees"),
     ],
 )
 def test_any_model_scores_as_on_one_machine(spark, name):

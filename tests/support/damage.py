@@ -95,7 +95,14 @@ MODELS = {
     **{path.stem: partial(_saved, path.stem) for path in sorted(SAVED.glob("*.fm"))},
     **{
         name: partial(_of_zoo, name)
-        for name in ["poly2 table", "fwfm sparse", "ffm libffm", "hashed libsvm", *zoo.IMPORTED]
+        for name in [
+            "poly2 table",
+            "fm trees",
+            "fwfm sparse",
+            "ffm libffm",
+            "hashed libsvm",
+            *zoo.IMPORTED,
+        ]
     },
     "recommender with context": _recommender,
 }

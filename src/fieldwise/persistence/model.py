@@ -42,6 +42,7 @@ from fieldwise.model.model import Background, Model, count_feature_slots
 from fieldwise.model.network import Layer, Network
 from fieldwise.model.terms import TERMS
 from fieldwise.model.terms.poly2 import split_keys
+from fieldwise.model.trees import DEPTH, N_LEAVES, Trees
 from fieldwise.model.variance import PredictiveVariance
 from fieldwise.model.weights import MAX_FACTORS, Weights, aligned_copy
 
@@ -50,8 +51,9 @@ _SPARSE_KEYS = (*_MATRIX_KEYS, "keys", "has_fields", "hash_size")
 _KEYS: dict[type, tuple[str, ...]] = {
     Link: ("loss", "n_outputs", "offset", "scale", "is_probit", "low", "high"),
     Crosses: ("parts", "members", "weights"),
+    Trees: ("positions", "parts", "thresholds", "leaves"),
     PredictiveVariance: ("noise", "base", "features", "crosses"),
-    Background: ("n_rows", "means", "terms", "counts", "strays"),
+    Background: ("n_rows", "means", "terms", "counts", "strays", "leaf_counts"),
     MatrixEncoder: _MATRIX_KEYS,
     SparseEncoder: _SPARSE_KEYS,
     ImportedEncoder: (*_SPARSE_KEYS, "normalization"),
@@ -124,6 +126,7 @@ def dump_model(model: Model) -> Content:
         "encoder": _dump_encoder(model.encoder),
         "weights": _dump_weights(model.weights),
         "crosses": model.crosses and _dump_fields(model.crosses),
+        "trees": model.trees and _dump_fields(model.trees),
         "spread": model.variance and _dump_fields(model.variance),
         "background": model.background and _dump_fields(model.background),
     }
@@ -135,6 +138,8 @@ def restore_model(content: Content) -> Model:
     model = Model(encoder, _restore_weights(content["weights"], encoder, link.n_outputs), link)
     if content["crosses"] is not None:
         model = replace(model, crosses=_restore_crosses(content["crosses"], model))
+    if content["trees"] is not None:
+        model = replace(model, trees=_restore_trees(content["trees"], model))
     if content["spread"] is not None:
         model = replace(model, variance=_restore_variance(content["spread"], model))
     if content.get("background"):
@@ -219,6 +224,19 @@ def _are_combinations(members: np.ndarray, model: Model) -> bool:
     )
 
 
+def _restore_trees(content: Content, model: Model) -> Trees:
+    trees, subject = _restore_fields(Trees, content), "the list of trees"
+    columns, thresholds, n_trees = trees.columns, trees.thresholds, len(trees.columns)
+    require(n_trees and is_array(columns, np.int32, (n_trees, DEPTH)), subject)
+    require(columns.min() >= 0 and columns.max() < len(model.encoder.column_encoders), subject)
+    # An infinite threshold is a split that sends all rows one way.
+    require((thresholds.dtype, thresholds.shape) == (np.float32, columns.shape), subject)
+    require(not np.isnan(thresholds).any(), subject)
+    require(is_array(trees.positions, np.float32, (model.encoder.n_features,)), subject)
+    require(is_array(trees.leaves, np.float32, (n_trees, N_LEAVES, model.link.n_outputs)), subject)
+    return trees
+
+
 def _restore_variance(content: Content, model: Model) -> PredictiveVariance:
     variance, weights = _restore_fields(PredictiveVariance, content), model.weights
     crosses_shape, subject = (model.n_combinations, weights.n_outputs), "the predictive variance"
@@ -238,7 +256,15 @@ def _restore_background(content: Content, model: Model) -> Background:
     require(is_array(background.terms, np.float32, (n_slots, weights.n_outputs)), subject)
     require(_are_combinations(background.unweighted, model), subject)
     require(is_array(background.counts, np.float32, (n_counts,)), subject)
+    require(_are_leaf_counts(background.leaf_counts, model.trees), subject)
     return background
+
+
+def _are_leaf_counts(counts: np.ndarray | None, trees: Trees | None) -> bool:
+    if counts is None or trees is None:
+        return counts is None and trees is None
+    has_shape = is_array(counts, np.float32, (len(trees.columns), N_LEAVES))
+    return has_shape and bool(counts.min() >= 0 and counts.any(axis=1).all())
 
 
 # Encoders. A file does not name its encoder's class: the keys that are present tell it.
