@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fieldwise.kernels.compiling import Compiled, compile_entry_point, specialised
+from fieldwise.kernels.memory import as_readonly
 from fieldwise.kernels.rows import NO_FIELDS, Rows, unsigned
 from fieldwise.kernels.vectors import prefetch
 from fieldwise.model.crosses import (
@@ -22,6 +23,7 @@ from fieldwise.model.crosses import (
 from fieldwise.model.model import Model, ScoreError
 from fieldwise.model.scoring import build_row_scorer
 from fieldwise.model.terms.base import NO_FLOATS, Span
+from fieldwise.model.trees import NO_TREES, add_row_inputs, add_row_leaves
 from fieldwise.serving.matrix_rows import MatrixRowEncoder
 from fieldwise.serving.table_rows import TableRowEncoder
 
@@ -89,19 +91,21 @@ class _RowKernel:
         crosses = model.crosses or Crosses(NO_COMBINATIONS, NO_COMBINATIONS, weights.linear[:0])
         self._weights, self._cross_scratch_size = weights, max(len(offsets), len(crosses.columns))
         arrays = map(np.ascontiguousarray, (crosses.columns, crosses.weights, offsets))
-        self._constants = weights.to_parameters(), (crosses.index, *arrays)
+        trees, self._n_inputs = model.trees or NO_TREES, len(offsets) - 1
+        tree_arrays = as_readonly(trees.positions), *trees.get_arrays()
+        self._constants = weights.to_parameters(), (crosses.index, *arrays), tree_arrays
         kernel = _build_kernel(weights.kind, weights.term.width)
         empty_row = np.zeros(0, np.int32), NO_FLOATS if has_values else None, NO_FIELDS
         self._kernel = compile_entry_point(kernel, *self._constants, *self._allocate(), *empty_row)
         self._pool: list[tuple[Compiled, np.ndarray]] = []
 
-    def _allocate(self) -> tuple[Any, np.ndarray, np.ndarray]:
-        """Allocate the kernel's `scratch`, `cross_scratch` and `scores`."""
+    def _allocate(self) -> tuple[Any, np.ndarray, np.ndarray, np.ndarray]:
+        """Allocate the kernel's `scratch`, `cross_scratch`, `inputs` and `scores`."""
         n_outputs = self._weights.n_outputs
         # A cross of two columns is padded with column -1, so the last feature must stay -1.
         cross_scratch = np.full((3, self._cross_scratch_size), -1, np.int64)
-        scores = np.empty(n_outputs, np.float32)
-        return self._weights.term.new_scratch(n_outputs), cross_scratch, scores
+        inputs, scores = np.empty(self._n_inputs), np.empty(n_outputs, np.float32)
+        return self._weights.term.new_scratch(n_outputs), cross_scratch, inputs, scores
 
     def score(
         self, features: np.ndarray, values: np.ndarray | None, fields: np.ndarray
@@ -120,14 +124,16 @@ class _RowKernel:
 
 @specialised
 def _build_kernel(kind: str, width: int) -> Callable[..., None]:
-    """Build the kernel that writes one row's scores, those of its crosses included."""
+    """Build the kernel that writes one row's scores, those of its crosses and trees included."""
     score_row = build_row_scorer(kind, width, None)
 
     def run(
         params: Any,
         crosses: Any,
+        trees: Any,
         scratch: Any,
         cross_scratch: Any,
+        inputs: Any,
         scores: Any,
         features: Any,
         values: Any,
@@ -148,6 +154,12 @@ def _build_kernel(kind: str, width: int) -> Callable[..., None]:
         rows, span = Rows(offsets, features, values, fields), Span(0, len(features), 0)
         for output in range(len(scores)):
             scores[output] = score_row(rows, span, params, output, scratch)
+        positions, tree_columns, thresholds, leaves = trees
+        if len(tree_columns):
+            for column in range(len(inputs)):
+                inputs[column] = 0
+            add_row_inputs(features, values, 0, len(features), offsets, positions, inputs)
+            add_row_leaves(tree_columns, thresholds, leaves, inputs, scores)
         for cross in range(len(cross_columns)):
             if len(scores) == 1:
                 scores[0] += look_up_weight(index, keys[cross], buckets[cross])
