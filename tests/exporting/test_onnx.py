@@ -54,6 +54,19 @@ def test_the_runtime_predicts_as_the_estimator_does(name, sparse):
         assert_allclose(raw_scores(session, few), raw[:n_rows])
 
 
+@pytest.mark.parametrize("task", ["squared", "softmax"])
+def test_trees_take_the_same_side_of_each_threshold(task):
+    rows, continuous = zoo.table(200, 1).drop(columns="day"), ["price", "item.weight"]
+    estimator = zoo.fitted(task, rows, "fm", {"item": zoo.ITEMS}, continuous=continuous)
+    zoo.with_trees(estimator, rows, n_trees=300)
+    estimator._fit.model.trees.thresholds[:2, 0] = np.inf, -np.inf
+    session, expected = open_session(estimator), estimator.raw_score(rows)
+    for n_rows in (0, 1, 200):
+        inputs = {name: array[:n_rows] for name, array in estimator.onnx_inputs(rows).items()}
+        tolerance = 1e-5 * estimator._task.link.scale
+        assert_allclose(raw_scores(session, inputs), expected[:n_rows], atol=tolerance)
+
+
 def test_inputs_written_by_hand():
     estimator = zoo.case("ffm table").estimator
     rows = [

@@ -28,6 +28,7 @@ from fieldwise.exporting.encoders import (
 )
 from fieldwise.exporting.graph import Graph, Tensor
 from fieldwise.exporting.inputs import plan_table_inputs, takes_fields, takes_lists
+from fieldwise.exporting.trees import score_trees
 from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.model import Model
@@ -120,6 +121,8 @@ def _score_table(graph: Graph, model: Model) -> list[Tensor]:
         terms.append(_score_pairs(weights, all_features, graph.concat(all_values)))
     if model.crosses:
         terms += _score_crosses(graph, model.crosses, model.encoder, blocks)
+    if model.trees:
+        terms.append(score_trees(graph, model.trees, blocks))
     return terms
 
 

@@ -131,7 +131,8 @@ class Graph:
         sources = [self.as_tensor(value).name for value in inputs]
         names = [self._claim_name(f"{operator}_{len(self._names)}") for _ in range(n_outputs)]
         self.model.graph.node.append(helper.make_node(operator, sources, names, **attributes))
-        self._count_bytes(100 + 30 * len(sources))
+        n_listed = sum(len(value) for value in attributes.values() if isinstance(value, list))
+        self._count_bytes(100 + 30 * len(sources) + 12 * n_listed)
         return [Tensor(self, name) for name in names]
 
     def concat(self, tensors: Sequence[Tensor]) -> Tensor:
