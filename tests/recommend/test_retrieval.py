@@ -8,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pytest
 from support.samples import TASKS, classifier, clicks, grades, ratings, regressor, with_tags
+from support.zoo import with_trees
 
 from fieldwise import FMRegressor
 from fieldwise.model.crosses import Crosses
@@ -60,6 +61,25 @@ def test_the_default_solvers_model_with_side_tables():
     fitted = FMRegressor(n_factors=3, max_iter=20, random_state=0).fit(table, y, side_tables=sides)
     assert fitted.solver_ == "mcmc"
     assert_ranks_as_it_predicts(fitted)
+
+
+@pytest.mark.parametrize("n_trees", [1, 2, 60])
+@pytest.mark.parametrize(
+    ("loss", "arguments"),
+    [
+        ("squared", {}),
+        ("logistic", {"column": 0, "label": 0}),
+        ("softmax", {"column": 2, "label": "mid"}),
+    ],
+)
+def test_trees(loss, arguments, n_trees):
+    make, data = TASKS[loss]
+    table, y = data()
+    sides = {"item": {"item": [*range(10), 77], "kind": list("aabbccddeea")}}
+    fitted = make(model="poly2", max_iter=3).fit(with_tags(table), y, side_tables=sides)
+    with_trees(fitted, with_tags(table), n_trees)
+    items = table[["item", "price"]]  # more than one block of rows
+    assert_ranks_as_it_predicts(fitted, with_tags(USERS), items, **arguments)
 
 
 def test_a_users_history_goes_with_the_user():

@@ -5,7 +5,8 @@ A row of the model has a query's columns and a candidate's. Its score is the sum
 - the terms within the query, and those within the candidate;
 - the factor interactions between the two, which are the dot product of a query vector and a
   candidate vector;
-- the weights of the pairs and crosses that have features in both, which are a sparse product.
+- the weights of the pairs and crosses that have features in both, which are a sparse product;
+- the trees that read both, which are another dot product: see `trees.py`.
 
 So each table is encoded once, and the recommender's top-N kernel does the rest.
 """
@@ -40,6 +41,7 @@ from fieldwise.recommend.indexing import (
     require_columns,
 )
 from fieldwise.recommend.top_n import Candidates, Queries, TopLists, find_top_n_in_batches
+from fieldwise.recommend.trees import SharedTrees, select_bias_trees
 
 _MAX_COORDINATE = 1e15
 """Below this, dot products stay finite in float32."""
@@ -153,7 +155,7 @@ def _find_best(
     weights = queries.model.weights
     n_outputs = weights.n_outputs
     n_queries, n_candidates = queries.matrix.shape[0], candidates.matrix.shape[0]
-    shared_terms = _SharedTerms.build(queries, candidates)
+    shared_terms = _collect_shared_terms(queries, candidates)
     n_dims = sum(block.shape[1] for block in candidates.embed(slice(0), 0, is_query=False))
     purpose = f"Ranking {n_candidates:,} candidates by {n_dims:,} numbers each"
     require_memory(12 * n_outputs * n_candidates * n_dims, purpose, "Pass fewer candidates.")
@@ -174,14 +176,17 @@ def _find_best(
     def build_score_queries(batch: slice) -> Queries:
         sign = np.float32(-1 if objective.is_negated else 1)
         vectors = sign * embed_queries(batch, 0)
-        if shared_terms is None:
+        if not shared_terms:
             return Queries(vectors)
-        return Queries(vectors, sign * shared_terms.score(batch, 0))
+        offsets = np.zeros((len(vectors), n_candidates), np.float32)
+        for terms in shared_terms:
+            terms.add_to(offsets, batch, 0)
+        return Queries(vectors, sign * offsets)
 
     def score_densely(batch: slice, output: int) -> np.ndarray:
         scores = embed_queries(batch, output) @ candidate_vectors[output].T
-        if shared_terms is not None:
-            scores += shared_terms.score(batch, output)
+        for terms in shared_terms:
+            terms.add_to(scores, batch, output)
         return scores
 
     def build_softmax_queries(batch: slice) -> Queries:
@@ -191,12 +196,24 @@ def _find_best(
         return Queries(np.zeros((len(log_probabilities), 0)), log_probabilities)
 
     if n_outputs == 1:
-        build_queries, n_dense = build_score_queries, int(shared_terms is not None)
+        build_queries, n_dense = build_score_queries, int(bool(shared_terms))
         packed = Candidates.from_vectors(candidate_vectors[0])
     else:
         build_queries, n_dense = build_softmax_queries, n_outputs
         packed = Candidates.from_vectors(np.zeros((n_candidates, 0)))
     return find_top_n_in_batches(build_queries, n_queries, packed, n, excluded, n_threads, n_dense)
+
+
+def _collect_shared_terms(
+    queries: _PartialRows, candidates: _PartialRows
+) -> list[_SharedTerms | SharedTrees]:
+    """Return the terms between queries and candidates that their vectors leave out."""
+    model, shared_trees = queries.model, None
+    if model.trees:
+        shared_trees = SharedTrees.build(
+            model.trees, model.encoder.offsets, queries.has_column, queries.rows, candidates.rows
+        )
+    return [terms for terms in (_SharedTerms.build(queries, candidates), shared_trees) if terms]
 
 
 def _join_blocks(blocks: list[np.ndarray]) -> np.ndarray:
@@ -230,20 +247,31 @@ class _PartialRows:
     def _fields(self) -> np.ndarray:
         return self.model.encoder.fields
 
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows.from_matrix(self.matrix, self._fields)
+
+    @property
+    def has_column(self) -> np.ndarray:
+        """A mask over the model's column encoders."""
+        return self.has_field[self.model.encoder.column_encoder_fields]
+
     def has_features(self, members: np.ndarray) -> np.ndarray:
         """Whether each feature is in one of these fields. The padding, -1, is not."""
         return (members >= 0) & self.has_field[self._fields[members]]
 
     def score(self) -> np.ndarray:
         """Return (rows, outputs): the intercept plus all terms within these fields."""
-        rows, crosses = Rows.from_matrix(self.matrix, self._fields), self.model.crosses
+        crosses, trees = self.model.crosses, self.model.trees
         if crosses:  # The kernel needs a feature in each column of a cross. Index -1 is padding.
-            has_column = np.append(self.has_field[self.model.encoder.column_encoder_fields], True)
+            has_column = np.append(self.has_column, True)
             columns = crosses.columns[has_column[crosses.columns].all(axis=1)]
             is_within = np.append(self.has_field[self._fields], True)[crosses.members].all(axis=1)
             members, weights = crosses.members[is_within], crosses.weights[is_within]
             crosses = Crosses(columns, members, weights) if is_within.any() else None
-        return replace(self.model, crosses=crosses).score_rows(rows)
+        if trees:
+            trees = select_bias_trees(trees, self.has_column)
+        return replace(self.model, crosses=crosses, trees=trees).score_rows(self.rows)
 
     def embed(self, batch: slice, output: int, is_query: bool) -> list[Any]:
         """Return the blocks of some rows' query vectors, or of their candidate vectors."""
@@ -343,13 +371,11 @@ class _SharedTerms(NamedTuple):
         ]
         return cls(by_query, matrices, by_candidate.T.tocsr())
 
-    def score(self, batch: slice, output: int) -> np.ndarray:
-        """Return a dense (queries of the batch, candidates) array."""
+    def add_to(self, scores: np.ndarray, batch: slice, output: int) -> None:
+        """Add to `scores`, which is (queries of the batch, candidates)."""
         left, right = self.query_monomials[batch] @ self.weights[output], self.candidate_monomials
-        scores = np.zeros((left.shape[0], right.shape[1]), np.float32)
         operands = [(matrix.indptr, matrix.indices, matrix.data) for matrix in (left, right)]
         _add_sparse_product(*operands, scores)
-        return scores
 
 
 @kernel
