@@ -146,9 +146,9 @@ def with_trees(estimator, data, n_trees=120, seed=2):
     return with_model(estimator, replace(old, trees=trees), data)
 
 
-def trees_case(make_case, model, task, **settings):
+def trees_case(make_case, *arguments, **settings):
     """Trees over every kind of column encoder; some read one column several times."""
-    estimator, train, new = make_case(model, task, **settings)
+    estimator, train, new = make_case(*arguments, **settings)
     with_trees(estimator, pd.concat([train, new]))
     return Case(with_model(estimator, estimator._fit.model, train), train, new)
 
@@ -215,6 +215,7 @@ TABLES = {
     "fm trees": partial(trees_case, history_case, "fm", "squared"),
     "linear trees": partial(trees_case, table_case, "linear", "softmax"),
     "default": default_case,
+    "crosses and trees": partial(trees_case, default_case),
 }
 MATRICES = {
     "fm dense": partial(matrix_case, "fm", "softmax"),
