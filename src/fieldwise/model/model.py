@@ -18,6 +18,7 @@ from fieldwise.model.crosses import Crosses
 from fieldwise.model.losses import Link
 from fieldwise.model.public_weights import PublicWeights, compute_public_weights
 from fieldwise.model.scoring import score
+from fieldwise.model.trees import Trees
 from fieldwise.model.variance import PredictiveVariance
 from fieldwise.model.weights import Weights
 
@@ -55,6 +56,8 @@ class Background:
     """float32: the rows with each combination of the model's crosses, then of `unweighted`."""
     unweighted: np.ndarray
     """int32 (combinations, 3): those that occur in the model's crosses, but have no weight."""
+    leaf_counts: np.ndarray | None = None
+    """float32 (trees, 8): the rows in each leaf, if the model has trees."""
 
 
 def count_feature_slots(encoder: Encoder, weights: Weights) -> int:
@@ -65,7 +68,7 @@ def count_feature_slots(encoder: Encoder, weights: Weights) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """score = intercept + linear terms + one interaction term + the weights of the crosses"""
+    """score = intercept + linear terms + one interaction term + the crosses' weights + the trees"""
 
     encoder: Encoder
     weights: Weights
@@ -74,6 +77,12 @@ class Model:
     variance: PredictiveVariance | None = None
     background: Background | None = None
     """Statistics of the training rows."""
+    trees: Trees | None = None
+
+    @property
+    def formula_name(self) -> str:
+        """Such as "fm" or "linear+crosses+trees"."""
+        return self.weights.kind + "+crosses" * bool(self.crosses) + "+trees" * bool(self.trees)
 
     @property
     def n_combinations(self) -> int:
@@ -83,7 +92,9 @@ class Model:
     @cached_property
     def public(self) -> PublicWeights:
         """The weights in the user's units."""
-        return compute_public_weights(self.encoder, self.weights, self.link, self.crosses)
+        return compute_public_weights(
+            self.encoder, self.weights, self.link, self.crosses, self.trees
+        )
 
     @cached_property
     def encoded_names(self) -> np.ndarray:
@@ -102,6 +113,8 @@ class Model:
         scores = score(self.weights, rows)
         if self.crosses:
             self.crosses.add_to(scores, rows, self.encoder.offsets, self.crosses.weights)
+        if self.trees:
+            self.trees.add_to(scores, rows, self.encoder.offsets)
         return scores
 
     def variance_rows(self, rows: Rows) -> np.ndarray:
