@@ -74,6 +74,21 @@ def n_features(part):
     return 2 + len(part.get("ids", part.get("edges", [])))
 
 
+def read_number(reading, cell):
+    """The number that a cell stands for, or None if it is missing."""
+    measure, _, source = reading.partition(" of ")
+    if source == "id":
+        text = {"false": "0", "true": "1"}.get(str(cell).lower(), str(cell))
+        return float(text) if re.fullmatch(NUMERIC_ID, text, re.ASCII) else None
+    if cell is None:
+        return None
+    number = cell / TICKS_PER_SECOND[source or "s"]
+    if measure in ("number", "time"):
+        return number
+    date = datetime(1970, 1, 1) + timedelta(seconds=number)
+    return date.isoweekday() if measure == "weekday" else getattr(date, measure)
+
+
 def to_float32(number):
     return struct.unpack("f", struct.pack("f", number))[0]
 
@@ -97,10 +112,10 @@ def part_entries(part, cell):
     if (number := read_number(part["reading"], cell)) is None:
         return {0: 1}
     if part["type"] == "Bins":
-        return {1 + bisect_right(part["edges"], cell): 1}
+        return {1 + bisect_right(part["edges"], number): 1}
     if part["type"] == "Spline":
-        return spline_entries(part["knots"], cell)
-    clipped = min(max(cell, part["low"]), part["high"])
+        return spline_entries(part["knots"], number)
+    clipped = min(max(number, part["low"]), part["high"])
     return {1: to_float32((clipped - part["centre"]) / part["scale"])}
 
 

@@ -225,6 +225,7 @@ TABLES = {
     "linear trees": partial(trees_case, table_case, "linear", "softmax"),
     "default": default_case,
     "crosses and trees": partial(trees_case, default_case),
+    **{f"{model} numbers": partial(numbers_case, model) for model in ("fm", "ffm", "poly2")},
 }
 MATRICES = {
     "fm dense": partial(matrix_case, "fm", "softmax"),
