@@ -45,6 +45,10 @@ _MODEL_OPTIONS: options.OptionGroup = {
     "user_history": Annotated[
         str | None, _model("Add each user's items as features.", metavar="USER,ITEM[,TIME]")
     ],
+    "time": Annotated[
+        str | None, _model("The column of each row's time, if not the one found.", metavar="COLUMN")
+    ],
+    "no_time": Annotated[bool | None, _model("Take no column for the time.", "--no-time")],
     "past_only": Annotated[bool | None, _model("Give each row only its earlier history.")],
     "solver": Annotated[str | None, _training("auto, adagrad, ftrl, sgd, als or mcmc.")],
     "max_iter": Annotated[int | None, _training("The most epochs, or MCMC's sweeps.")],
@@ -52,6 +56,9 @@ _MODEL_OPTIONS: options.OptionGroup = {
     "l1": Annotated[float | None, _training("FTRL's L1 penalty.")],
     "l2": Annotated[float | None, _training("The L2 penalty, on the summed loss.")],
     "class_weight": Annotated[str | None, _training("balanced, or such as no=1,yes=3.")],
+    "groups": Annotated[
+        str | None, _training("Keep this column's groups whole in holdouts.", metavar="COLUMN")
+    ],
     "early_stopping": Annotated[bool | None, _training("Whether to keep the best epoch.")],
     "validation_fraction": Annotated[float | None, _training("The share of rows held out.")],
     "eval_metric": Annotated[str | None, _training("What picks the epoch: loss or auc.")],
@@ -90,10 +97,13 @@ _NOT_FOR_NETWORKS = (
     "l2",
     "fit_linear",
     "user_history",
+    "time",
+    "no_time",
+    "groups",
     "checkpoint",
     "continue_from",
 )
-_NOT_FOR_CONTINUING = ("task", "max_iter", "checkpoint", "early_stopping")
+_NOT_FOR_CONTINUING = ("task", "max_iter", "checkpoint", "groups", "early_stopping")
 
 
 @options.accept_files(_MODEL_OPTIONS | _NETWORK_OPTIONS | options.COLUMN_ENCODING)
@@ -135,6 +145,9 @@ def train(
     models = continue_from, params.get("fm")
     options.check_output(output, files, validation_files, *side_files.values(), *models)
     _check_model_options(params)
+    if params.pop("no_time", None):
+        _refuse("--no-time", params, ("time",))
+        params["time"] = False
     from fieldwise.solvers.sgd.epochs import clear_checkpoints
     from fieldwise.training.inputs import FitArguments
     from fieldwise.training.settings import prepare_checkpoint_folder
@@ -215,7 +228,7 @@ def _continue_training(path: Path, arguments: FitArguments, params: _Params) -> 
         raise ValueError(f"{path} is a {kind}, which cannot be trained further")
     if "class_weight" in params and hasattr(estimator, "classes_"):
         params = params | _parse_class_weight(params["class_weight"], estimator.classes_)
-    files, target, weight, eval_set, side_files, _ = arguments
+    files, target, weight, eval_set, side_files, *_ = arguments
     _configure(estimator, params)
     return estimator.partial_fit(files, target, weight, eval_set, side_tables=side_files)
 
@@ -234,8 +247,11 @@ def _train_from_scratch(arguments: FitArguments, params: _Params, quiet: bool) -
             params |= _parse_class_weight(class_weight, scan.targets)
         estimator = _create_estimator(task or _infer_task(scan, quiet), params)
         _, target, weight, eval_set, *_ = arguments
-        checkpoint = options.drop_unset(checkpoint=params.get("checkpoint"))  # networks take none
-        return estimator.fit(scan, target, weight, eval_set, side_tables=side_tables, **checkpoint)
+        # Networks take neither.
+        extras = options.drop_unset(
+            checkpoint=params.get("checkpoint"), groups=params.get("groups")
+        )
+        return estimator.fit(scan, target, weight, eval_set, side_tables=side_tables, **extras)
 
 
 def _create_estimator(task: str, params: _Params) -> Any:

@@ -222,6 +222,11 @@ def choose_min_frequency(counts: np.ndarray) -> int:
     return 2 if (counts == 1).sum() > 100 else 1
 
 
+def has_rare_ids(counts: np.ndarray) -> bool:
+    """Whether enough ids occur only a few times to tell what an unseen one is like."""
+    return int(np.count_nonzero((counts > 0) & (counts <= 5))) >= 10
+
+
 def clear_vocabularies(encoders: list[ColumnEncoder]) -> list[ColumnEncoder]:
     """Keep how the columns are read, but not the ids that were seen."""
     return [

@@ -27,6 +27,7 @@ from fieldwise.encoding.column_encoders import (
     assign_bins,
     read_numbers,
 )
+from fieldwise.encoding.ids import IdCounts
 from fieldwise.encoding.tables import (
     CALENDAR,
     NUMBER_READERS,
@@ -37,6 +38,7 @@ from fieldwise.encoding.tables import (
     is_date,
     is_list,
     is_number,
+    is_text,
 )
 
 ROLES = ("categorical", "numeric", "continuous", "lists")
@@ -45,6 +47,8 @@ N_BINS = 32
 SAMPLE_ROWS = 200_000
 """Rows that suffice to estimate quantiles and to infer a column's role."""
 
+ROW_ID_SHARE = 0.95
+"""A column with so many ids per row is the row's own id, which tells nothing of new rows."""
 _MIN_KNOTS, _MAX_KNOTS = 4, 16
 _FORECAST_HORIZON = 0.5
 """How far past the last time a trend may go on, as a share of the time that the rows span."""
@@ -68,6 +72,10 @@ class EncodingSettings:
     min_frequency: int | None = None
     hash_size: int | None = None
     time: str | Literal[False] | None = None
+    is_forecast: bool = False
+    """Whether new rows will be later. Ids or bins of the time would then tell nothing of them."""
+    keeps_rare_ids: bool = False
+    """Whether `min_frequency` defaults to 1, for a solver whose priors shrink rare ids."""
     basis: Literal["splines", "bins", "bins and line", "stacked"] = "splines"
     """How a quantity is encoded. "stacked" adds to the spline what the default fit's other terms
     need: a line for whole numbers too, bins for a date's crosses, and a knot in the future for a
@@ -110,9 +118,10 @@ def fit_column(
     A `role` of None is inferred from the cells and from `targets`, which has one number per row:
     its target, or a numeric summary of it.
     """
-    if not may_be_numeric(cells.type, role):
+    is_time_as_text = name == settings.time and role is None and is_text(cells.type)
+    if not (is_time_as_text or may_be_numeric(cells.type, role)):
         return [_fit_ids(name, cells, role, settings)]
-    reading = "time" if is_date(cells.type) else "number"
+    reading = "time" if is_time_as_text or is_date(cells.type) else "number"
     numbers = NUMBER_READERS[reading](cells, name)
     finite = np.flatnonzero(np.isfinite(numbers))
     if role == "continuous":
@@ -135,7 +144,7 @@ def fit_column(
         else:
             readings = _read_whole_numbers(name, numbers[sample], targets[sample], settings)
     if name == settings.time:
-        readings |= _Reading.QUANTITY
+        readings = _Reading.QUANTITY if settings.is_forecast else readings | _Reading.QUANTITY
     if readings is _Reading.BOTH and settings.basis.startswith("bins"):
         readings = _Reading.IDS
     if readings is _Reading.BOTH:
@@ -168,7 +177,20 @@ def _fit_ids(
     has_lists = role == "lists" or is_list(cells.type)
     if settings.hash_size:
         return HashEncoder(name, has_lists, settings.hash_size)
-    return Vocabulary.empty(name, has_lists).grow(cells, settings.min_frequency)
+    return grow_vocabulary(Vocabulary.empty(name, has_lists), cells, settings)
+
+
+def grow_vocabulary(
+    vocabulary: Vocabulary, cells: pa.Array, settings: EncodingSettings
+) -> Vocabulary:
+    """Return a vocabulary that also has the ids that `cells` hold often enough."""
+    id_counts, min_frequency = IdCounts(), settings.min_frequency
+    vocabulary.count_new(cells, id_counts)
+    if min_frequency is None and settings.keeps_rare_ids:
+        is_row_id = len(id_counts.counts) > ROW_ID_SHARE * len(cells) and not vocabulary.is_list
+        if not is_row_id or vocabulary.column in settings.categorical:
+            min_frequency = 1
+    return vocabulary.with_counted(id_counts, min_frequency)
 
 
 # Quantities. These functions take all of a column's finite numbers.
@@ -198,16 +220,19 @@ def _fit_time(
 ) -> list[ColumnEncoder]:
     """A time has no line, so that its level holds past the last row."""
     sample = numbers[sample_evenly(len(numbers), SAMPLE_ROWS)]
-    bins = BinEncoder(name, reading, find_quantile_edges(sample))
+    edges = find_quantile_edges(sample)
     if settings.basis.startswith("bins"):
-        return [bins]
+        return [BinEncoder(name, reading, edges)]
     knots = find_knots(sample, max(2, settings.max_knots))
     if settings.basis == "splines":
         return [SplineEncoder(name, reading, knots)]
     if name == settings.time and len(knots) > 1:
         knots = np.append(knots, knots[-1] + _FORECAST_HORIZON * np.ptp(knots))
     spline = SplineEncoder(name, reading, knots)
-    return [bins, spline] if len(np.unique(sample)) > N_BINS else [spline]
+    if len(np.unique(sample)) <= N_BINS or (name == settings.time and settings.is_forecast):
+        return [spline]
+    # Later times get a bin of their own, so that the noise of the last rows is not theirs.
+    return [BinEncoder(name, reading, np.append(edges, numbers.max() + 1)), spline]
 
 
 def find_knots(numbers: np.ndarray, n_knots: int) -> np.ndarray:
@@ -247,31 +272,36 @@ def find_time_column(table: pa.Table, settings: EncodingSettings) -> str | None:
         if name not in table.column_names:
             columns = format_names(table.column_names)
             raise ValueError(f"time names {name!r}; the columns are {columns}")
-        role = "numeric" if name in settings.numeric else None
-        if name in settings.categorical or not may_be_numeric(table[name].type, role):
-            raise ValueError(
-                f"time names {name!r}, which is read as ids: it must hold dates or numbers"
-            )
+        if name in (*settings.categorical, *settings.lists):
+            raise ValueError(f"time names {name!r}, which is declared to hold ids")
         return name
+    sample = sample_evenly(table.num_rows, 2000)
     ranks = {
-        name: _rank_as_time(name, as_contiguous(table[name]))
+        name: _rank_as_time(name, table.select([name]).take(sample))
         for name, dtype in zip(table.column_names, table.schema.types, strict=True)
-        if may_be_numeric(dtype, None) and name not in (*settings.categorical, *settings.continuous)
+        if (is_date(dtype) or pa.types.is_integer(dtype) or pa.types.is_floating(dtype))
+        and name not in (*settings.categorical, *settings.continuous)
     }
     return max(ranks, key=lambda name: ranks[name]) if any(ranks.values()) else None
 
 
-def _rank_as_time(name: str, cells: pa.Array) -> int:
+def read_times(table: pa.Table, name: str) -> np.ndarray:
+    """The numbers of a time column, or the seconds of its dates; NaN where it has none."""
+    cells = as_contiguous(table[name])
+    return NUMBER_READERS["number" if is_number(cells.type) else "time"](cells, name)
+
+
+def _rank_as_time(name: str, sample: pa.Table) -> int:
     """0 for no time. A log is mostly sorted by its time, which outranks all other evidence."""
-    reading = "time" if is_date(cells.type) else "number"
-    numbers = NUMBER_READERS[reading](cells.take(sample_evenly(len(cells), 5000)), name)
+    numbers = read_times(sample, name)
     numbers = numbers[np.isfinite(numbers)]
     if len(np.unique(numbers)) < 3:
         return 0
     is_sorted, is_named = bool((np.diff(numbers) >= 0).all()), bool(_TIME_NAME.search(name))
-    if reading == "time" or _are_unix_times(name, numbers):
+    if is_date(sample[name].type) or _are_unix_times(name, numbers):
         return 3 + is_named + 4 * is_sorted
     are_years = _YEARS[0] <= numbers.min() and numbers.max() <= _YEARS[1] and _are_whole(numbers)
+    are_years |= name.lower() == "year"
     if (are_years and not _ID_NAME.search(name)) or (is_named and is_sorted):
         return 1 + is_named + 4 * is_sorted
     return 0
@@ -356,7 +386,8 @@ def _read_whole_numbers(
     residuals -= (np.bincount(bins, residuals) / np.maximum(1, np.bincount(bins)))[bins]
     by_identity = _measure_group_effect(residuals, inverse, n_fitted=n_bins)
     # An F-test, since the ids' own effects make their bins differ too.
-    if by_size / n_bins <= 4 * by_identity / (len(distinct) - n_bins):
+    is_by_chance = by_size / n_bins <= 4 * by_identity / (len(distinct) - n_bins)
+    if is_by_chance or by_size < by_identity:
         is_id = by_identity or is_named or typical_count > 3 or len(distinct) <= N_BINS
         return _Reading.IDS if is_id else _Reading.QUANTITY
     if by_identity > by_size and settings.basis != "stacked":

@@ -167,7 +167,9 @@ def _fit_side_table(
     mean_targets = (sums + targets.mean()) / (counts + 1)
     columns = table.drop_columns(key)
     # The default frequency pools values that occur in one side row, and so only repeat its id.
-    settings = replace(restrict_roles(settings, columns.column_names), min_frequency=None)
+    settings = replace(
+        restrict_roles(settings, columns.column_names), min_frequency=None, keeps_rare_ids=False
+    )
     encoder = TableEncoder.fit(columns, mean_targets, settings, n_threads)
     return SideTable.from_table(key, table, encoder)
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from fieldwise.encoding.column_encoders import RARE, ColumnEncoder, EncodedColumn, Vocabulary
-from fieldwise.encoding.roles import EncodingSettings, fit_column
+from fieldwise.encoding.roles import EncodingSettings, fit_column, grow_vocabulary
 from fieldwise.encoding.tables import CellError, as_contiguous, as_table
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import as_readonly
@@ -74,7 +74,7 @@ class TableEncoder:
 
     def grow(self, table: pa.Table, settings: EncodingSettings) -> tuple[TableEncoder, np.ndarray]:
         grown = [
-            encoder.grow(as_contiguous(table[encoder.column]), settings.min_frequency)
+            grow_vocabulary(encoder, as_contiguous(table[encoder.column]), settings)
             if isinstance(encoder, Vocabulary)
             else encoder
             for encoder in self.column_encoders

@@ -20,6 +20,9 @@ model : {"auto", "linear", "poly2", "fm", "ffm", "fwfm"}
         Whether features have linear weights. There is always an intercept.
     early_stopping : bool
         Whether to keep the best epoch, and to search a `learning_rate` and `l2` left at None.
+    time : str or False
+        The column that tells when each row happened. The latest rows are held out to validate on,
+        and later times get its latest level. By default it is found; False says that there is none.
     user_history : tuple or dict
         The columns (user, item) or (user, item, time), from which to add the items that a user has
         rated, the last of them, and the time as a real value. A dict with those keys also takes

@@ -2,7 +2,7 @@
 
 import os
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -37,6 +37,7 @@ class FMEstimator(Predictor):
         sample_weight: Any = None,
         eval_set: Any = None,
         *,
+        groups: Any = None,
         side_tables: Any = None,
         checkpoint: Any = None,
     ) -> Self:
@@ -55,13 +56,17 @@ class FMEstimator(Predictor):
             Rows to measure each epoch on, and to stop early on: (X, y), (X, y, sample_weight), or
             X alone if it holds the target. They are held in memory. Without them, training rows
             are held out for that, and then trained on too.
+        groups : array or str, optional
+            Each row's group, such as its customer, or the name of that column, which stays a
+            feature. Give it if new rows come from new groups: a group stays on one side of every
+            holdout. By default, copies of a row and ids that decide the target are found.
         side_tables : dict, optional
             For a column of ids, a table or file with that column and what is known of each id. The
             model keeps them, so later rows need only the ids.
         checkpoint : path, optional
             A folder to save each epoch in. The same fit then goes on where a killed one stopped.
         """
-        arguments = FitArguments(X, y, sample_weight, eval_set, side_tables)
+        arguments = FitArguments(X, y, sample_weight, eval_set, side_tables, groups=groups)
         settings = self._get_settings()
         if checkpoint:
             settings = replace(settings, checkpoint=prepare_checkpoint_folder(checkpoint))
@@ -411,6 +416,7 @@ class FMClassifier(FMEstimator, ClassifierMixin, BaseEstimator):
         lists: Columns = None,
         min_frequency: int | None = None,
         hash_size: int | None = None,
+        time: str | Literal[False] | None = None,
         user_history: Any = None,
         embed_linear: bool = True,
         n_jobs: int | None = None,
@@ -459,6 +465,7 @@ class FMRegressor(FMEstimator, RegressorMixin, BaseEstimator):
         lists: Columns = None,
         min_frequency: int | None = None,
         hash_size: int | None = None,
+        time: str | Literal[False] | None = None,
         user_history: Any = None,
         embed_linear: bool = True,
         n_jobs: int | None = None,

@@ -73,6 +73,8 @@ def summarise(estimator: str, fit: Fit, task: Task, **first_facts: str) -> Summa
         if name.startswith(("train", "validation")):
             label = name.replace("_", " ").replace("loss", link.loss_name)
             facts[label.replace("auc", "AUC")] = f"{value:.5g}"
+    if rows := fit.chosen.get("validation"):
+        facts["validated on"] = str(rows)
     return Summary.from_facts(estimator, facts, fit.model.encoder.describe())
 
 

@@ -35,6 +35,7 @@ from fieldwise.progress import Progress, show_progress
 from fieldwise.solvers.sgd import solver as sgd
 from fieldwise.training.build import weigh_rows
 from fieldwise.training.examples import Examples
+from fieldwise.training.holdout import RowStructure, check_holdout
 from fieldwise.training.inputs import (
     EvalSetError,
     FitArguments,
@@ -46,7 +47,6 @@ from fieldwise.training.inputs import (
 from fieldwise.training.job import Fit, Job
 from fieldwise.training.settings import Settings
 from fieldwise.training.task import Task, compute_class_weights
-from fieldwise.training.validation import check_holdout, split_holdout
 
 _FACTOR_MODELS = ("fm", "ffm", "fwfm")
 _MIN_ROWS_FOR_HOLDOUT = 20
@@ -65,7 +65,7 @@ def fit_network(
     with show_progress(settings.verbose) as progress:
         rows, eval_set = _read_rows(fm, fm_settings, arguments, progress)
     train_rows = rows
-    is_held_out = _select_holdout(rows, fm_settings.loss, settings) if eval_set is None else None
+    is_held_out = _select_holdout(rows, fm_settings, settings) if eval_set is None else None
     if is_held_out is not None:
         train_rows, eval_set = _take_rows(rows, ~is_held_out), _take_rows(rows, is_held_out)
 
@@ -119,10 +119,11 @@ def _read_rows(
 
 @interruptible
 def _select_holdout(
-    rows: LabelledRows, loss: str | None, settings: NetworkSettings
+    rows: LabelledRows, fm_settings: Settings, settings: NetworkSettings
 ) -> np.ndarray | None:
     """A mask of the rows to hold out for early stopping, or None if there is to be none."""
     assert rows.weights is not None
+    loss = fm_settings.loss
     task, weighted = Task.from_targets(loss, rows.y, rows.weights), np.flatnonzero(rows.weights)
     targets, early_stopping = task.encode_targets(rows.y)[weighted], settings.early_stopping
     if early_stopping is None:
@@ -130,7 +131,10 @@ def _select_holdout(
     if not early_stopping:
         return None
     rng = np.random.default_rng(settings.seed)
-    train, holdout = split_holdout(targets, task.link, settings.validation_fraction, rng)
+    data = filter_rows(rows.data, rows.weights > 0)
+    structure = RowStructure.find(data, targets, fm_settings.encoding, groups=None)
+    strata = targets * (not loss)
+    train, holdout, *_ = structure.split(strata, settings.validation_fraction, rng)
     if task.classes is not None:  # the FM must see every class
         holdout = holdout[np.isin(targets[holdout], targets[train])]
     check_holdout(len(targets) - len(holdout), len(holdout))

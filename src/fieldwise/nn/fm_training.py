@@ -33,10 +33,10 @@ from fieldwise.solvers.sgd.workspace import InitialState, fill_untrained, init_w
 from fieldwise.training.background import attach_background
 from fieldwise.training.build import build_job
 from fieldwise.training.examples import Examples
+from fieldwise.training.holdout import can_hold_out, check_holdout
 from fieldwise.training.inputs import FitArguments
 from fieldwise.training.job import IMPORTED, Fit, Job
 from fieldwise.training.settings import Settings, check_params
-from fieldwise.training.validation import can_hold_out, check_holdout
 
 _ADAM_RATE = 0.01
 """For the dense parameters: the intercept and FwFM's field weights."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 from scipy import sparse
 
 from fieldwise.encoding.encoder import Encoder, find_key_encoder, join_side_by_id
@@ -35,10 +36,9 @@ def attach_background(fit: Fit, job: Job) -> Fit:
 def _sample_rows(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
     """All of the job's rows if that is affordable, else an even sample, in chunks."""
     rows, weights, encoder = job.train.rows, fit.model.weights, job.encoder
-    sides = [side for side in encoder.sides if side.name in job.unjoined_sides]
-    side_features = sum(_map_keys_to_features(encoder, side) for side in sides) if sides else None
+    side_features = map_unjoined_sides(job)
     probe = rows
-    if sides:
+    if side_features is not None:
         probe = _join_sides(rows.take(sample_evenly(rows.n_rows, 200)), side_features)
     row_cost, row_length = weights.row_cost(probe), 1 + len(probe.features) / probe.n_rows
     share = n_passes * (_SHARE_OF_EPOCH if fit.solver in GRADIENT_SOLVERS else _SHARE_OF_SWEEP)
@@ -47,9 +47,19 @@ def _sample_rows(fit: Fit, job: Job, n_passes: int) -> Iterator[Rows]:
     lacks_fields = weights.term.uses_fields and get_slot_shape(fit.model)[1] == 1
     fields = encoder.fields if lacks_fields else None
     for start, stop in split_range(len(indices), int(_CHUNK_ENTRIES / row_length)):
-        chunk = rows.take(indices[start:stop])
-        chunk = _join_sides(chunk, side_features) if sides else chunk
+        chunk = _join_sides(rows.take(indices[start:stop]), side_features)
         yield chunk if fields is None else chunk._replace(fields=fields[chunk.features])
+
+
+def take_joined_rows(job: Job, indices: np.ndarray) -> Rows:
+    """Some training rows as the model scores them, but without their fields."""
+    return _join_sides(job.train.rows.take(indices), map_unjoined_sides(job))
+
+
+def map_unjoined_sides(job: Job) -> sparse.csr_array | None:
+    """(features, features): the side features that each id brings and the job's rows lack."""
+    sides = [side for side in job.encoder.sides if side.name in job.unjoined_sides]
+    return sum(_map_keys_to_features(job.encoder, side) for side in sides) if sides else None
 
 
 def _map_keys_to_features(encoder: Encoder, side: SideTable) -> sparse.csr_array:
@@ -59,8 +69,10 @@ def _map_keys_to_features(encoder: Encoder, side: SideTable) -> sparse.csr_array
     return sparse.csr_array((by_id.data, (by_id.row + first, by_id.col)), (encoder.n_features,) * 2)
 
 
-def _join_sides(rows: Rows, side_features: sparse.csr_array) -> Rows:
+def _join_sides(rows: Rows, side_features: sparse.csr_array | None) -> Rows:
     """The rows with the side features that the solver read by id."""
+    if side_features is None:
+        return rows
     matrix = rows.to_matrix(side_features.shape[1])
     joined = matrix + matrix @ side_features
     joined.sort_indices()

@@ -12,13 +12,14 @@ from fieldwise.encoding.encoder import Encoder, as_growable, find_key_encoder, l
 from fieldwise.encoding.history import UserHistory, add_history, append_past_histories
 from fieldwise.encoding.roles import EncodingSettings
 from fieldwise.encoding.sparse_rows import SparseRows
-from fieldwise.encoding.tables import is_list, renumber_cell_errors
+from fieldwise.encoding.tables import as_column, as_contiguous, is_list, renumber_cell_errors
 from fieldwise.files.reader import LabelledRows
 from fieldwise.files.scan import Scan
 from fieldwise.files.tables import load_side_tables
 from fieldwise.kernels.rows import Rows
 from fieldwise.progress import Progress
 from fieldwise.training.examples import Examples
+from fieldwise.training.holdout import RowStructure
 from fieldwise.training.inputs import (
     Data,
     FitArguments,
@@ -29,9 +30,16 @@ from fieldwise.training.inputs import (
 )
 from fieldwise.training.job import MIN_ROWS_PER_KEY, Fit, Job, WarmStart
 from fieldwise.training.out_of_core import run_first_pass, shuffle_into_windows
+from fieldwise.training.outliers import trim_weights, winsorise
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver_choice import DataSize, continue_settings, select_solver
-from fieldwise.training.task import Task, apply_class_weights, compute_class_weights
+from fieldwise.training.task import (
+    Task,
+    apply_class_weights,
+    as_reals,
+    as_vector,
+    compute_class_weights,
+)
 
 
 def build_job(
@@ -50,13 +58,15 @@ def build_job(
         arguments = arguments._replace(side_tables=side_tables)
     previous_fit = previous.fit if previous else None
     with open_training_rows(arguments, settings, previous, progress) as (rows, eval_set):
+        if not isinstance(rows, Scan):
+            rows = _bound_outliers(rows, settings)
         task = _create_task(rows, arguments, settings, previous)
         if isinstance(rows, Scan):
-            _refuse_sides_out_of_core(settings, arguments.side_tables, previous_fit)
+            _refuse_out_of_core(settings, arguments, previous_fit)
             job, class_weights = _build_out_of_core(rows, task, settings, progress, previous_fit)
         else:
             job, class_weights = _build_in_memory(
-                rows, task, settings, progress, previous_fit, arguments.side_tables, is_incremental
+                rows, task, settings, progress, previous_fit, arguments, is_incremental
             )
     validation = None if eval_set is None else _encode_eval_set(eval_set, job, class_weights)
     return replace(job, validation=validation, previous=previous_fit, is_incremental=is_incremental)
@@ -67,6 +77,16 @@ def _allow_new_indices(previous: WarmStart) -> WarmStart:
     model = previous.fit.model
     model = replace(model, encoder=as_growable(model.encoder))
     return previous._replace(fit=replace(previous.fit, model=model))
+
+
+def _bound_outliers(rows: LabelledRows, settings: Settings) -> LabelledRows:
+    assert rows.weights is not None
+    y = rows.y
+    if settings.loss:
+        y, is_used = as_reals(y, "y"), rows.weights > 0
+        if settings.loss == "squared" or y.min() >= 0:  # a negative count must still be refused
+            y[is_used] = winsorise(y[is_used])
+    return LabelledRows(rows.data, y, trim_weights(rows.weights))
 
 
 def _create_task(
@@ -96,8 +116,10 @@ def _choose_solver(settings: Settings, size: DataSize | None, progress: Progress
     return replace(settings, solver=solver)
 
 
-def _refuse_sides_out_of_core(settings: Settings, side_tables: Any, previous: Fit | None) -> None:
-    has_sides = side_tables is not None or (previous and previous.model.encoder.sides)
+def _refuse_out_of_core(settings: Settings, arguments: FitArguments, previous: Fit | None) -> None:
+    if arguments.groups is not None:
+        raise ValueError("groups needs rows that fit in memory: raise the files' memory")
+    has_sides = arguments.side_tables is not None or (previous and previous.model.encoder.sides)
     if has_sides or settings.user_history:
         raise ValueError(
             "side tables and user_history need rows that fit in memory: raise the files' memory, "
@@ -126,31 +148,64 @@ def _build_in_memory(
     settings: Settings,
     progress: Progress,
     previous: Fit | None,
-    side_tables: Any,
+    arguments: FitArguments,
     is_incremental: bool,
 ) -> tuple[Job, np.ndarray | None]:
     """The job, and the weight of each class."""
     assert rows.weights is not None
-    data, targets = rows.data, task.encode_targets(rows.y)
+    data, targets, side_tables = rows.data, task.encode_targets(rows.y), arguments.side_tables
+    groups = _check_groups(arguments.groups, len(targets))
     class_weights = compute_class_weights(
         settings.class_weight, task.classes, targets, rows.weights
     )
     weights = weigh_rows(rows.weights, class_weights, targets)
     if not (is_used := weights > 0).all():
         data, targets, weights = filter_rows(data, is_used), targets[is_used], weights[is_used]
+        groups = groups.filter(is_used) if isinstance(groups, pa.Array) else groups
     size = DataSize(len(targets), _count_entries(data), task.link.n_outputs, is_incremental)
     settings = _adapt_encoding(_choose_solver(settings, size, progress), data)
     with renumber_cell_errors(is_used, data):
+        structure = RowStructure()
+        if not (is_incremental and settings.has_gradient_solver):  # which needs no holdout
+            structure = RowStructure.find(data, targets, settings.encoding, groups)
         if previous:
             encoder, new_to_old = previous.model.encoder.grow(data, settings.encoding)
             _require_same_history(encoder, settings.user_history)
         else:
-            encoder = fit_encoder(data, task.to_scalar_targets(targets), settings, side_tables)
-            new_to_old = np.zeros(0, np.int64)
+            scalar_targets, new_to_old = task.to_scalar_targets(targets), np.zeros(0, np.int64)
+            encoder = _fit_encoder(data, scalar_targets, structure, settings, side_tables)
         encoder, encoded, unjoined_sides = _encode_rows(data, encoder, settings, previous)
     train = Examples.from_raw_weights(encoded, targets, weights)
-    job = Job.create(settings, task, encoder, train, progress)
+    job = replace(Job.create(settings, task, encoder, train, progress), structure=structure)
     return replace(job, unjoined_sides=unjoined_sides, new_to_old=new_to_old), class_weights
+
+
+def _fit_encoder(
+    data: Data, targets: np.ndarray, structure: RowStructure, settings: Settings, side_tables: Any
+) -> Encoder:
+    """Where rare ids are pooled, a row's copies must not make its ids look frequent.
+
+    If only one class were repeated, being rare would give the other away.
+    """
+    encoding = replace(settings.encoding, is_forecast=structure.is_forecast)
+    groups, settings = structure.groups, replace(settings, encoding=encoding)
+    if (
+        not groups
+        or groups.originals is None
+        or groups.column
+        or settings.encoding.keeps_rare_ids
+        or not isinstance(data, pa.Table)
+    ):
+        return fit_encoder(data, targets, settings, side_tables)
+    is_original = np.isin(np.arange(len(targets)), groups.originals)
+    with renumber_cell_errors(is_original, data):
+        return fit_encoder(data.filter(is_original), targets[is_original], settings, side_tables)
+
+
+def _check_groups(groups: Any, n_rows: int) -> pa.Array | str | None:
+    if groups is None or isinstance(groups, str):
+        return groups
+    return as_contiguous(as_column(as_vector(groups, n_rows, "groups"), "groups"))
 
 
 def weigh_rows(weights: Any, class_weights: np.ndarray | None, targets: np.ndarray) -> np.ndarray:
@@ -176,7 +231,7 @@ def _adapt_encoding(settings: Settings, data: Data) -> Settings:
     encoding = settings.encoding
     if isinstance(data, pa.Table) and not settings.has_gradient_solver:
         # The priors of MCMC and ALS shrink rare ids and needless features, so all are kept.
-        encoding = replace(encoding, min_frequency=encoding.min_frequency or 1)
+        encoding = replace(encoding, keeps_rare_ids=True)
         if (settings.model, settings.solver) == ("auto", "mcmc"):
             encoding = replace(encoding, basis="stacked")
     if settings.user_history:
@@ -224,7 +279,7 @@ def _select_unjoined_sides(
     for side in encoder.sides:
         key = find_key_encoder(encoder, side)[1]
         # Ids that share the "(rare)" feature would have no side row of their own.
-        is_exact = isinstance(key, Vocabulary) and encoding.min_frequency == 1
+        is_exact = isinstance(key, Vocabulary) and encoding.min_frequency in (None, 1)
         if side.is_history or (is_exact and n_rows >= MIN_ROWS_PER_KEY * key.n_features):
             names.append(side.name)
     return tuple(names)

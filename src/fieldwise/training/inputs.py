@@ -12,7 +12,7 @@ from scipy import sparse
 
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.encoding.matrix_encoder import Matrix, MatrixEncoder, as_matrix
-from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.roles import EncodingSettings, find_time_column
 from fieldwise.encoding.side_tables import JoinedEncoder
 from fieldwise.encoding.sparse_encoder import SparseEncoder
 from fieldwise.encoding.sparse_rows import SparseRows
@@ -40,6 +40,7 @@ class FitArguments(NamedTuple):
     eval_set: Any = None
     side_tables: Any = None
     classes: Any = None
+    groups: Any = None
 
     @property
     def target(self) -> str | None:
@@ -135,7 +136,7 @@ def _as_data(X: Any, encoding: EncodingSettings) -> Data:
     """Encoding settings make a dense matrix a table, with columns x0, x1 and so on."""
     if isinstance(X, SparseRows):
         return X
-    has_settings = encoding != EncodingSettings()
+    has_settings = replace(encoding, time=encoding.time or None) != EncodingSettings()
     if is_table(X) or (has_settings and not sparse.issparse(X)):
         return as_table(X)
     if has_settings:
@@ -151,6 +152,7 @@ def fit_encoder(
     if isinstance(data, pa.Table):
         if fields is not None:
             raise ValueError("fields is for matrices; in a table each column is a field")
+        encoding = replace(encoding, time=find_time_column(data, encoding) or False)
         if side_tables is not None:
             return JoinedEncoder.fit_joined(data, side_tables, scalar_targets, encoding, n_threads)
         return TableEncoder.fit(data, scalar_targets, encoding, n_threads)
@@ -176,7 +178,7 @@ def scan_files(
     arguments: FitArguments, settings: Settings, previous: WarmStart | None, progress: Progress
 ) -> Iterator[Scan]:
     """Parse the training files. `X` may be a scan already: the command line looks at it first."""
-    X, y, sample_weight, _, side_tables, _ = arguments
+    X, y, sample_weight, _, side_tables, *_ = arguments
     if isinstance(X, Scan):
         yield X
         return

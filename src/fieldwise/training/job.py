@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -14,15 +14,19 @@ from fieldwise.model.losses import Link
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress
 from fieldwise.training.examples import Examples, ShuffledWindows
+from fieldwise.training.holdout import Holdout, RowStructure, ValidationSet, check_holdout
 from fieldwise.training.settings import Settings, draw_seed
 from fieldwise.training.task import Task
 from fieldwise.training.validation import Measure
 
+NO_ROWS = np.zeros(0, np.int64)
 IMPORTED = "imported"
 """The solver of a model that another tool trained."""
 MIN_ROWS_PER_KEY = 8
 """From this many rows per id on, MCMC and ALS read side features by id. With fewer, they learn
 faster from the joined rows, at up to this many times the cost."""
+
+_MIN_ROWS_FOR_HOLDOUT = 50
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Job:
     """Whether SGD's threads may update without locks, so that a fit does not repeat exactly."""
     validation: Examples | None = None
     """The user's `eval_set`."""
+    structure: RowStructure = field(default_factory=RowStructure)
     windows: ShuffledWindows | None = None
     """All training rows, if they do not fit in memory; `train` is then the largest window."""
     unjoined_sides: tuple[str, ...] = ()
@@ -92,6 +97,39 @@ class Job:
             random_state = 0  # a fit that resumes must hold out the same rows
         seed, n_threads = draw_seed(random_state), settings.n_threads
         return cls(settings, task, encoder, train, progress, seed, n_threads, hogwild)
+
+    @cached_property
+    def holdout(self) -> Holdout:
+        """The split of `train` that all of a fit's choices use. It is stratified by class."""
+        strata, rng = self.train.targets * self.link.is_classifier, np.random.default_rng(self.seed)
+        return self.structure.split(strata, self.settings.validation_fraction, rng)
+
+    def take_validation_set(self) -> ValidationSet | None:
+        """None if there is no `eval_set`, and the rows or groups are too few to spare any."""
+        if self.validation is not None:
+            return ValidationSet(self.validation, NO_ROWS, np.zeros(len(self.validation), bool))
+        if len(self.train) < _MIN_ROWS_FOR_HOLDOUT or len((holdout := self.holdout).rows) == 0:
+            return None
+        check_holdout(len(holdout.train), len(holdout.rows))
+        return ValidationSet(self.take_holdout(), holdout.rows, holdout.is_latest)
+
+    def take_holdout(self) -> Examples:
+        """The holdout's rows, with the weights that they have in every choice."""
+        examples = self.train.take(self.holdout.rows)
+        return replace(examples, sample_weight=examples.sample_weight * self.holdout.weights)
+
+    def describe_validation(self) -> str:
+        if self.validation is not None:
+            return f"the {len(self.validation):,} rows of eval_set"
+        if self.windows is not None:
+            return f"{self.windows.sizes[0]:,} random rows"
+        return self.holdout.description
+
+    @cached_property
+    def evidence_weight(self) -> np.ndarray:
+        """The sample weights, shared among the copies of each observation."""
+        shares = self.structure.shares
+        return self.train.sample_weight if shares is None else self.train.sample_weight * shares
 
     def measure(self, scores: np.ndarray, examples: Examples) -> Measure:
         """Measure a model's `scores` for `examples` by the job's `eval_metric`."""

@@ -17,10 +17,10 @@ from fieldwise.files.scan import Scan
 from fieldwise.kernels.threads import map_in_order
 from fieldwise.progress import Progress
 from fieldwise.training.examples import Examples, ShuffledWindows
+from fieldwise.training.holdout import choose_validation_fraction
 from fieldwise.training.inputs import create_sparse_encoder, filter_rows, fit_encoder
 from fieldwise.training.settings import Settings
 from fieldwise.training.task import Task, apply_class_weights, compute_class_weights
-from fieldwise.training.validation import choose_validation_fraction
 
 _MIN_COUNTED_IDS = 1 << 20
 _BYTES_PER_ID = 80

@@ -142,6 +142,9 @@ _RULES = {
         Rule("'balanced' or a dict of weights from 0 to 1e20", _is_class_weight)
     ),
     **dict.fromkeys(ROLES, COLUMNS),
+    "time": optional(
+        Rule("a column's name, or False", lambda value: isinstance(value, str) or value is False)
+    ),
     "min_frequency": optional(positive_integer()),
     "hash_size": optional(positive_integer(2**30)),
     **dict.fromkeys(("embed_linear", "freeze_embeddings", "pretrain"), FLAG),
@@ -180,7 +183,10 @@ def as_column_names(columns: Any) -> tuple[str, ...]:
 def to_encoding_settings(params: dict[str, Any]) -> EncodingSettings:
     roles: dict[str, Any] = {role: as_column_names(params.get(role)) for role in ROLES}
     return EncodingSettings(
-        **roles, min_frequency=params.get("min_frequency"), hash_size=params.get("hash_size")
+        **roles,
+        min_frequency=params.get("min_frequency"),
+        hash_size=params.get("hash_size"),
+        time=params.get("time"),
     )
 
 

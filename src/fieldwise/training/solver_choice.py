@@ -59,8 +59,6 @@ def _find_obstacle_to_gibbs(settings: Settings, size: DataSize | None) -> str | 
         return "no other has an L1 penalty"
     if conflict := _find_conflict(settings, "mcmc"):
         return conflict.partition(":")[0]
-    if settings.eval_metric != "loss" or settings.early_stopping is not None:
-        return "eval_metric and early_stopping are about epochs"
     if size is None:
         return "the rows are not in memory"
     if size.is_incremental and size.n_rows < _MIN_GIBBS_BATCH:
@@ -83,9 +81,8 @@ def _find_conflict(settings: Settings, solver: str) -> str | None:
         return f"solver={solver!r} takes one history for each user, not past_only:"
     if settings.checkpoint:
         return f"solver={solver!r} keeps no checkpoints:"
-    if settings.learning_rate or settings.early_stopping:
-        name = "learning_rate" if settings.learning_rate else "early_stopping"
-        return f"{name} does not apply to solver={solver!r}: leave it unset, or"
+    if settings.learning_rate:
+        return f"learning_rate does not apply to solver={solver!r}: leave it unset, or"
     return None
 
 
@@ -106,7 +103,9 @@ def continue_settings(settings: Settings, previous: Fit) -> Settings:
         needs_choice = settings.l1 or previous.solver == IMPORTED
         solver = select_solver(settings).solver if needs_choice else previous.solver
     is_gradient = solver in GRADIENT_SOLVERS
-    if solver != previous.solver and (not is_gradient or previous.model.crosses):
+    if solver != previous.solver and (
+        not is_gradient or previous.model.crosses or previous.model.trees
+    ):
         raise ValueError(
             f"partial_fit cannot go on from solver={previous.solver!r} with {solver!r}: use fit"
         )

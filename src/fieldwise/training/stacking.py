@@ -1,74 +1,152 @@
 """Stacking and calibration: small dense regressions on a model's scores for holdout rows."""
 
-import numpy as np
-from scipy.optimize import minimize
-from scipy.special import expit, softmax
+from typing import Any, NamedTuple
 
-NO_BLEND = np.array([0.0, 1.0, 0.0])
-"""The result of `fit_blend` that keeps the first score as it is."""
+import numpy as np
+from scipy.optimize import LinearConstraint, minimize
+from scipy.special import expit, log_softmax
+
+from fieldwise.model.losses import Link
+from fieldwise.training.holdout import ValidationSet
 
 _L2_GRID = 2.0 ** np.arange(1, 15)
 _MIN_CORRECTION_GAIN = 3
 """In log likelihood, beyond what so many coefficients gain by chance."""
 _SCORE_INPUT_SCALE = 10
 """A score is one input among hundreds, and must be penalised far less than they are."""
-_MIN_BLEND_GAIN = 1.5
-_L2_TOWARDS_EVEN_BLEND = 1000
+_L2_TOWARDS_EVEN = 30
+_MIN_SHARE = 0.08
+"""A learner with less of the weight is not worth its time and size."""
+_MIN_WEIGHT, _MAX_WEIGHT = 0.05, 1.5
+"""Of the first learner, and of all of a classifier's learners together."""
 _EVENTS_FOR_EQUAL_TRUST = 200
-"""With this many rows outside the commonest class, labels count as much as the posterior does."""
+"""With this many rows outside the commonest class, labels count as much as the prior does."""
 
 
-def fit_calibration(
-    scores: np.ndarray, probabilities: np.ndarray, labels: np.ndarray, sample_weight: np.ndarray
-) -> tuple[float, np.ndarray]:
-    """Platt scaling of posterior mean `scores`: one scale, and a shift for each output.
+class Stack(NamedTuple):
+    """score = Σ weights[learner] · the learner's score + shift + trend_share · the trend"""
 
-    The posterior mean of the `probabilities` is well calibrated, but the probability of the mean
-    score is too extreme. A scale and shift make up nearly all of the difference. They are fitted to
-    soft targets, which mix those `probabilities` with the `labels`.
+    weights: np.ndarray
+    shift: np.ndarray
+    """By output."""
+    trend_share: float
+    scores: np.ndarray
+    """That score for the validation rows."""
+
+
+def fit_stack(
+    scores: np.ndarray, validation: ValidationSet, link: Link, trend: np.ndarray | None = None
+) -> Stack:
+    """Stack learners by their `scores`, (learners, rows, outputs), and drop those that add little.
+
+    The first learner always stays. A regression's weights sum to 1. A classifier's are free, and
+    with the shift they calibrate it, as Platt scaling does.
     """
-    n_rows, n_outputs = scores.shape
-    n_events = n_rows - np.bincount(labels.astype(np.intp)).max()
-    label_share = n_events / (n_events + _EVENTS_FOR_EQUAL_TRUST)
-    targets = (1 - label_share) * probabilities
-    targets[np.arange(n_rows), labels.astype(np.intp)] += label_share
-    by_class = np.column_stack([np.zeros(n_rows), scores]) if n_outputs == 1 else scores
-    identity = np.append(1.0, np.zeros(by_class.shape[1]))
+    targets = validation.examples.targets[:, None]
+    if link.is_classifier:
+        targets = (targets == np.arange(max(2, link.n_outputs))).astype(float)
+    trend = np.zeros(scores.shape[1:]) if trend is None else trend
+    kept = list(range(len(scores)))
+    while True:
+        stack = _StackLoss(scores[kept], trend, targets, validation, link).minimise()
+        if stack.weights[1:].min(initial=np.inf) >= _MIN_SHARE * stack.weights.sum():
+            break
+        del kept[1 + stack.weights[1:].argmin()]
+    if link.is_classifier:
+        # Few events cannot tell a better stack than the even one, so it is mixed into the labels.
+        n_events = len(targets) - targets.sum(axis=0).max()
+        label_share = n_events / (n_events + _EVENTS_FOR_EQUAL_TRUST)
+        even = link.predictions(scores[kept].mean(axis=0))
+        targets = label_share * targets + (1 - label_share) * even
+        stack = _StackLoss(scores[kept], trend, targets, validation, link).minimise()
+    weights = np.zeros(len(scores))
+    weights[kept] = stack.weights
+    return stack._replace(weights=weights)
 
-    def compute_loss_and_gradient(parameters: np.ndarray) -> tuple[float, np.ndarray]:
-        fitted = softmax(parameters[0] * by_class + parameters[1:], axis=1)
-        errors = sample_weight[:, None] * (fitted - targets)
-        change = parameters - identity  # has a weak ridge, for scores that are all alike
-        log_likelihoods = (targets * np.log(fitted + 1e-300)).sum(axis=1)
-        loss = -sample_weight @ log_likelihoods + change @ change / 20
-        return loss, np.append(np.sum(errors * by_class), errors.sum(axis=0)) + change / 10
 
-    bounds = [(0.05, 1.5)] + [(None, None)] * by_class.shape[1]
-    scale, *shifts = minimize(compute_loss_and_gradient, identity, jac=True, bounds=bounds).x
-    return float(scale), np.diff(shifts) if n_outputs == 1 else np.array(shifts)
+def match_probabilities(
+    scores: np.ndarray, probabilities: np.ndarray, validation: ValidationSet, link: Link
+) -> Stack:
+    """The scale and shift at which a sampler's mean `scores` give its mean `probabilities`.
 
-
-def fit_blend(
-    first: np.ndarray, second: np.ndarray, labels: np.ndarray, sample_weight: np.ndarray
-) -> np.ndarray:
-    """Stack two binary classifiers' scores: a shift, the `first`'s weight and the `second`'s.
-
-    Returns `NO_BLEND` if chance could give as much gain.
+    Those are well calibrated, where the probability of the mean score is too extreme.
     """
-    mean = first.mean()
-    inputs = np.column_stack([np.ones(len(first)), first - mean, second - first]).astype(np.float32)
-    coefficients = fit_logistic_ridge(inputs, labels, sample_weight, 5, offsets=first)
-    _, stretch, share = coefficients
-    before = _sum_log_loss(first, labels, sample_weight)
-    after = _sum_log_loss(first + inputs @ coefficients, labels, sample_weight)
-    if before - after < _MIN_BLEND_GAIN or share <= 0 or 1 + stretch <= 0:
-        return NO_BLEND
-    # Once both count, few rows cannot tell a much better blend than the even one.
-    shift, stretch, share = fit_logistic_ridge(
-        inputs, labels, sample_weight, _L2_TOWARDS_EVEN_BLEND, offsets=(first + second) / 2
-    )
-    share = np.clip(share + 0.5, 0, 0.9 * (1 + stretch))
-    return np.array([shift - stretch * mean, 1 + stretch - share, share])
+    no_drift = validation._replace(is_latest=np.zeros(len(scores), bool))
+    return _StackLoss(scores[None], np.zeros_like(scores), probabilities, no_drift, link).minimise()
+
+
+class _StackLoss:
+    """The negative log posterior of a stack, whose prior weighs all learners alike.
+
+    Its parameters are the weights, the trend's share, and for a classifier two shifts. The second
+    takes up the drift of the latest rows, which the final model has learned.
+    """
+
+    def __init__(
+        self,
+        scores: np.ndarray,
+        trend: np.ndarray,
+        targets: np.ndarray,
+        validation: ValidationSet,
+        link: Link,
+    ) -> None:
+        self.targets, self.link, self.is_latest = targets, link, validation.is_latest
+        weights = validation.examples.sample_weight
+        self.sample_weight = weights * weights.sum() / (weights @ weights)  # sums to the ESS
+        self.centre = np.average(scores.mean(axis=0), axis=0, weights=weights)
+        self.inputs = np.concatenate([scores - self.centre, trend[None]])
+        self.n_learners = len(scores)
+        self.prior = np.append(np.full(len(scores), 1 / len(scores)), 0)
+
+    def minimise(self) -> Stack:
+        n_learners, n_shifts = self.n_learners, 2 * self.link.n_outputs
+        start, size = np.append(self.prior, np.zeros(n_shifts)), self.sample_weight.sum()
+        bounds: list[Any] = [(_MIN_WEIGHT, None)] + [(0, None)] * (n_learners - 1) + [(0, 1)]
+        bounds += [(None, None) if self.link.is_classifier else (0, 0)] * n_shifts
+        is_weight = np.arange(len(start)) < n_learners
+        lowest, highest = (0, _MAX_WEIGHT) if self.link.is_classifier else (1, 1)
+
+        def evaluate(parameters: np.ndarray) -> tuple[float, np.ndarray]:
+            loss, gradient = self._evaluate(parameters)
+            return loss / size, gradient / size
+
+        total = LinearConstraint(is_weight, lowest, highest)
+        options = {"ftol": 1e-8}
+        best = minimize(
+            evaluate, start, jac=True, bounds=bounds, constraints=total, options=options
+        ).x
+        best = best if np.isfinite(best).all() else start
+        trend_share = float(best[n_learners]) * (best[n_learners] > 0.01)
+        weights, shift = best[:n_learners], best[n_learners + 1 :][: self.link.n_outputs]
+        scores = self.centre + shift + np.tensordot(best[: n_learners + 1], self.inputs, 1)
+        return Stack(weights, shift + self.centre * (1 - weights.sum()), float(trend_share), scores)
+
+    def _evaluate(self, parameters: np.ndarray) -> tuple[float, np.ndarray]:
+        weights, shifts = np.split(parameters, [self.n_learners + 1])
+        shift, drift = shifts.reshape(2, -1)
+        scores = self.centre + shift + np.tensordot(weights, self.inputs, 1)
+        scores[self.is_latest] += drift
+        if self.link.is_classifier:
+            by_class = np.pad(scores, ((0, 0), (self.link.n_outputs == 1, 0)))
+            logs = log_softmax(by_class, axis=1)
+            loss = -self.sample_weight @ (self.targets * logs).sum(axis=1)
+            errors = (np.exp(logs) - self.targets)[:, -self.link.n_outputs :]
+        else:  # with the noise variance at its best
+            size, errors = self.sample_weight.sum(), scores - self.targets
+            variance = self.sample_weight @ errors[:, 0] ** 2 / size + 1e-12
+            loss, errors = size / 2 * np.log(variance), errors / variance
+        errors = errors * self.sample_weight[:, None]
+        distances = weights - self.prior
+        loss += _L2_TOWARDS_EVEN * distances @ distances / 2 + shifts @ shifts / 20
+        by_weight = np.tensordot(self.inputs, errors, 2) + _L2_TOWARDS_EVEN * distances
+        by_shift = np.append(errors.sum(axis=0), errors[self.is_latest].sum(axis=0)) + shifts / 10
+        return loss, np.append(by_weight, by_shift)
+
+
+class Correction(NamedTuple):
+    coefficients: np.ndarray
+    base_coefficient: float
+    degrees_of_freedom: float
 
 
 def fit_correction(
@@ -78,7 +156,7 @@ def fit_correction(
     targets: np.ndarray,
     sample_weight: np.ndarray,
     noise_variance: float | None = None,
-) -> tuple[np.ndarray, float] | None:
+) -> Correction | None:
     """A ridge regression of what to add to `scores`, or None if nothing clearly gains.
 
     Returns coefficients for `inputs`, whose first is the constant 1, and one for `base_scores`,
@@ -89,7 +167,7 @@ def fit_correction(
     hessian, gradient = _sum_derivatives(
         inputs, *compute_gradients(scores, targets, sample_weight, noise_variance)
     )
-    l2, gain = _select_l2(hessian, gradient, _L2_GRID / (noise_variance or 1))
+    l2, gain, degrees_of_freedom = _select_l2(hessian, gradient, _L2_GRID / (noise_variance or 1))
     if gain < _MIN_CORRECTION_GAIN:
         return None
     if noise_variance is None:
@@ -98,7 +176,7 @@ def fit_correction(
         coefficients = np.linalg.solve(hessian + np.diag([0] + [l2] * (len(hessian) - 1)), gradient)
     base_coefficient = float(coefficients[-1] * _SCORE_INPUT_SCALE)
     coefficients[0] -= base_coefficient * mean
-    return coefficients[:-1], base_coefficient
+    return Correction(coefficients[:-1], base_coefficient, degrees_of_freedom)
 
 
 def fit_logistic_ridge(
@@ -162,8 +240,10 @@ def _sum_derivatives(
     return (scaled.T @ scaled).astype(float), (gradients.astype(np.float32) @ inputs).astype(float)
 
 
-def _select_l2(hessian: np.ndarray, gradient: np.ndarray, grid: np.ndarray) -> tuple[float, float]:
-    """The penalty that Akaike's criterion prefers for a quadratic loss, and its expected gain."""
+def _select_l2(
+    hessian: np.ndarray, gradient: np.ndarray, grid: np.ndarray
+) -> tuple[float, float, float]:
+    """The penalty that Akaike's criterion prefers, its expected gain and its degrees of freedom."""
     means = hessian[0, 1:] / (hessian[0, 0] + 1e-9)  # the intercept is not penalised
     eigenvalues, eigenvectors = np.linalg.eigh(hessian[1:, 1:] - np.outer(means, hessian[0, 1:]))
     eigenvalues = np.maximum(eigenvalues, 0)
@@ -171,4 +251,5 @@ def _select_l2(hessian: np.ndarray, gradient: np.ndarray, grid: np.ndarray) -> t
     penalised = eigenvalues + grid[:, None]
     steps = projected / penalised
     gains = (steps * projected - eigenvalues * steps**2 / 2 - eigenvalues / penalised).sum(axis=1)
-    return float(grid[gains.argmax()]), float(gains.max())
+    best = gains.argmax()
+    return float(grid[best]), float(gains[best]), float(np.sum(eigenvalues / penalised[best]))

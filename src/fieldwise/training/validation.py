@@ -1,4 +1,4 @@
-"""Validation as every solver does it: the holdout, its measures, early stopping and search."""
+"""Validation as every solver does it: measures, early stopping and search."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,46 +9,10 @@ import numpy as np
 from fieldwise.model.losses import Link
 from fieldwise.training.examples import Examples
 
-_MAX_HOLDOUT_ROWS = 50_000
 _MIN_SEARCH_GAIN = 1e-4
 """Without it, a search on separable classes would go on to ever more confident scores."""
 _EARLY_STOPPING_TOLERANCE = 2e-4
 """Relative to the metric. A smaller gain is kept, but does not reset the patience."""
-
-
-def choose_validation_fraction(n_rows: int) -> float:
-    return min(0.1 if n_rows > 20_000 else 0.2, _MAX_HOLDOUT_ROWS / n_rows)
-
-
-def split_holdout(
-    targets: np.ndarray, link: Link, fraction: float | None, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """The indices of the training rows and of the holdout, stratified by class."""
-    fraction = fraction or choose_validation_fraction(len(targets))
-    order = rng.permutation(len(targets))
-    if link.is_classifier:
-        order = order[np.argsort(targets[order].astype(np.int16), kind="stable")]
-    is_held_out = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.25)) > 0
-    return np.sort(order[~is_held_out]), np.sort(order[is_held_out])
-
-
-def check_holdout(n_train: int, n_holdout: int) -> None:
-    if n_train == 0 or n_holdout == 0:
-        raise ValueError(
-            f"{n_train + n_holdout:,} rows are too few to hold some out: change "
-            "validation_fraction, or set early_stopping=False"
-        )
-
-
-def can_hold_out(targets: np.ndarray) -> bool:
-    """Whether these training rows are enough to stop early by default."""
-    usual_target = np.median(targets[:: max(1, len(targets) // 1000)])
-    return has_enough_for_holdout(len(targets), int(np.count_nonzero(targets != usual_target)))
-
-
-def has_enough_for_holdout(n_rows: int, n_minority_rows: int) -> bool:
-    """A holdout whose rows all had one target would reward any model that is sure of it."""
-    return n_rows >= 100 and n_minority_rows >= 15
 
 
 @dataclass(frozen=True)

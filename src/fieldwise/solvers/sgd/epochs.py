@@ -25,7 +25,7 @@ from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
 from fieldwise.solvers.sgd.workspace import InitialState, OptimiserState, Workspace
 from fieldwise.training.examples import Examples, ShuffledWindows
 from fieldwise.training.job import Job
-from fieldwise.training.validation import UNMEASURED, EarlyStopping, Measure, split_holdout
+from fieldwise.training.validation import UNMEASURED, EarlyStopping, Measure
 
 _PATIENCE = 3
 _MIN_HOGWILD_COST = 4e6
@@ -122,9 +122,17 @@ class InMemoryDataset(LocalDataset):
     indices: np.ndarray
     """The rows of `source` that belong to the dataset, ascending."""
     is_eval_set: bool = False
+    row_weights: np.ndarray | None = None
+    """What each row counts for in a measure, beside its sample weight."""
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def measure(self, job: Job, weights: Weights, n_threads: int) -> Measure:
+        examples = self.examples
+        if self.row_weights is not None:
+            examples = replace(examples, sample_weight=examples.sample_weight * self.row_weights)
+        return job.measure(score(weights, examples.rows, n_threads), examples)
 
     def shuffle_windows(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
         yield self.source, shuffle(self.indices, rng)
@@ -165,9 +173,10 @@ def split_dataset(job: Job) -> tuple[LocalDataset, LocalDataset]:
     if job.windows is not None:
         holdout, train = np.split(np.arange(len(job.windows.sizes)), [1])
         return OutOfCoreDataset(job.windows, train), OutOfCoreDataset(job.windows, holdout)
-    rng, fraction = np.random.default_rng(job.seed), job.settings.validation_fraction
-    train, holdout = split_holdout(job.train.targets, job.link, fraction, rng)
-    return InMemoryDataset(job.train, train), InMemoryDataset(job.train, holdout)
+    train, holdout = job.holdout.train, job.holdout.rows
+    return InMemoryDataset(job.train, train), InMemoryDataset(
+        job.train, holdout, row_weights=job.holdout.weights
+    )
 
 
 def get_eval_set(job: Job) -> LocalDataset | None:

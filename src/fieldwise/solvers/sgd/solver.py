@@ -33,8 +33,9 @@ from fieldwise.solvers.sgd.stacking import Stack, can_stack, fit_stack
 from fieldwise.solvers.sgd.warm_start import prepare_warm_start
 from fieldwise.solvers.sgd.workspace import NO_FEATURES, InitialState, require_training_memory
 from fieldwise.training.examples import Examples
+from fieldwise.training.holdout import check_holdout
 from fieldwise.training.job import Fit, Job, report_damaged_state
-from fieldwise.training.validation import check_holdout, hill_climb
+from fieldwise.training.validation import hill_climb
 
 _MAX_EPOCHS = 100
 _MAX_SEARCH_COST = 5e7

@@ -31,9 +31,9 @@ from fieldwise.solvers.crosses.target_encoding import (
 )
 from fieldwise.solvers.sgd.epochs import LocalDataset
 from fieldwise.training.examples import Examples
+from fieldwise.training.holdout import can_hold_out
 from fieldwise.training.job import Job
 from fieldwise.training.stacking import compute_gradients, fit_correction
-from fieldwise.training.validation import can_hold_out
 
 COUNTS, TARGETS, GRADIENTS, HESSIANS = range(N_SUMS := 4)
 """A combination's sums, weighted by `sample_weight`. The derivatives are at the FM's scores."""

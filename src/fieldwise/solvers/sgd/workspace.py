@@ -19,7 +19,12 @@ from typing import Self
 
 import numpy as np
 
-from fieldwise.encoding.column_encoders import MISSING, CategoricalEncoder, ScaleEncoder
+from fieldwise.encoding.column_encoders import (
+    MISSING,
+    CategoricalEncoder,
+    ScaleEncoder,
+    has_rare_ids,
+)
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import aligned_zeros, as_readonly, require_memory
@@ -44,8 +49,8 @@ from fieldwise.solvers.sgd.kernel import (
 )
 from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
 from fieldwise.training.examples import Examples
+from fieldwise.training.holdout import can_hold_out
 from fieldwise.training.job import Job
-from fieldwise.training.validation import can_hold_out
 
 type OptimiserState = dict[str, np.ndarray]
 
@@ -76,17 +81,30 @@ def require_training_memory(weights: Weights, solver: str, n_snapshots: int) -> 
 
 
 def fill_untrained(weights: Weights, encoder: Encoder, counts: np.ndarray) -> None:
-    """Cold start: give each feature of a table that no row held the mean weights of its column."""
+    """Cold start: give each feature of a table that no row held the mean weights of its column.
+
+    The mean is over rows, so that it moves nothing on average. Among many rare ids, an unseen one
+    is like those, and gets the mean over ids.
+    """
     spans = pairwise(encoder.offsets)
     for column_encoder, (first, stop) in zip(encoder.column_encoders, spans, strict=True):
-        trained = counts[first:stop] > 0
-        untrained = ~trained
+        column_counts = counts[first:stop].astype(np.float32)
+        untrained = column_counts == 0
         if isinstance(column_encoder, CategoricalEncoder) and column_encoder.is_list:
             untrained[MISSING] = False  # an empty list adds nothing
-        if trained.any() and untrained.any() and not isinstance(column_encoder, ScaleEncoder):
-            for array in (weights.linear[first:stop], weights.vectors[first:stop]):
-                mean = np.einsum("i,i...->...", trained.astype(np.float32), array) / trained.sum()
-                array[untrained] = mean
+        if not (column_counts.any() and untrained.any()) or isinstance(
+            column_encoder, ScaleEncoder
+        ):
+            continue
+        shares = [(untrained, column_counts)]
+        if isinstance(column_encoder, CategoricalEncoder) and has_rare_ids(column_counts):
+            shares.append(
+                (untrained & (np.arange(stop - first) != MISSING), np.sign(column_counts))
+            )
+        for array in (weights.linear[first:stop], weights.vectors[first:stop]):
+            for is_filled, share in shares:
+                if is_filled.any():
+                    array[is_filled] = np.einsum("i,i...->...", share / share.sum(), array)
 
 
 @dataclass(frozen=True)
