@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -52,6 +52,13 @@ def run_all[T, R](work: Callable[[T], R], tasks: Iterable[T], n_threads: int) ->
         while futures:  # emptied, or the error would hold the results in a reference cycle
             futures.pop().cancel()
         raise
+
+
+def run_concurrently[R](tasks: Sequence[Callable[[], R]], n_threads: int) -> list[R]:
+    """Run a few long tasks on threads of their own, so that each may call `run_all`."""
+    if n_threads == 1 or len(tasks) < 2:
+        return [task() for task in tasks]
+    return list(map_in_order(lambda task: task(), tasks, n_threads, ahead=len(tasks)))
 
 
 def map_in_order[T, R](

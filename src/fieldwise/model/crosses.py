@@ -57,6 +57,19 @@ class Crosses:
         else:
             _add_table_rows(self.index.find(self.columns, features), as_readonly(table), sums)
 
+    def add(self, other: Crosses) -> Crosses:
+        """The crosses of the summed weights. Those combinations that are new follow these."""
+        positions = self.index.find_combinations(other.members)
+        is_new, weights = positions < 0, self.weights.copy()
+        weights[positions[~is_new]] += other.weights[~is_new]
+        known = set(map(tuple, self.columns.tolist()))
+        is_new_cross = [tuple(cross) not in known for cross in other.columns.tolist()]
+        return Crosses(
+            np.concatenate([self.columns, other.columns[is_new_cross]]),
+            np.concatenate([self.members, other.members[is_new]]),
+            np.concatenate([weights, other.weights[is_new]]),
+        )
+
     def find_crosses(self, members: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """Return the cross that each of the combinations `members` belongs to, or -1."""
         starts = np.where(self.columns < 0, -1, offsets[self.columns])

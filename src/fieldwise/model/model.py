@@ -167,6 +167,43 @@ class Model:
         raise TypeError("import fieldwise.persistence.model before pickling a model")
 
 
+def create_linear_model(encoder: Encoder, link: Link) -> Model:
+    """A model whose score is 0."""
+    n_fields = len(encoder.field_names)
+    return Model(
+        encoder, Weights.zeros("linear", 0, n_fields, encoder.n_features, link.n_outputs), link
+    )
+
+
+def scale_model(model: Model, factor: float) -> Model:
+    """A copy whose scores are `factor` times as large, without variance or background."""
+    crosses, trees, scale = model.crosses, model.trees, np.float32(factor)
+    return Model(
+        model.encoder,
+        model.weights.rescale(factor),
+        model.link,
+        crosses and replace(crosses, weights=crosses.weights * scale),
+        trees=trees and replace(trees, leaves=trees.leaves * scale),
+    )
+
+
+def add_models(first: Model, second: Model) -> Model:
+    """The model of the summed scores. Only `first` may have factors, and only one of them trees.
+
+    The combinations of `first` keep their positions.
+    """
+    assert second.weights.kind == "linear" and not (first.trees and second.trees)
+    weights = replace(
+        first.weights,
+        intercept=first.weights.intercept + second.weights.intercept,
+        linear=first.weights.linear + second.weights.linear,
+    )
+    crosses = first.crosses or second.crosses
+    if first.crosses and second.crosses:
+        crosses = first.crosses.add(second.crosses)
+    return Model(first.encoder, weights, first.link, crosses, trees=first.trees or second.trees)
+
+
 def check_finite(results: np.ndarray, first_row: int = 0) -> None:
     """Raise `ScoreError` for the first row of `results` that holds an infinity or NaN."""
     if not np.isfinite(results).all():

@@ -34,7 +34,7 @@ from fieldwise.spark.transport import (
     tag_user_errors,
 )
 from fieldwise.training.examples import Examples, concatenate_examples
-from fieldwise.training.validation import choose_validation_fraction
+from fieldwise.training.holdout import choose_validation_fraction
 
 _ROW_KEY = "(content)"
 """A column for each row's hash, and then for its shuffle key."""

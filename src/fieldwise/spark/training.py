@@ -41,10 +41,10 @@ from fieldwise.spark.transport import (
 )
 from fieldwise.training.background import attach_background
 from fieldwise.training.examples import Examples
+from fieldwise.training.holdout import has_enough_for_holdout
 from fieldwise.training.job import Fit, Job
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver_choice import select_solver
-from fieldwise.training.validation import has_enough_for_holdout
 
 _SIZE_REMEDY = "lower n_factors, raise min_frequency or set hash_size"
 

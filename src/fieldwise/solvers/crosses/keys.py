@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.model.crosses import MAX_ARITY, Crosses
 
 type Cross = tuple[int, ...]
 """The indices of two or three column encoders, ascending."""
@@ -25,23 +26,36 @@ class Keys:
     members: np.ndarray
     """int32 (keys, columns): the feature that each key has in each column."""
     counts: np.ndarray
-    """The number of rows of each key, those of earlier calls of `partial_fit` included."""
+    """The observations of each key, those of earlier calls of `partial_fit` included."""
+    n_previous: int = 0
+    """The keys of those calls, which come first."""
 
     @classmethod
-    def from_features(cls, features: list[np.ndarray], previous: Keys | None = None) -> Self:
-        """`features` has each column's feature in each row. `previous` keys keep their numbers."""
+    def from_features(
+        cls,
+        features: list[np.ndarray],
+        previous: Keys | None = None,
+        shares: np.ndarray | None = None,
+    ) -> Self:
+        """`features` has each column's feature in each row. `previous` keys keep their numbers.
+
+        `shares` has the share of an observation that each row is, if some are copies.
+        """
         n_previous = previous.n_keys if previous else 0
         if previous:
             pairs = zip(previous.members.T, features, strict=True)
             features = [np.concatenate(pair) for pair in pairs]
         codes = _number_distinct_rows(features)
         counts = np.bincount(codes[n_previous:], minlength=n_previous)
+        if shares is not None:
+            observations = np.bincount(codes[n_previous:], shares, n_previous)
+            counts = np.maximum(np.rint(observations).astype(np.int64), counts > 0)
         example_rows = np.empty(len(counts), np.int64)
         example_rows[codes] = np.arange(len(codes))
         if previous:
             counts[:n_previous] += previous.counts
         members = np.column_stack([column[example_rows] for column in features]).astype(np.int32)
-        return cls(codes[n_previous:], members, counts)
+        return cls(codes[n_previous:], members, counts, n_previous)
 
     @property
     def n_keys(self) -> int:
@@ -58,6 +72,18 @@ def group_rows_by_key(keys: Keys) -> sparse.csc_array:
     n_rows = len(keys.codes)
     entries = (np.ones(n_rows, bool), keys.codes, np.arange(n_rows + 1, dtype=keys.codes.dtype))
     return sparse.csr_array(entries, (n_rows, keys.n_keys + 1)).tocsc()
+
+
+def build_crosses(cross_keys: dict[Cross, Keys], weights: np.ndarray) -> Crosses:
+    def pad_and_stack(blocks: list[np.ndarray]) -> np.ndarray:
+        padded = [
+            np.pad(block, ((0, 0), (0, MAX_ARITY - block.shape[1])), constant_values=-1)
+            for block in blocks
+        ]
+        return np.concatenate(padded, dtype=np.int32, casting="unsafe")
+
+    columns = pad_and_stack([np.array([cross]) for cross in cross_keys])
+    return Crosses(columns, pad_and_stack([keys.members for keys in cross_keys.values()]), weights)
 
 
 def _number_distinct_rows(columns: list[np.ndarray]) -> np.ndarray:

@@ -5,6 +5,7 @@ key's count. Both are score tests, which need one pass over the rows and no fit.
 estimates the log likelihood that adding it would win.
 """
 
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -35,12 +36,19 @@ _N_COUNT_BUCKETS = 8
 class CrossScreen:
     """Forward selection of crosses among one-hot `columns`, given by their encoder's index."""
 
-    def __init__(self, columns: dict[int, Keys], targets: np.ndarray, n_threads: int) -> None:
+    def __init__(
+        self,
+        columns: dict[int, Keys],
+        targets: np.ndarray,
+        n_threads: int,
+        rows: np.ndarray | None = None,
+    ) -> None:
+        """Only `rows` are tested, if they are given."""
         usable = [column for column, keys in columns.items() if keys.n_keys > 1]
         if len(usable) > _MAX_COLUMNS:
             usable.sort(key=lambda column: -_measure_main_effect(columns[column], targets))
         self.columns = {column: columns[column] for column in usable[:_MAX_COLUMNS]}
-        self.n_threads = n_threads
+        self.n_threads, self.rows = n_threads, rows
         self.gains: dict[Cross, float] = {}
         """The last gain measured for each cross."""
 
@@ -67,7 +75,7 @@ class CrossScreen:
 
         def measure(base: Cross) -> dict[Cross, float]:
             others = [self.columns[extensions[cross][1]] for cross in by_base[base]]
-            gains = _measure_gains(bases[base], others, statistics)
+            gains = _measure_gains(bases[base], others, statistics, self.rows)
             return dict(zip(by_base[base], gains, strict=True))
 
         measured = {
@@ -102,12 +110,15 @@ def _measure_main_effect(keys: Keys, targets: np.ndarray) -> float:
     return float(np.sum((sums**2 - squares) / keys.counts))
 
 
-def _measure_gains(base: Keys, others: list[Keys], statistics: np.ndarray) -> list[float]:
+def _measure_gains(
+    base: Keys, others: list[Keys], statistics: np.ndarray, rows: np.ndarray | None
+) -> list[float]:
     """The gain of crossing `base` with each of `others`; 0 where that adds hardly any keys."""
-    by_key = group_rows_by_key(base)
+    by_key = group_rows_by_key(base if rows is None else replace(base, codes=base.codes[rows]))
     starts = by_key.indptr.astype(np.int64)
     starts = starts[: np.searchsorted(starts, _MAX_ROWS) + 1]  # whole keys, so counts stay true
-    order = by_key.indices[: starts[-1]].astype(np.int32, copy=False)
+    order = by_key.indices[: starts[-1]]
+    order = (order if rows is None else rows[order]).astype(np.int32, copy=False)
     ordered, key_sums = statistics.take(order, axis=0), np.empty((len(order) + 1, 4), np.float32)
     gains = []
     for other in others:

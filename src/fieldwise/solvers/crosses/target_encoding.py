@@ -5,20 +5,30 @@ itself, such as a forbidden pair, is underrated. A key's own rate of positives h
 Each input belongs to one column or cross, so the regression folds into the weights of its keys.
 """
 
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from fieldwise.encoding.encoder import Encoder
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.threads import run_all
-from fieldwise.solvers.crosses.keys import Keys
+from fieldwise.model.crosses import features_by_column
+from fieldwise.model.losses import Link
+from fieldwise.model.model import Model, create_linear_model
+from fieldwise.solvers.crosses.keys import Cross, Keys, build_crosses
 from fieldwise.training.examples import Examples
+from fieldwise.training.holdout import ValidationSet
+from fieldwise.training.job import Job
 from fieldwise.training.stacking import fit_logistic_ridge
 
 FEW_INPUTS, ALL_INPUTS = 4, 8
 """How many inputs `encode_binary_target` can make of a key."""
-MAX_FIT_ROWS = 60_000
+_MAX_FIT_ROWS = 60_000
+_MIN_EVENTS = 1000
+_MAX_WEAK_CROSSES = 250
+_MAX_WEAK_CODES = 8_000_000
+"""Rows times crosses. With more rows, the sampler itself finds the crosses that matter."""
 _N_FOLDS = 30
 _SMOOTHING_ROWS = (1, 12)
 """A key's mean target is shrunk towards the overall one twice, by these numbers of pseudo-rows."""
@@ -58,30 +68,25 @@ def _encode_counts(counts: np.ndarray) -> list[np.ndarray]:
     return [np.log1p(counts, dtype=np.float32) * _LOG_COUNT_SCALE, counts > 0]
 
 
-@dataclass
+@dataclass(frozen=True)
 class TargetStatistics:
     """The target statistics of one column or cross."""
 
     keys: Keys
     sums: np.ndarray
-    """float32 (keys + 1, 2): the weight of each key's rows, and of its positive rows."""
+    """float32 (keys, 2): the weight of each key's rows, and of its positive rows."""
     is_weak: bool
     """Whether this is a weak cross, in which a key with one row counts as unseen. Most of its keys
     are such, and tell next to nothing."""
 
-    @classmethod
-    def from_examples(cls, keys: Keys, examples: Examples, is_weak: bool) -> Self:
-        return cls(keys, _sum_targets(keys.codes, keys.n_keys + 1, examples), is_weak)
-
-    def prune(self) -> TargetStatistics:
-        """A weak cross's statistics without the keys that count as unseen, and without rows."""
-        keys, kept = self.keys, np.flatnonzero(self.keys.counts > 1)
-        pruned_keys = Keys(keys.codes[:0], keys.members[kept], keys.counts[kept])
-        return TargetStatistics(pruned_keys, self.sums[np.append(kept, -1)], self.is_weak)
-
     def encode_keys(self, base_rate: float, n_inputs: int) -> np.ndarray:
         """Each key's inputs, as new rows get them."""
-        return self._encode(self.sums, np.append(self.keys.counts, 0), base_rate, n_inputs)
+        return self._encode(self.sums, self.keys.counts, base_rate, n_inputs)
+
+    def encode_new_rows(self, features: np.ndarray, base_rate: float, n_inputs: int) -> np.ndarray:
+        """`features` is (the cross's columns, rows)."""
+        codes = np.minimum(Keys.from_features(list(features), self.keys).codes, self.keys.n_keys)
+        return np.pad(self.encode_keys(base_rate, n_inputs), ((0, 1), (0, 0)))[codes]
 
     def encode_out_of_fold(
         self,
@@ -93,7 +98,7 @@ class TargetStatistics:
     ) -> np.ndarray:
         """The inputs of training `rows`, which must not see their own fold's targets."""
         codes = self.keys.codes
-        key_folds = KeyIndex().insert(codes.astype(np.int64) * _N_FOLDS + folds)
+        key_folds = KeyIndex().insert(codes.astype(np.int64) * (_N_FOLDS + 1) + folds)
         in_fold = _sum_targets(key_folds, 0, examples)[key_folds[rows]]
         sums, counts = self.sums[codes[rows]] - in_fold, self.keys.counts[codes[rows]] - 1
         return self._encode(sums, counts, base_rate, n_inputs)
@@ -110,45 +115,105 @@ def _sum_targets(codes: np.ndarray, size: int, examples: Examples) -> np.ndarray
     return np.column_stack([np.bincount(codes, weight, size) for weight in weights]).astype("f4")
 
 
-@dataclass
-class TargetEncodingModel:
+@dataclass(frozen=True)
+class TargetRegression:
     """A logistic regression on the target encodings of columns and crosses."""
 
-    statistics: list[TargetStatistics]
+    statistics: dict[Cross, TargetStatistics]
     base_rate: float
     coefficients: np.ndarray
-    """The intercept, then `n_inputs` for each of `statistics`."""
+    """The intercept, then equally many for each of the `statistics`."""
+    validation_inputs: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
+    has_many_events: bool = False
+    """Whether they suffice to refit the coefficients on the validation rows."""
 
-    @property
-    def n_inputs(self) -> int:
-        return len(self.coefficients[1:]) // len(self.statistics)
-
-    def fit(
-        self, examples: Examples, holdout: np.ndarray, rng: np.random.Generator, n_threads: int
-    ) -> np.ndarray:
-        """Fit the coefficients to the rows outside `holdout`, and return the holdout's inputs."""
-        train = rng.permutation(np.setdiff1d(np.arange(len(examples)), holdout))[:MAX_FIT_ROWS]
-        rows, folds = np.concatenate([holdout, train]), rng.integers(_N_FOLDS, size=len(examples))
-        n_events = len(examples) * min(self.base_rate, 1 - self.base_rate)
-        has_many_events = n_events >= _EVENTS_PER_COEFFICIENT * ALL_INPUTS * len(self.statistics)
-        n_inputs = ALL_INPUTS if has_many_events else FEW_INPUTS
-
-        def encode(statistics: TargetStatistics) -> np.ndarray:
-            return statistics.encode_out_of_fold(rows, folds, examples, self.base_rate, n_inputs)
-
-        blocks = run_all(encode, self.statistics, n_threads)
-        inputs = np.hstack([np.ones((len(rows), 1), np.float32), *blocks])
-        # Among more columns and crosses each tells less, and more of them say the same.
-        l2 = max(20, len(self.statistics) ** 2 / 120) / (10 if has_many_events else 1)
-        self.coefficients = fit_logistic_ridge(
-            inputs[len(holdout) :], examples.targets[train], examples.sample_weight[train], l2
-        )
-        return inputs[: len(holdout)]
-
-    def compute_key_weights(self) -> list[np.ndarray]:
-        """For each of `statistics`, what each key adds to the score."""
+    def to_model(self, encoder: Encoder, link: Link) -> Model:
+        """Fold the regression into the weights of its keys."""
+        model = create_linear_model(encoder, link)
+        model.weights.intercept[:] = self.coefficients[0]
+        cross_keys, cross_weights = {}, []
         blocks = self.coefficients[1:].reshape(len(self.statistics), -1)
-        return [
-            statistics.encode_keys(self.base_rate, self.n_inputs) @ coefficients
-            for statistics, coefficients in zip(self.statistics, blocks, strict=True)
+        for (cross, statistics), block in zip(self.statistics.items(), blocks, strict=True):
+            keys = statistics.keys
+            by_key = statistics.encode_keys(self.base_rate, len(block)) @ block
+            if len(cross) == 1:
+                model.weights.linear[keys.features, 0] = by_key
+            elif by_key.any():
+                cross_keys[cross] = replace(keys, members=keys.members[by_key != 0])
+                cross_weights.append(by_key[by_key != 0])
+        if not cross_keys:
+            return model
+        weights = np.concatenate(cross_weights).astype(np.float32)[:, None]
+        return replace(model, crosses=build_crosses(cross_keys, weights))
+
+
+def has_enough_events(job: Job) -> bool:
+    """Whether the target is binary, and its rarer class frequent enough to encode."""
+    n_positives = job.train.targets.sum()
+    return (
+        job.link.loss == "logistic"
+        and min(n_positives, len(job.train) - n_positives) >= _MIN_EVENTS
+    )
+
+
+def select_weak_crosses(
+    gains: dict[Cross, float], strong: Collection[Cross], n_rows: int
+) -> list[Cross]:
+    """The most promising pairs beside the `strong` crosses, if there are any of those.
+
+    Each is too weak to sample, yet together their target encodings tell something.
+    """
+    pairs: list[Cross] = [
+        cross for cross in gains if len(cross) == 2 and cross not in strong and gains[cross] > 0
+    ]
+    room = min(_MAX_WEAK_CROSSES, _MAX_WEAK_CODES // n_rows - len(strong) // 3, 25 * len(strong))
+    return sorted(pairs, key=lambda cross: -gains[cross])[: max(0, room)]
+
+
+def fit_target_encoding(
+    job: Job, validation: ValidationSet, strong: dict[Cross, Keys], weak: dict[Cross, Keys]
+) -> TargetRegression:
+    """Fit the regression to the training rows. A column is a `strong` cross of one."""
+    examples, rng = (
+        replace(job.train, sample_weight=job.evidence_weight),
+        np.random.default_rng(job.seed),
+    )
+    statistics = {
+        cross: TargetStatistics(
+            keys, _sum_targets(keys.codes, keys.n_keys, examples), cross in weak
+        )
+        for cross, keys in (strong | weak).items()
+    }
+    base_rate = estimate_base_rate(next(iter(statistics.values())).sums)
+    held_out, folds = validation.held_out, job.structure.assign_folds(len(examples), _N_FOLDS, rng)
+    folds[held_out[validation.is_latest[: len(held_out)]]] = _N_FOLDS  # they know only the past
+    train = rng.permutation(np.setdiff1d(np.arange(len(examples)), held_out))[:_MAX_FIT_ROWS]
+    rows = np.concatenate([held_out, train])
+    n_events = len(examples) * min(base_rate, 1 - base_rate)
+    has_many_events = n_events >= _EVENTS_PER_COEFFICIENT * ALL_INPUTS * len(statistics)
+    n_inputs = ALL_INPUTS if has_many_events else FEW_INPUTS
+
+    def encode(cross: TargetStatistics) -> np.ndarray:
+        return cross.encode_out_of_fold(rows, folds, examples, base_rate, n_inputs)
+
+    blocks = run_all(encode, statistics.values(), job.n_threads)
+    inputs = np.hstack([np.ones((len(rows), 1), np.float32), *blocks])
+    # Among more columns and crosses each tells less, and more of them say the same.
+    l2 = max(20, len(statistics) ** 2 / 120) / (10 if has_many_events else 1)
+    coefficients = fit_logistic_ridge(
+        inputs[len(held_out) :], examples.targets[train], examples.sample_weight[train], l2
+    )
+    valid_inputs = inputs[: len(held_out)].copy()
+    if len(held_out) == 0:
+        features = features_by_column(validation.examples.rows, job.encoder.offsets)
+        blocks = [
+            one.encode_new_rows(features[list(cross)], base_rate, n_inputs)
+            for cross, one in statistics.items()
         ]
+        valid_inputs = np.hstack([np.ones((features.shape[1], 1), np.float32), *blocks])
+    return TargetRegression(statistics, base_rate, coefficients, valid_inputs, has_many_events)
+
+
+def estimate_base_rate(sums: np.ndarray) -> float:
+    rows, positives = sums.sum(axis=0, dtype=np.float64)
+    return float((positives + 0.5) / (rows + 1))

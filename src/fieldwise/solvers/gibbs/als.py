@@ -7,14 +7,16 @@ from typing import NamedTuple
 import numpy as np
 
 from fieldwise.kernels.threads import limit_blas_threads
+from fieldwise.model.model import Model
 from fieldwise.progress import Progress
 from fieldwise.solvers.gibbs.design import Design, build_design
+from fieldwise.solvers.gibbs.extrapolation import centre_unseen_values
 from fieldwise.solvers.gibbs.factors import choose_n_factors
 from fieldwise.solvers.gibbs.posterior import build_fit, build_model, build_predictive_variance
-from fieldwise.solvers.gibbs.sampler import MIN_ROWS_FOR_HOLDOUT, GibbsSampler
+from fieldwise.solvers.gibbs.sampler import GibbsSampler
 from fieldwise.solvers.gibbs.warm_start import WarmStartState, save_state
 from fieldwise.training.job import Fit, Job
-from fieldwise.training.validation import UNMEASURED, Measure, hill_climb, split_holdout
+from fieldwise.training.validation import UNMEASURED, Measure, hill_climb
 
 _DEFAULT_MAX_SWEEPS = 100
 _MIN_SWEEPS = 12
@@ -41,10 +43,7 @@ def fit(job: Job) -> Fit:
 
 def _solve(job: Job) -> Fit:
     warm_start = WarmStartState(job.previous, job) if job.previous else None
-    if warm_start:
-        design = warm_start.restore_design(is_auto=False)
-    else:
-        design = build_design(job, is_auto=False)
+    design = warm_start.restore_design() if warm_start else build_design(job, is_auto=False)
     n_factors = choose_n_factors(job, design) if job.settings.model in ("auto", "fm") else 0
     penalties, measure = _choose_penalties(job, design, n_factors)
 
@@ -59,18 +58,24 @@ def _solve(job: Job) -> Fit:
         sampler.add_factors(n_factors, penalties.factors)
     _run_to_convergence(sampler, max_sweeps)
 
-    vectors = [factors.compute_prediction_vectors() for factors in sampler.factors]
     scales = np.ones(len(sampler.outputs))
     variance = build_predictive_variance(sampler, scales, sampler.likelihood.noise_variance)
     if not job.link.is_classifier:  # the sweeps took the noise variance to be 1
         variance = variance.rescale(_estimate_noise_variance(sampler, measure) ** 0.5)
-    model = replace(build_model(sampler, vectors), variance=variance)
+    model = replace(_build_mode(sampler), variance=variance)
+    centre_unseen_values(model, job, design)
     posteriors = [
         (factors.state.vectors, factors.compute_posterior_precisions())
         for factors in sampler.factors
     ]
     chosen = {"linear l2": float(penalties.linear), "l2": float(penalties.factors)}
     return build_fit(sampler, model, measure, chosen, save_state(sampler, posteriors))
+
+
+def _build_mode(sampler: GibbsSampler) -> Model:
+    return build_model(
+        sampler, [factors.compute_prediction_vectors() for factors in sampler.factors]
+    )
 
 
 def _run_to_convergence(sampler: GibbsSampler, max_sweeps: int) -> None:
@@ -100,11 +105,9 @@ def _choose_penalties(job: Job, design: Design, n_factors: int) -> tuple[_Penalt
     gradient = link.mean_squared_gradient(train.targets, train.sample_weight) ** 0.5
     rows_per_feature = len(train.rows.features) / max(1, job.encoder.n_features)
     start = _Penalties(5 * gradient + 0.01, gradient * max(1, rows_per_feature) ** 0.5 + 0.01)
-    if len(train) < MIN_ROWS_FOR_HOLDOUT:
+    if (validation := job.take_validation_set()) is None:
         return _Penalties(start.linear / 5, start.factors / 5), UNMEASURED
-    rng = np.random.default_rng(job.seed)
-    _, rows = split_holdout(train.targets, link, settings.validation_fraction, rng)
-    quiet_job, holdout = replace(job, progress=Progress()), train.take_targets(rows)
+    quiet_job, (examples, rows, _) = replace(job, progress=Progress()), validation
 
     def validate(linear_l2: float, factor_l2: float | None = None) -> Measure:
         """Without `factor_l2`, the model has no factors."""
@@ -113,7 +116,9 @@ def _choose_penalties(job: Job, design: Design, n_factors: int) -> tuple[_Penalt
         if factor_l2 is not None:
             sampler.add_factors(n_factors, factor_l2)
         _run_to_convergence(sampler, _MIN_SWEEPS * (1 + link.is_classifier))
-        return job.measure(sampler.get_scores(rows), holdout)
+        if len(rows):
+            return job.measure(sampler.get_scores(rows), examples)
+        return job.measure(_build_mode(sampler).score_rows(examples.rows), examples)
 
     job.progress.start("Choosing the penalties", 2)
     linear = _search_l2(start.linear, validate)

@@ -11,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 from scipy import sparse
 
-from fieldwise.encoding.column_encoders import FIRST_ID, ScaleEncoder, Vocabulary
+from fieldwise.encoding.column_encoders import FIRST_ID, BinEncoder, Vocabulary
+from fieldwise.encoding.tables import CALENDAR
 from fieldwise.solvers.crosses.keys import Keys
 from fieldwise.solvers.gibbs.design import Column, Design
 from fieldwise.solvers.gibbs.regression import (
@@ -25,7 +26,6 @@ _MIN_KEYS_FOR_COUNT_TREND = 20
 _COUNT_KNOTS = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128, 512, 2048])
 _N_COSINES = 6
 _MAX_KEYS_FOR_COSINES = 5000
-_ODDS_AGAINST_NONLINEARITY = 15
 _SVD_BANDS = [4, 12, 28]
 """The leading singular vectors tell more than the rest, so each band has its own prior."""
 
@@ -107,7 +107,7 @@ def build_column_covariates(design: Design, column: Column, with_trends: bool) -
         if not column.is_binned and keys.n_keys >= _MIN_KEYS_FOR_COUNT_TREND:
             groups.append(_build_count_trend(keys))
         if (values := _find_key_values(design, column)) is not None:
-            groups.append(_build_value_trend(keys, values, _compute_bin_means(design, column)))
+            groups.append(_build_value_trend(keys, values))
         if column.svd is not None:
             groups += [
                 _build_dense(band, 0.01) for band in np.split(column.svd, _SVD_BANDS, axis=1)
@@ -171,14 +171,8 @@ def _build_count_trend(keys: Keys) -> CovariateGroup:
     return CovariateGroup(build_ramps(other_rows), 0.02, prediction_matrix, exclusion_odds=odds)
 
 
-def _build_value_trend(
-    keys: Keys, values: np.ndarray, bin_means: np.ndarray | None
-) -> CovariateGroup:
-    """A line in the keys' `values`, and a cosine basis in their quantiles; 0 for a NaN value.
-
-    `bin_means` has each key's mean of a real feature that has a weight of its own. The trend is
-    made orthogonal to it, since collinear effects mix slowly.
-    """
+def _build_value_trend(keys: Keys, values: np.ndarray) -> CovariateGroup:
+    """A line in the keys' `values`, and a cosine basis in their quantiles; 0 for a NaN value."""
     has_value = ~np.isnan(values)
     if has_value.sum() < 3:
         return _build_dense(np.zeros((keys.n_keys, 0)), 1)
@@ -192,12 +186,7 @@ def _build_value_trend(
     cosines = np.cos(np.pi * quantiles[:, None] * frequencies) / frequencies**0.5
     basis = np.zeros((keys.n_keys, 1 + n_cosines))
     basis[order] = np.column_stack([line, cosines])
-    odds = _compute_odds_against_trend(keys)
-    if bin_means is not None:
-        means = bin_means[order] - np.average(bin_means[order], weights=counts)
-        basis[order] -= np.outer(means, (counts * means) @ basis[order] / (counts @ means**2))
-        odds += _ODDS_AGAINST_NONLINEARITY
-    return _build_dense(basis, 0.01)._replace(exclusion_odds=odds)
+    return _build_dense(basis, 0.01)._replace(exclusion_odds=_compute_odds_against_trend(keys))
 
 
 def _find_key_values(design: Design, column: Column) -> np.ndarray | None:
@@ -205,6 +194,10 @@ def _find_key_values(design: Design, column: Column) -> np.ndarray | None:
     if column.group >= len(design.column_encoders):
         return None
     encoder = design.column_encoders[column.group]
+    splined = {design.column_encoders[group].column for group in design.splines}
+    is_calendar_unit = isinstance(encoder, BinEncoder) and encoder.measure in CALENDAR
+    if encoder.column in splined and not is_calendar_unit:
+        return None  # the spline has the trend
     codes = column.keys.features - design.find_features(column.group)[0]
     if column.is_binned:
         return np.where(codes > 0, codes, np.nan)
@@ -212,17 +205,3 @@ def _find_key_values(design: Design, column: Column) -> np.ndarray | None:
         # Whole numbers read as ids may yet be quantities.
         return np.concatenate([np.full(FIRST_ID, np.nan), encoder.ids.to_numpy()])[codes]
     return None
-
-
-def _compute_bin_means(design: Design, column: Column) -> np.ndarray | None:
-    """Each bin's mean of the number itself, if that is a feature and the bins follow it closely."""
-    encoders, next_group = design.column_encoders, column.group + 1
-    if next_group == len(encoders) or not isinstance(encoders[next_group], ScaleEncoder):
-        return None
-    position = np.flatnonzero(design.real_features == design.find_features(next_group)[-1])
-    if encoders[next_group].column != encoders[column.group].column or not len(position):
-        return None
-    codes, values = column.keys.codes, design.real_matrix[:, position].toarray()[:, 0]
-    counts = np.bincount(codes, minlength=column.keys.n_keys)
-    means = np.bincount(codes, values, len(counts)) / np.maximum(counts, 1)
-    return means if means[codes].var() > 0.8 * values.var() > 0 else None

@@ -8,6 +8,7 @@ They come from side tables, or from functional dependencies between columns.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise, starmap
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,9 +19,11 @@ from fieldwise.encoding.column_encoders import (
     BinEncoder,
     CategoricalEncoder,
     ColumnEncoder,
+    SplineEncoder,
     Vocabulary,
 )
 from fieldwise.encoding.encoder import find_key_encoder, join_side_by_id
+from fieldwise.encoding.roles import ROW_ID_SHARE
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.kernels.memory import require_memory
@@ -31,8 +34,7 @@ from fieldwise.training.job import MIN_ROWS_PER_KEY, Job
 
 _MAX_DENSE_FEATURES = 200
 _MIN_DENSITY = 0.25
-_UNIQUE_ID_SHARE = 0.95
-"""A column with so many keys per row is taken for the row's own id."""
+_MIN_ROW_IDS = 20
 _MIN_DETERMINANT_KEYS = 20
 _SVD_RANK = 48
 _MIN_SVD_KEYS, _MAX_SVD_KEYS = 200, 2_000_000
@@ -59,7 +61,12 @@ class Column:
     svd: np.ndarray | None = None
     """(keys, rank): singular vectors of the keys' co-occurrences with another column's."""
     violations: Violations | None = None
-    has_factors: bool = True
+    is_row_id: bool = False
+    """Whether hardly any key recurs. Its own weights could then not be told from noise."""
+
+    @property
+    def has_factors(self) -> bool:
+        return self.side is not None or not self.is_row_id
 
     @cached_property
     def rows_by_key(self) -> sparse.csc_array:
@@ -83,25 +90,32 @@ class Design:
     """(rows, `real_features`)"""
     real_features: np.ndarray
     """The features outside the one-hot columns, multi-hot ones included: first the dense ones, then
-    the rest by group."""
+    the sparse ones by group, then the knots of the `splines`."""
     n_dense: int = 0
+    splines: dict[int, slice] = field(default_factory=dict)
+    """By group, where the knots of each spline with a smoothing prior lie in `real_features`."""
     pairs: KeyIndex = field(default_factory=KeyIndex)
     """For Poly2: pair p is one more feature, after the encoder's."""
     dependencies: dict[int, list[int]] = field(default_factory=dict)
     """By an id's group, the groups that it determines."""
     dependent_columns: list[Column] = field(default_factory=list)
     """One-hot columns that became side features of an id. They still take part in crosses."""
+    is_seen: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
+    """Whether some row has held each feature, in this fit or a previous one."""
+    shares: np.ndarray | None = None
+    """As `RowStructure` has them."""
 
     @classmethod
     def from_rows(
         cls,
         rows: Rows,
         group_of: np.ndarray,
-        column_encoders: Sequence[ColumnEncoder],
+        job: Job,
         is_one_hot: np.ndarray,
         previous_keys: dict[int, Keys],
     ) -> Self:
         """`is_one_hot` and `previous_keys` are by group. `select_real_features` must follow."""
+        column_encoders, shares = job.encoder.column_encoders, job.structure.shares
         slots = np.where(is_one_hot, np.cumsum(is_one_hot) - 1, -1).astype(np.int32)
         by_column = np.empty((int(is_one_hot.sum()), rows.n_rows), np.int32)
         starts, is_real = np.zeros(rows.n_rows + 1, np.int64), np.empty(len(rows.features), bool)
@@ -112,14 +126,24 @@ class Design:
             if isinstance(encoder, BinEncoder)
         }
         columns = [
-            Column(group, Keys.from_features([features], previous_keys.get(group)), group in binned)
+            Column(
+                group,
+                Keys.from_features([features], previous_keys.get(group), shares),
+                group in binned,
+            )
             for group, features in zip(np.flatnonzero(is_one_hot).tolist(), by_column, strict=True)
         ]
         values = None if rows.values is None else rows.values[is_real]
         real_rows = Rows(starts, rows.features[is_real], values, rows.fields)
         matrix = real_rows.to_matrix(len(group_of)).tocsc()
         return cls(
-            rows.n_rows, group_of, column_encoders, columns, matrix, np.arange(len(group_of))
+            rows.n_rows,
+            group_of,
+            column_encoders,
+            columns,
+            matrix,
+            np.arange(len(group_of)),
+            shares=shares,
         )
 
     @property
@@ -136,7 +160,8 @@ class Design:
 
     @property
     def sparse_features(self) -> np.ndarray:
-        return self.real_features[self.n_dense :]
+        n_knots = sum(span.stop - span.start for span in self.splines.values())
+        return self.real_features[self.n_dense : len(self.real_features) - n_knots]
 
     @property
     def sparse_group_sizes(self) -> np.ndarray:
@@ -154,15 +179,29 @@ class Design:
     def build_cross_keys(self, cross: Cross, previous: Keys | None = None) -> Keys:
         keys = {column.group: column.keys for column in self.all_columns}
         features = [keys[group].features.take(keys[group].codes) for group in cross]
-        return Keys.from_features(features, previous)
+        return Keys.from_features(features, previous, self.shares)
 
-    def select_real_features(self, dense: np.ndarray, previous: np.ndarray) -> None:
+    def select_real_features(self, dense: np.ndarray, previous: np.ndarray, job: Job) -> None:
         """Narrow `real_matrix` from all features to those in some row or in `previous`."""
         used = np.union1d(np.flatnonzero(np.diff(self.real_matrix.indptr)), previous)
-        rest = np.setdiff1d(used, dense)
+        self.is_seen = np.isin(np.arange(self.n_features), used)
+        for column in self.all_columns:
+            self.is_seen[column.keys.features] = True
+            if column.side is not None:
+                self.is_seen[column.side.indices] = True
+        knots = {}
+        if job.settings.solver == "mcmc" and job.settings.l2 is None:
+            for group, encoder in enumerate(self.column_encoders):
+                if isinstance(encoder, SplineEncoder) and len(encoder.knots) > 1:
+                    knots[group] = self.find_features(group)[1:]
+        used_groups = set(self.group_of[used].tolist())
+        knots = {group: features for group, features in knots.items() if group in used_groups}
+        rest = np.setdiff1d(used, np.concatenate([dense, *knots.values()]))
         by_group = rest[np.argsort(self.group_of[rest], kind="stable")]
-        self.real_features, self.n_dense = np.concatenate([dense, by_group]), len(dense)
-        self.real_matrix = self.real_matrix[:, self.real_features]
+        self.real_features = np.concatenate([dense, by_group, *knots.values()])
+        self.real_matrix, self.n_dense = self.real_matrix[:, self.real_features], len(dense)
+        ends = np.cumsum([len(dense) + len(rest), *map(len, knots.values())]).tolist()
+        self.splines = dict(zip(knots, starmap(slice, pairwise(ends)), strict=True))
 
 
 def build_design(job: Job, is_auto: bool) -> Design:
@@ -173,16 +212,16 @@ def build_design(job: Job, is_auto: bool) -> Design:
     """
     pairs = KeyIndex()
     rows, group_of, is_one_hot = group_features(job, pairs)
-    design = Design.from_rows(rows, group_of, job.encoder.column_encoders, is_one_hot, {})
+    design = Design.from_rows(rows, group_of, job, is_one_hot, {})
     design.pairs = pairs
     attach_side_tables(design, job)
+    mark_row_ids(design, job)
     if is_auto:
         if design.column_encoders:
             dependencies = _find_dependencies(design, job.encoder.column_encoder_fields)
             apply_dependencies(design, dependencies, previous_violations=None)
         _add_cooccurrence_svd(design)
-        exclude_row_ids_from_factors(design)
-    design.select_real_features(_find_dense_features(design), previous=np.zeros(0, np.int64))
+    design.select_real_features(_find_dense_features(design), np.zeros(0, np.int64), job)
     return design
 
 
@@ -196,18 +235,20 @@ def attach_side_tables(design: Design, job: Job) -> None:
             column.add_side_features(join_side_by_id(encoder, side)[ids])
 
 
-def exclude_row_ids_from_factors(design: Design) -> None:
-    """A row's own id would cost a vector for each row, and teach nothing about other rows."""
-    for column in design.columns:
-        recurs = column.keys.n_keys < _UNIQUE_ID_SHARE * column.keys.counts.sum()
-        column.has_factors = column.side is not None or recurs
+def mark_row_ids(design: Design, job: Job) -> None:
+    """A ridge penalty needs no such mark, since it cannot mistake the noise for signal."""
+    if job.settings.solver == "mcmc" and job.settings.l2 is None:
+        for column in design.columns:
+            n_observations = column.keys.counts.sum()
+            is_unique = column.keys.n_keys >= ROW_ID_SHARE * n_observations
+            column.is_row_id = is_unique and n_observations >= _MIN_ROW_IDS
 
 
 def _find_dense_features(design: Design) -> np.ndarray:
     """The numeric features that are in the most rows."""
     counts = np.diff(design.real_matrix.indptr)
     for group, encoder in enumerate(design.column_encoders):
-        if isinstance(encoder, CategoricalEncoder):
+        if isinstance(encoder, CategoricalEncoder | SplineEncoder):
             counts[design.find_features(group)] = 0
     dense = np.flatnonzero(counts >= _MIN_DENSITY * design.n_rows)
     return np.sort(dense[np.argsort(-counts[dense], kind="stable")[:_MAX_DENSE_FEATURES]])
@@ -352,7 +393,7 @@ def apply_dependencies(
         design.columns = [column for column in design.columns if column not in moved_columns]
         design.dependent_columns += moved_columns
         keys = id_column.keys
-        is_new = np.bincount(keys.codes, minlength=keys.n_keys) == keys.counts
+        is_new = np.arange(keys.n_keys) >= keys.n_previous
         side = _take_rows(moved_matrix, moved_columns, _find_example_rows(keys))
         id_column.add_side_features(build_mask(is_new) @ side)
         if previous_violations is not None:

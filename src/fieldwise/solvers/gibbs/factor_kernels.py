@@ -30,6 +30,8 @@ from fieldwise.solvers.gibbs.random_numbers import normal
 
 RESIDUAL, PRECISION, FIRST_ENTITY = range(3)
 """The slots of a record."""
+KNOT_RIDGE = 0.05
+"""The prior precision of a knot's vector, over that of its difference from a neighbour's."""
 _BATCH_ROWS = 64
 _PREFETCH_ROWS = 16
 _JITTER = 1e-5
@@ -45,6 +47,8 @@ class Entities(NamedTuple):
     first: int
     """The number of the first among all entities."""
     block: int
+    are_knots: bool
+    """Whether they are a spline's, whose vectors are a random walk."""
 
 
 class FactorState(NamedTuple):
@@ -111,6 +115,15 @@ def build_vector_kernel(width: int, caches_sums: bool, shares_rows: bool) -> Cal
             if caches_sums:
                 information += multiply_gram(scratch, old)
             ridge, previous = load(prior_precisions, 0, width), state.previous_posteriors
+            if shares_rows and entities.are_knots:
+                prior_mean, n_neighbours = broadcast(0, width), float32(KNOT_RIDGE)
+                for neighbour in (index - 1, index + 1):
+                    if 0 <= neighbour < len(entities.starts) - 1:
+                        prior_mean += load(
+                            state.vectors, (entities.first + neighbour) * width, width
+                        )
+                        n_neighbours += float32(1)
+                prior_mean, ridge = prior_mean * (float32(1) / n_neighbours), ridge * n_neighbours
             if len(previous) and previous[entity, 0, 0] > 0:
                 ridge = broadcast(0, width)
                 information += load(previous, (2 * entity + 1) * width, width)

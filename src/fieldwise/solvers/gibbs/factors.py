@@ -18,6 +18,7 @@ from fieldwise.solvers.gibbs.covariates import PriorCovariates
 from fieldwise.solvers.gibbs.design import Design
 from fieldwise.solvers.gibbs.factor_kernels import (
     FIRST_ENTITY,
+    KNOT_RIDGE,
     PRECISION,
     RESIDUAL,
     Entities,
@@ -141,10 +142,15 @@ class Factors:
                 aligned_zeros((column_covariates.n_columns, self.width)),
                 _PriorPrecisions(len(column_covariates.groups), n_factors, variance / 4),
             )
-        for first, stop in pairwise(np.cumsum([0, design.n_dense, *design.sparse_group_sizes])):
+        sizes = [design.n_dense, *design.sparse_group_sizes]
+        rows = matrix.indices.astype(np.int32, copy=False)
+        for first, stop in pairwise(np.cumsum([0, *sizes])):
             if stop > first:
                 starts = matrix.indptr[first : stop + 1]
-                self._add_block(starts, matrix.indices, matrix.data, variance)
+                self._add_block(starts, rows, matrix.data, variance)
+        for span in design.splines.values():
+            starts = matrix.indptr[span.start : span.stop + 1]
+            self._add_block(starts, rows, matrix.data, variance / 4, are_knots=True)
         self.caches_sums = matrix.shape[1] > 0 or len(columns) > _MAX_COLUMNS_WITHOUT_CACHE
         self.state = self._create_state()
         self.pair_scores = np.zeros(self.n_rows, np.float32)
@@ -152,7 +158,12 @@ class Factors:
         self.n_draws = 0
 
     def _add_block(
-        self, starts: np.ndarray, rows: np.ndarray, values: np.ndarray | None, variance: float
+        self,
+        starts: np.ndarray,
+        rows: np.ndarray,
+        values: np.ndarray | None,
+        variance: float,
+        are_knots: bool = False,
     ) -> _Block:
         first, n_entities = self.blocks[-1].span.stop if self.blocks else 0, len(starts) - 1
         starts, rows = starts.astype(np.int64), rows.astype(np.int32, copy=False)
@@ -160,7 +171,7 @@ class Factors:
         work = (starts - starts[0] + 40 * np.arange(len(starts))) * (16 + self.width**2 / 16)
         cuts = np.unique([*np.searchsorted(work, np.arange(0, work[-1], _CHUNK_WORK)), n_entities])
         block = _Block(
-            Entities(starts, rows, values, first, len(self.blocks)),
+            Entities(starts, rows, values, first, len(self.blocks), are_knots),
             list(pairwise(cuts.tolist())),
             _PriorPrecisions(1, self.n_factors, variance),
         )
@@ -248,6 +259,8 @@ class Factors:
             self._draw_prior_means(block, deviations, rng, is_sampling, learns_priors)
         if learns_priors:
             squares = np.einsum("ik,ik->k", deviations, deviations)[None]
+            if block.entities.are_knots:
+                squares = KNOT_RIDGE * squares + (np.diff(vectors, axis=0) ** 2).sum(axis=0)
             block.precisions.draw(squares, np.array([len(deviations)]), rng)
 
     def _draw_scale(

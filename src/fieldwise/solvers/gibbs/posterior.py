@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fieldwise.encoding.column_encoders import SplineEncoder
 from fieldwise.kernels.threads import run_all, split_range
-from fieldwise.model.crosses import MAX_ARITY, Crosses
 from fieldwise.model.model import Model
 from fieldwise.model.variance import PredictiveVariance
 from fieldwise.model.weights import Weights
-from fieldwise.solvers.crosses.keys import Cross, Keys
+from fieldwise.solvers.crosses.keys import build_crosses
 from fieldwise.solvers.gibbs.design import Column, Design
 from fieldwise.solvers.gibbs.regression import INCLUSION_PROBABILITY, VARIANCE
-from fieldwise.solvers.gibbs.sampler import GibbsSampler, Output, Predictions
+from fieldwise.solvers.gibbs.sampler import GibbsSampler, Output
 from fieldwise.training.job import Fit
 from fieldwise.training.validation import Measure
 
@@ -160,21 +160,21 @@ def build_model(sampler: GibbsSampler, vectors: list[np.ndarray]) -> Model:
     unseen, cross_weights = _subtract_unseen(cross_means)
     weights.intercept += unseen
     crosses = build_crosses(sampler.cross_keys, cross_weights) if sampler.cross_keys else None
+    _extend_splines(weights, sampler)
     if not (job.train.targets.any() or job.link.is_classifier or sampler.n_previous_rows):
         weights = weights.rescale(0)  # a constant target: all else is the draws' noise
     return Model(encoder, weights, job.link, crosses)
 
 
-def build_crosses(cross_keys: dict[Cross, Keys], weights: np.ndarray) -> Crosses:
-    def pad_and_stack(blocks: list[np.ndarray]) -> np.ndarray:
-        padded = [
-            np.pad(block, ((0, 0), (0, MAX_ARITY - block.shape[1])), constant_values=-1)
-            for block in blocks
-        ]
-        return np.concatenate(padded, dtype=np.int32, casting="unsafe")
-
-    columns = pad_and_stack([np.array([cross]) for cross in cross_keys])
-    return Crosses(columns, pad_and_stack([keys.members for keys in cross_keys.values()]), weights)
+def _extend_splines(weights: Weights, sampler: GibbsSampler) -> None:
+    """Give a last knot that no row has reached, a time's future, the weights of the one before."""
+    design = sampler.design
+    for group, encoder in enumerate(design.column_encoders):
+        if isinstance(encoder, SplineEncoder) and len(encoder.knots) > 1:
+            last = design.find_features(group)[-1]
+            if not design.is_seen[last]:
+                weights.linear[last] = weights.linear[last - 1]
+                weights.vectors[last] = weights.vectors[last - 1]
 
 
 def scatter_vectors(sampler: GibbsSampler, vectors: np.ndarray, out: np.ndarray) -> None:
@@ -201,7 +201,7 @@ def _compute_linear_weights(sampler: GibbsSampler, output: Output) -> tuple[floa
     """The intercept, and a weight for each of the design's features."""
     design, n_kept = sampler.design, sampler.n_kept
     linear = np.zeros(design.n_features)
-    real = np.concatenate([output.dense.compute_means(n_kept), output.sparse.compute_means(n_kept)])
+    real = np.concatenate([weights.compute_means(n_kept) for weights in output.real_weights])
     intercept, linear[design.real_features[: len(real) - 1]] = real[0], real[1:]
     for column, effect in zip(design.columns, output.columns, strict=False):
         by_key, coefficients = effect.compute_means(n_kept)
@@ -253,14 +253,16 @@ class _Variances(NamedTuple):
     crosses: list[np.ndarray]
 
 
-def fit_variance_scales(sampler: GibbsSampler, predictions: Predictions) -> np.ndarray:
+def fit_variance_scales(
+    sampler: GibbsSampler, rows: np.ndarray, actual_variances: np.ndarray
+) -> np.ndarray:
     """Moment matching: the scale of the data's share of `_Variances`, for each output.
 
     At that scale, a row's summed variances equal the variance of its sampled scores, on average.
     """
-    job, rows = sampler.job, predictions.rows[:MAX_VARIANCE_ROWS]
+    job, rows = sampler.job, rows[:MAX_VARIANCE_ROWS]
     squares = job.train.take(rows).rows.to_matrix(job.encoder.n_features).power(2)
-    mean_variances, scales = predictions.variances[:MAX_VARIANCE_ROWS].mean(axis=0), []
+    mean_variances, scales = actual_variances[:MAX_VARIANCE_ROWS].mean(axis=0), []
     for output, actual in zip(sampler.outputs, mean_variances, strict=True):
         variances = _compute_variances(sampler, output)
         means = variances.intercept + (squares @ variances.features.T).mean(axis=0)
@@ -289,9 +291,7 @@ def build_predictive_variance(
 def _compute_variances(sampler: GibbsSampler, output: Output) -> _Variances:
     design, n_kept = sampler.design, sampler.n_kept
     features = np.zeros((2, design.n_features))
-    real = np.concatenate(
-        [output.dense.compute_variances(n_kept), output.sparse.compute_variances(n_kept)]
-    )
+    real = np.concatenate([weights.compute_variances(n_kept) for weights in output.real_weights])
     features[1, design.real_features[: len(real) - 1]] = real[1:]
     sparse_groups = np.unique(design.group_of[design.sparse_features])
     for group, prior in zip(sparse_groups, output.sparse.coefficients.priors, strict=False):

@@ -71,8 +71,6 @@ class RandomEffect:
         """τ², and its sum over kept sweeps."""
         self.is_learned = l2 is None
         self.draws_variance = self.is_learned
-        self.is_weak = False
-        """Whether this is a weak cross, which target encoding uses and sweeps skip."""
 
     def draw(
         self,
@@ -108,8 +106,9 @@ class RandomEffect:
         shift = (precisions * self.arrays.weights - informations).sum()
         return float(shift / (precisions.sum() + 1e-20))
 
-    def reset_sums(self) -> None:
-        self.arrays.sums[:] = self.coefficients.sums[:] = self.variance[1] = 0
+    def list_sums(self) -> list[np.ndarray]:
+        """The arrays that add up over kept sweeps."""
+        return [self.arrays.sums, self.coefficients.sums, self.variance[1:]]
 
     def compute_means(self, n_kept: int) -> tuple[np.ndarray, np.ndarray]:
         """Each key's weight for new rows, side features apart, and the covariates' coefficients."""

@@ -89,8 +89,8 @@ class SparseWeights:
                 self.columns, self.coefficients, *rows, rng is not None, seed, keep
             )
 
-    def reset_sums(self) -> None:
-        self.coefficients.sums[:] = 0
+    def list_sums(self) -> list[np.ndarray]:
+        return [self.coefficients.sums]
 
     def compute_means(self, n_kept: int) -> np.ndarray:
         return self.coefficients.sums[:, 0] / n_kept
@@ -148,8 +148,8 @@ class DenseWeights:
             self.evidence_sums += evidence
             self.mean_sums += mean
 
-    def reset_sums(self) -> None:
-        self.evidence_sums[:] = self.mean_sums[:] = 0
+    def list_sums(self) -> list[np.ndarray]:
+        return [self.evidence_sums, self.mean_sums]
 
     def compute_means(self, n_kept: int) -> np.ndarray:
         return self.mean_sums / n_kept

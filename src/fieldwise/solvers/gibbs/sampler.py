@@ -1,11 +1,13 @@
 """The Gibbs sampler: all effects of a model, and the sweep that draws each given the others."""
 
 import time
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
+from fieldwise.encoding.column_encoders import SplineEncoder
+from fieldwise.progress import Progress
 from fieldwise.solvers.crosses.keys import Cross, Keys
 from fieldwise.solvers.gibbs.covariates import build_column_covariates, build_cross_covariates
 from fieldwise.solvers.gibbs.design import Design
@@ -13,10 +15,8 @@ from fieldwise.solvers.gibbs.factors import Factors
 from fieldwise.solvers.gibbs.likelihoods import Gaussian, Logistic, WorkingResponse
 from fieldwise.solvers.gibbs.random_effects import RandomEffect, WithinIdWeights
 from fieldwise.solvers.gibbs.regression import DenseWeights, SparseWeights
-from fieldwise.training.job import Job
-
-MIN_ROWS_FOR_HOLDOUT = 50
-NO_ROWS = np.zeros(0, np.int64)
+from fieldwise.solvers.gibbs.splines import SplineBasis, SplineWeights
+from fieldwise.training.job import NO_ROWS, Job
 
 _MIN_GROWTH_TO_ADD_EFFECTS = 4
 _MAX_KURTOSIS_FOR_HEAVY_TAILS = 30
@@ -30,6 +30,7 @@ class Output:
     response: WorkingResponse
     dense: DenseWeights
     sparse: SparseWeights
+    splines: list[SplineWeights]
     columns: list[RandomEffect] = field(default_factory=list)
     """One for each of the design's columns, or none without linear weights."""
     id_columns: list[RandomEffect] = field(default_factory=list)
@@ -41,23 +42,13 @@ class Output:
     factors: Factors | None = None
 
     @property
+    def real_weights(self) -> list[DenseWeights | SparseWeights | SplineWeights]:
+        """The intercept, then the weights of the design's real features in their order."""
+        return [self.dense, self.sparse, *self.splines]
+
+    @property
     def random_effects(self) -> list[RandomEffect]:
         return [*self.columns, *self.crosses.values()]
-
-
-class Predictions(NamedTuple):
-    """Posterior moments of the predictions for some training rows."""
-
-    rows: np.ndarray
-    scores: np.ndarray
-    """The mean of the scores."""
-    means: np.ndarray
-    """The mean of the link's predictions, which are probabilities for a classifier."""
-    variances: np.ndarray
-    """The variance of the scores."""
-
-    def concatenate(self, other: Predictions) -> Predictions:
-        return Predictions(*map(np.concatenate, zip(self, other, strict=True)))
 
 
 class GibbsSampler:
@@ -68,7 +59,7 @@ class GibbsSampler:
 
     def __init__(self, job: Job, design: Design, l2: float | None, is_sampling: bool) -> None:
         self.job, self.design, self.is_sampling = job, design, is_sampling
-        self.rng = np.random.default_rng(job.seed)
+        self.rng, self.progress = np.random.default_rng(job.seed), job.progress
         self.history: list[dict[str, float]] = []
         self.n_kept = self.n_previous_rows = 0
 
@@ -76,7 +67,7 @@ class GibbsSampler:
         unevenness = np.mean(train.sample_weight**2) if is_sampling else 1
         self.weight_unit = train.mean_weight * unevenness
         """The user's weight that counts as one row: all rows sum to the effective sample size."""
-        in_units = train.sample_weight * (train.mean_weight / self.weight_unit)
+        in_units = job.evidence_weight * (train.mean_weight / self.weight_unit)
         self.sample_weight = in_units.astype(np.float32)
         self.train_weight = self.sample_weight.copy()
         """`sample_weight`, but 0 for the rows that are held out."""
@@ -105,22 +96,30 @@ class GibbsSampler:
         job, design = self.job, self.design
         # Poly2's pairs are linear features here.
         has_linear = job.settings.fit_linear or job.settings.model == "poly2"
-        n_dense, n_real = (design.n_dense, len(design.real_features)) if has_linear else (0, 0)
+        n_dense, n_sparse = (design.n_dense, len(design.sparse_features)) if has_linear else (0, 0)
         dense_matrix = np.ones((1 + n_dense, design.n_rows), np.float32)
         dense_matrix[1:] = design.real_matrix[:, :n_dense].T.toarray()
-        sparse_matrix = design.real_matrix[:, n_dense:n_real]
-        group_sizes = design.sparse_group_sizes[: n_real - n_dense]
+        sparse_matrix = design.real_matrix[:, n_dense : n_dense + n_sparse]
+        group_sizes = design.sparse_group_sizes[:n_sparse]
+        bases = [
+            SplineBasis.from_matrix(design.real_matrix[:, span], encoder.knots)
+            for group, span in design.splines.items()
+            if has_linear and isinstance(encoder := design.column_encoders[group], SplineEncoder)
+        ]
         outputs = []
         for constant in job.link.best_constant(job.train.targets, job.train.sample_weight):
             output = Output(
                 WorkingResponse.zeros(design.n_rows),
                 DenseWeights(dense_matrix, l2),
                 SparseWeights(sparse_matrix, group_sizes, l2),
+                list(map(SplineWeights, bases)),
             )
             output.dense.values[0] = constant
             output.response.residuals -= np.float32(constant)
             for column in design.columns if has_linear else ():
                 effect = RandomEffect(column.keys, self.covariates[column], l2)
+                if column.is_row_id:
+                    effect.variance[0], effect.draws_variance = 0, False
                 output.columns.append(effect)
                 (output.binned_columns if column.is_binned else output.id_columns).append(effect)
                 if column.violations:
@@ -156,7 +155,7 @@ class GibbsSampler:
         loss = self.job.link.to_user_loss(loss / float(self.train_weight.sum()))
         seconds = time.perf_counter() - start
         self.history.append({"epoch": self.n_sweeps + 1, "train_loss": loss, "seconds": seconds})
-        self.job.progress.advance(1)
+        self.progress.advance(1)
 
     def _draw_linear_effects(
         self, output: Output, rng: np.random.Generator | None, keep: bool
@@ -166,35 +165,24 @@ class GibbsSampler:
         output.dense.draw(response, rng, keep, sum(effect.compute_drift() for effect in drifting))
         for weights in (output.sparse, *output.within_ids.values()):
             weights.draw(response, rng, keep)
-        crosses = [effect for effect in output.crosses.values() if not effect.is_weak]
+        n_included = sum(spline.is_included for spline in output.splines)
+        for spline in output.splines:
+            spline.draw(response, rng, keep, (1 + n_included) / (2 + len(output.splines)))
         # Each kind of effect has a Beta(alpha, beta) hyperprior on its inclusion probability. Bins
-        # are the least likely, since their number has a linear weight and trends besides.
+        # are the least likely, since their number has a smooth effect besides.
         for effects, alpha, beta in [
             (output.id_columns, 4, 1),
             (output.binned_columns, 0.5, 2 + len(output.binned_columns)),
-            (crosses, 1, 1),
+            (list(output.crosses.values()), 1, 1),
         ]:
             n_included = sum(effect.variance[0] > 0 for effect in effects)
             inclusion_probability = (alpha + n_included) / (alpha + beta + len(effects))
             for effect in effects:
                 effect.draw(response, rng, keep, inclusion_probability, self.has_heavy_tails)
 
-    def run(self, n_sweeps: int) -> None:
-        """Run sweeps that are not kept."""
+    def run(self, n_sweeps: int, keep: bool = False) -> None:
         for _ in range(n_sweeps):
-            self.sweep()
-
-    def average_predictions(self, rows: np.ndarray, n_sweeps: int) -> Predictions:
-        """Run `n_sweeps`, which become the kept ones, and average their predictions for `rows`."""
-        self.reset_sums()
-        scores = means = squares = np.zeros(1)
-        for _ in range(n_sweeps):
-            self.sweep(keep=True)
-            draw = self.get_scores(rows).astype(np.float64)
-            scores, squares = scores + draw, squares + draw**2
-            means = means + self.job.link.predictions(draw)
-        variances = np.maximum(0, squares - scores**2 / n_sweeps) / max(1, n_sweeps - 1)
-        return Predictions(rows, scores / n_sweeps, means / n_sweeps, variances)
+            self.sweep(keep)
 
     def get_scores(self, rows: np.ndarray) -> np.ndarray:
         """(rows, outputs): the scores of the current draw."""
@@ -205,12 +193,45 @@ class GibbsSampler:
     def reset_sums(self) -> None:
         """Discard the kept sweeps."""
         self.n_kept = 0
+        for sums in self._list_sums():
+            sums[...] = 0
+
+    def _list_sums(self) -> list[np.ndarray]:
+        return [
+            sums
+            for output in self.outputs
+            for effect in (
+                *output.real_weights,
+                *output.within_ids.values(),
+                *output.random_effects,
+            )
+            for sums in effect.list_sums()
+        ]
+
+    # Several chains
+
+    def fork(self) -> GibbsSampler:
+        """A second chain from this one's state, which must have no factors."""
+        columns = self.design.all_columns
+        shared = [self.job, self.design, *columns, *self.covariates.values()]
+        shared += [*self.cross_keys.values(), *(column.keys for column in columns)]
         for output in self.outputs:
-            output.dense.reset_sums()
-            for weights in (output.sparse, *output.within_ids.values()):
-                weights.reset_sums()
-            for effect in output.random_effects:
-                effect.reset_sums()
+            shared += [output.dense.matrix, output.sparse.columns]
+            shared += [spline.basis for spline in output.splines]
+            shared += [effect.covariates for effect in output.crosses.values()]
+        memo = {id(item): item for item in shared} | {id(self.progress): Progress()}
+        twin = deepcopy(self, memo)
+        twin.rng = self.rng.spawn(1)[0]
+        return twin
+
+    def add_kept_sweeps(self, twin: GibbsSampler) -> None:
+        """Count the sweeps that a `fork` has kept as this chain's."""
+        for sums, twin_sums in zip(self._list_sums(), twin._list_sums(), strict=True):
+            sums += twin_sums
+        for entry in twin.history[-twin.n_kept :]:
+            self.history.append(entry | {"epoch": self.n_sweeps + 1})
+        self.n_kept += twin.n_kept
+        self.progress.advance(twin.n_kept)
 
     # Row weights
 
@@ -245,11 +266,6 @@ class GibbsSampler:
         covariates = [self.covariates[column] for column in self.design.factored_columns]
         for output in self.outputs:
             output.factors = Factors(self.design, covariates, n_factors, l2, self.job.n_threads)
-
-    def drop_factors(self) -> None:
-        for output, factors in zip(self.outputs, self.factors, strict=True):
-            output.response.residuals += factors.pair_scores
-            output.factors = None
 
     def add_cross(self, cross: Cross, previous: Keys | None = None) -> None:
         keys = self.cross_keys[cross] = self.design.build_cross_keys(cross, previous)

@@ -20,7 +20,7 @@ The keys of the state are part of the model file's format. Arrays by output have
     side_G, side_values_G        group G's side features from those dependencies, in COO form
     profile_G                    group G's co-occurrence SVD
 
-`classifier.py` adds "calibration", "blend" and the keys that start with "rate".
+`solvers/stack_state.py` adds the keys of the default fit's stack.
 """
 
 from collections.abc import Callable
@@ -38,8 +38,8 @@ from fieldwise.solvers.gibbs.design import (
     apply_dependencies,
     attach_side_tables,
     build_mask,
-    exclude_row_ids_from_factors,
     group_features,
+    mark_row_ids,
 )
 from fieldwise.solvers.gibbs.likelihoods import Gaussian
 from fieldwise.solvers.gibbs.posterior import scatter_vectors
@@ -58,10 +58,8 @@ _INTEGER_KEYS = (
     "dependents",
     "cross_sizes",
     "cross_counts",
-    "rate_sizes",
-    "rate_rows",
 )
-_NON_NEGATIVE_KEYS = (*_INTEGER_KEYS, "noise_evidence", "variances", "rate_sums", "weight")
+_NON_NEGATIVE_KEYS = (*_INTEGER_KEYS, "noise_evidence", "variances", "weight")
 
 
 # Saving
@@ -83,6 +81,8 @@ def save_state(
         evidence = np.zeros((design.n_features, 2), np.float32)
         for effect in output.columns:
             evidence[effect.keys.features] = effect.compute_evidence(n_kept)
+        for spline, span in zip(output.splines, design.splines.values(), strict=False):
+            evidence[design.real_features[span]] = spline.sums[:, 1:] / n_kept
         for within in output.within_ids.values():
             evidence[within.features] = within.coefficients.sums[:, 1:] / n_kept
         sums = output.sparse.coefficients.sums
@@ -146,6 +146,17 @@ def _save_covariates(design: Design) -> State:
     return state
 
 
+def scale_state(state: State, factor: float) -> State:
+    """The state of a posterior whose mean score is `factor` times as large."""
+    scaled = {key: state[key].copy() for key in state if key.endswith("evidence")}
+    scaled["evidence"][:, 1] *= factor
+    scaled["cross_evidence"][:, 1] *= factor
+    scaled["dense_evidence"][:, -1] *= factor
+    if "factor_evidence" in scaled:
+        scaled["factor_evidence"][:, 1] *= factor**0.5
+    return state | scaled
+
+
 # Restoring
 
 
@@ -154,7 +165,7 @@ class WarmStartState:
 
     @report_damaged_state()
     def __init__(self, previous: Fit, job: Job) -> None:
-        _check_state(previous)
+        check_state(previous)
         self.job, self.state, self.crosses = job, previous.state, previous.model.crosses
         old_to_new, old_pairs = invert_index_map(job.new_to_old), previous.model.weights.pairs
         first, second = split_keys(old_pairs.keys())
@@ -171,7 +182,7 @@ class WarmStartState:
         return self.state["factor_evidence"].shape[2] if "factor_evidence" in self.state else 0
 
     @report_damaged_state()
-    def restore_design(self, is_auto: bool) -> Design:
+    def restore_design(self) -> Design:
         """The design of the job's rows, with the structure that the previous fits found."""
         job, state, old_to_new = self.job, self.state, self.old_to_new
         real_features = old_to_new[state["loose_features"]]
@@ -187,14 +198,13 @@ class WarmStartState:
         real_features = np.append(real_features, self._demote_columns(group_of, is_one_hot))
         keys = self._restore_keys(group_of)
         is_one_hot = np.isin(np.arange(len(is_one_hot)), list(keys))
-        design = Design.from_rows(rows, group_of, job.encoder.column_encoders, is_one_hot, keys)
+        design = Design.from_rows(rows, group_of, job, is_one_hot, keys)
         design.pairs = self.pairs
         attach_side_tables(design, job)
         self._restore_covariates(design)
         apply_dependencies(design, dependencies, with_evidence)
-        if is_auto:
-            exclude_row_ids_from_factors(design)
-        design.select_real_features(dense_features, real_features)
+        mark_row_ids(design, job)
+        design.select_real_features(dense_features, real_features, job)
         return design
 
     @report_damaged_state()
@@ -219,6 +229,8 @@ class WarmStartState:
             evidence = by_feature[..., index]
             sparse_evidence = output.sparse.coefficients.previous_evidence
             sparse_evidence[:] = evidence[design.sparse_features[: len(sparse_evidence)]]
+            for spline, span in zip(output.splines, design.splines.values(), strict=False):
+                spline.previous_evidence[:] = evidence[design.real_features[span]]
             for within in output.within_ids.values():
                 within.previous_evidence[:] = evidence[within.features]
             for effect in output.columns:
@@ -226,11 +238,11 @@ class WarmStartState:
             for effect, span in zip(output.crosses.values(), cross_spans, strict=True):
                 cross_evidence = by_cross_key[span, :, index]
                 effect.arrays.previous_evidence[: len(cross_evidence)] = cross_evidence
-                effect.is_weak = not cross_evidence.any()
             variances = state["variances"][:, index]
             for effect, variance in zip(output.random_effects, variances, strict=True):
                 if effect.is_learned:
-                    effect.variance[0], effect.draws_variance = variance / ratio**2, ratio != 1
+                    effect.variance[0] = variance / ratio**2
+                    effect.draws_variance &= ratio != 1
 
     @report_damaged_state()
     def restore_factors(self, sampler: GibbsSampler, l2: float | None) -> None:
@@ -269,9 +281,7 @@ class WarmStartState:
             means = informations.sum(axis=0) / (precisions.sum(axis=0) + 1e-20)
             evidence[groups == group, 1] -= precisions * means
             dense_evidence[:, -1] += dense_evidence[:, 0] * means
-        # Target encoding is of whole columns, and the sampler's score can do without it.
-        self.state = {key: state[key] for key in state if not key.startswith(("rate", "blend"))}
-        self.state |= {
+        self.state = state | {
             "key_counts": state["key_counts"] * ~is_demoted,
             "evidence": evidence,
             "dense_evidence": dense_evidence,
@@ -309,7 +319,7 @@ class WarmStartState:
         if self.crosses is None:
             return []
         spans = [slice(*ends) for ends in pairwise([0, *np.cumsum(self.state["cross_sizes"])])]
-        for columns, span in zip(self.crosses.columns, spans, strict=True):
+        for columns, span in zip(self.crosses.columns, spans, strict=False):
             cross = tuple(columns[columns >= 0].tolist())
             members = self.old_to_new[self.crosses.members[span, : len(cross)]]
             keys = Keys(members[:0, 0], members.astype(np.int32), self.state["cross_counts"][span])
@@ -320,29 +330,28 @@ class WarmStartState:
 # Checking
 
 
-def _check_state(fit: Fit) -> None:
+def check_state(fit: Fit) -> None:
     """Raise `ValueError` or `KeyError` if a state, perhaps from a file, does not fit its model."""
     state, shapes = fit.state, _compute_shapes(fit)
     for key, array in state.items():
         lowest = 0 if key in _NON_NEGATIVE_KEYS else -_MAX_MAGNITUDE
-        _require(array.shape == shapes.get(key, array.shape), key)
-        _require(key not in _INTEGER_KEYS or array.dtype.kind == "i", key)
-        _require(((array >= lowest) & (array <= _MAX_MAGNITUDE)).all(), key)
-    _require(state["cross_sizes"].sum() == len(state["cross_counts"]), "cross_sizes")
+        require_state(array.shape == shapes.get(key, array.shape), key)
+        require_state(key not in _INTEGER_KEYS or array.dtype.kind == "i", key)
+        require_state(((array >= lowest) & (array <= _MAX_MAGNITUDE)).all(), key)
+    require_state(state["cross_sizes"].sum() == len(state["cross_counts"]), "cross_sizes")
     for key in ("evidence", "cross_evidence"):
-        _require((state[key][:, 0] >= 0).all(), key)
-    _require(state.get("calibration", [1])[0] > 0, "calibration")
-    _require(state.get("blend", [0, 1])[1] > 0, "blend")
+        require_state((state[key][:, 0] >= 0).all(), key)
 
 
 def _compute_shapes(fit: Fit) -> dict[str, tuple[int, ...]]:
     state, weights, crosses = fit.state, fit.model.weights, fit.model.crosses
     n_features, n_outputs = weights.n_features + weights.pairs.n_keys, weights.n_outputs
-    n_crosses, n_combinations = (len(crosses.columns), len(crosses.members)) if crosses else (0, 0)
-    shapes = {
+    # The sampler's crosses come first among the model's.
+    n_crosses = min(len(state["cross_sizes"]), len(crosses.columns) if crosses else 0)
+    n_combinations = min(len(state["cross_counts"]), fit.model.n_combinations)
+    return {
         "n_rows": (1,),
         "n_dense": (1,),
-        "rate_rows": (1,),
         "weight": (2,),
         "noise_evidence": (2,),
         "part_of": (weights.n_features,),
@@ -351,21 +360,9 @@ def _compute_shapes(fit: Fit) -> dict[str, tuple[int, ...]]:
         "cross_sizes": (n_crosses,),
         "cross_counts": (n_combinations,),
         "cross_evidence": (n_combinations, 2, n_outputs),
-        "calibration": (1 + n_outputs,),
-        "blend": (3,),
     }
-    if "rate_sums" in state:
-        n_columns = len(np.unique(state["part_of"][state["key_counts"][: weights.n_features] > 0]))
-        n_encoded, sizes = n_columns + n_crosses, state["rate_sizes"]
-        shapes |= {
-            "rate_sizes": (n_encoded,),
-            "rate_sums": (int(sizes.sum()), 2),
-            "rate_coefficients": (1 + state["rate_coefficients"].size // n_encoded * n_encoded,),
-        }
-        _require(np.array_equal(sizes[n_columns:], state["cross_sizes"]), "rate_sizes")
-    return shapes
 
 
-def _require(condition: object, key: str) -> None:
+def require_state(condition: object, key: str) -> None:
     if not condition:
         raise ValueError(f"{key!r} does not fit its weights")

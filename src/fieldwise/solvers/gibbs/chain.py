@@ -1,0 +1,261 @@
+"""The steps of one Markov chain: selecting crosses, starting factors, and averaging the draws."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fieldwise.kernels.threads import run_concurrently
+from fieldwise.model.model import Model
+from fieldwise.solvers.crosses.keys import Cross
+from fieldwise.solvers.crosses.screening import CrossScreen
+from fieldwise.solvers.gibbs.design import Design
+from fieldwise.solvers.gibbs.factors import choose_n_factors
+from fieldwise.solvers.gibbs.posterior import FactorSketch, ProcrustesMean, build_model
+from fieldwise.solvers.gibbs.sampler import GibbsSampler
+from fieldwise.training.job import NO_ROWS, Job
+
+_MIN_KEPT_SWEEPS = 30
+_NEGLIGIBLE_EXCESS_LOSS = 1e-3
+_SWEEPS_PER_ROUND = 5
+_CROSSES_PER_ROUND = 9
+_MAX_CROSS_KEYS = 3_000_000
+_MAX_CROSS_CODES = 300_000_000
+"""Rows times crosses times outputs."""
+_FEW_COLUMNS = 6
+_FEW_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How many sweeps each step of a chain gets."""
+
+    total: int
+    """The user's `max_iter`, or else the most that the posterior mean may bring it to."""
+    initial: int
+    """With linear effects alone."""
+    cross_rounds: int
+    """The most rounds of cross selection, each of `_SWEEPS_PER_ROUND` sweeps."""
+    burn_in: int
+    """Once the chain has all its effects."""
+    validation: int
+    """To average the predictions for the validation rows."""
+    transition: int
+    """To adapt after rows have been held out or put back."""
+
+    @classmethod
+    def from_job(cls, job: Job) -> Self:
+        total = job.settings.max_iter or _choose_max_sweeps(job)
+        return cls(
+            total=total,
+            initial=min(8, total // 12),
+            cross_rounds=min(10, total // 7 // _SWEEPS_PER_ROUND),
+            burn_in=min(20, total // 8),
+            validation=min(20, total // 8),
+            transition=min(6, total // 25),
+        )
+
+    def count_enough_sweeps(self, excess_loss: float) -> int:
+        """How many to average, if the mean of `validation` sweeps had this `excess_loss`."""
+        n_sweeps = self.validation * excess_loss / _NEGLIGIBLE_EXCESS_LOSS
+        return int(np.clip(n_sweeps, _MIN_KEPT_SWEEPS, self.total))
+
+
+def _choose_max_sweeps(job: Job) -> int:
+    """More rows need fewer sweeps; a classifier mixes more slowly than a regression."""
+    n_rows = len(job.train)
+    if n_rows < 2000 or not job.link.is_classifier:
+        return 200 if n_rows < 2_000_000 else 120
+    return int(np.clip(450 * (30_000 / n_rows / job.link.n_outputs) ** 0.3, 120, 450))
+
+
+# Crosses
+
+
+def select_crosses(sampler: GibbsSampler, n_rounds: int) -> dict[Cross, float]:
+    """Stepwise selection: each round adds the most promising crosses, and drops negligible ones.
+
+    Returns the gain that screening last measured for each candidate.
+    """
+    job, n_outputs = sampler.job, len(sampler.outputs)
+    columns = {column.group: column.keys for column in sampler.design.all_columns}
+    # The residuals of a row's copies would correlate in every cross.
+    screen = CrossScreen(columns, job.train.targets, job.n_threads, job.structure.originals)
+    previous_crosses = set(sampler.cross_keys) if sampler.n_previous_rows else set()
+    for round_ in range(n_rounds):
+        gradients, hessians = sampler.likelihood.compute_gradients(
+            round_ % n_outputs, sampler.responses, sampler.train_weight
+        )
+        if (shares := job.structure.shares) is not None:
+            gradients, hessians = gradients / shares, hessians / shares
+        n_before = len(sampler.cross_keys)
+        for cross in screen.select(sampler.cross_keys, gradients, hessians, _CROSSES_PER_ROUND):
+            if _has_room_for_cross(sampler):
+                sampler.add_cross(cross)
+        if len(sampler.cross_keys) == n_before and round_ + 1 >= n_outputs:
+            break
+        sampler.sweep()
+        sampler.reset_sums()
+        sampler.run(_SWEEPS_PER_ROUND - 1, keep=True)
+        drop_negligible_crosses(sampler, protected=previous_crosses)
+    return screen.gains
+
+
+def _has_room_for_cross(sampler: GibbsSampler) -> bool:
+    n_rows, n_outputs = sampler.design.n_rows, len(sampler.outputs)
+    n_keys = sum(keys.n_keys for keys in sampler.cross_keys.values()) * n_outputs
+    n_codes = len(sampler.cross_keys) * n_rows * n_outputs
+    return n_keys < max(_MAX_CROSS_KEYS, n_rows) and n_codes < _MAX_CROSS_CODES
+
+
+def drop_negligible_crosses(sampler: GibbsSampler, protected: set[Cross]) -> None:
+    for cross in [cross for cross in sampler.cross_keys if cross not in protected]:
+        if all(output.crosses[cross].is_negligible(sampler.n_kept) for output in sampler.outputs):
+            sampler.drop_cross(cross)
+
+
+# Factors
+
+
+def has_pairs(design: Design) -> bool:
+    return len(design.factored_columns) + len(design.real_features) > 1
+
+
+def are_factors_harmless(design: Design) -> bool:
+    """Among a few one-hot columns, useless factors cost little time or accuracy.
+
+    Among many columns, or real-valued features, they can overfit.
+    """
+    max_columns = _FEW_COLUMNS if design.n_rows >= 5000 else 2
+    return len(design.factored_columns) <= max_columns and len(design.real_features) == 0
+
+
+def start_factors(sampler: GibbsSampler, n_sweeps: int) -> None:
+    """Add factors and burn in, at first without crosses that could mask the factors' signal.
+
+    Factors that explain no residual in their first sweeps get a tiny prior variance, and never
+    recover. That is a risk with few rows, or with a cross of the recurring ids themselves.
+    """
+    design, end = sampler.design, sampler.n_sweeps + n_sweeps
+    sampler.add_factors(choose_n_factors(sampler.job, design), sampler.job.settings.l2)
+    crosses, ids = list(sampler.cross_keys), _find_recurring_ids(design)
+    crosses_may_mask = design.n_rows < _FEW_ROWS or any(map(ids.issuperset, crosses))
+    if crosses_may_mask and not sampler.n_previous_rows:
+        for cross in crosses:
+            sampler.drop_cross(cross)
+        sampler.run(n_sweeps // 2)
+        for cross in crosses:
+            sampler.add_cross(cross)
+    sampler.run(end - sampler.n_sweeps)
+
+
+def _find_recurring_ids(design: Design) -> set[int]:
+    """The groups with many ids that recur, as users and items do, if there are few columns."""
+    if len(design.factored_columns) > _FEW_COLUMNS:
+        return set()
+    return {
+        column.group
+        for column in design.factored_columns
+        if 20 <= column.keys.n_keys <= design.n_rows / 5 and not column.is_binned
+    }
+
+
+# Averaging
+
+
+class Posterior(NamedTuple):
+    model: Model
+    """The posterior mean."""
+    factors: list[tuple[np.ndarray, np.ndarray]]
+    """For `save_state`: each output's means and precisions."""
+
+
+class _FactorMeans:
+    """Averages the factors of each output over a sampler's sweeps."""
+
+    def __init__(self, sampler: GibbsSampler) -> None:
+        self.sampler, rank = sampler, sampler.job.settings.n_factors
+        self.sketches = [
+            FactorSketch.from_sampler(sampler, factors.n_factors, rank or 2 * factors.n_factors)
+            for factors in sampler.factors
+        ]
+        self.means = [ProcrustesMean() for _ in self.sketches]
+
+    def add_draw(self) -> None:
+        for factors, sketch, mean in zip(
+            self.sampler.factors, self.sketches, self.means, strict=True
+        ):
+            if sketch.n_draws % 3 == 0:
+                mean.add(factors.state.vectors, factors.compute_posterior_precisions())
+            sketch.add(factors.compute_prediction_vectors())
+
+    def build_posterior(self) -> Posterior:
+        vectors, design = [sketch.compute_mean() for sketch in self.sketches], self.sampler.design
+        # With real features, draws wander too far for their mean vectors to give their mean scores.
+        has_reals = design.n_dense or design.splines
+        posteriors = [
+            (mean.align(sketched) if has_reals else mean.vectors, mean.precisions)
+            for mean, sketched in zip(self.means, vectors, strict=True)
+        ]
+        return Posterior(build_model(self.sampler, vectors), posteriors)
+
+
+class Predictions(NamedTuple):
+    """Posterior moments of the predictions for some training rows."""
+
+    scores: np.ndarray
+    """The mean of the scores."""
+    means: np.ndarray
+    """The mean of the link's predictions, which are probabilities for a classifier."""
+    variances: np.ndarray
+    """The variance of the scores."""
+    model: Model
+    """The posterior mean, which can score other rows too."""
+    excess_loss: float
+    """The share by which the Monte Carlo error of `scores` raises their loss."""
+
+
+def average_predictions(sampler: GibbsSampler, rows: np.ndarray, n_sweeps: int) -> Predictions:
+    """Run `n_sweeps`, which become the kept ones, and average their predictions for `rows`."""
+    sampler.reset_sums()
+    factor_means = _FactorMeans(sampler)
+    scores = means = squares = errors = np.zeros(1)
+    for sweep in range(n_sweeps):
+        sampler.sweep(keep=True)
+        factor_means.add_draw()
+        draw = sampler.get_scores(rows).astype(np.float64)
+        scores, squares = scores + draw, squares + draw**2
+        errors = errors + draw * np.sign(2 * sweep + 1 - n_sweeps)
+        means = means + sampler.job.link.predictions(draw)
+    variances = np.maximum(0, squares - scores**2 / n_sweeps) / (n_sweeps - 1)
+    # The mean's error is as large as half the difference between its early and its late half.
+    scores, errors, targets = scores / n_sweeps, errors / n_sweeps, sampler.job.train.targets[rows]
+    lower, loss, upper = (
+        sampler.job.link.row_losses(scores + sign * errors, targets).mean() for sign in (-1, 0, 1)
+    )
+    excess_loss = ((lower + upper) / 2 - loss) / (loss + 1e-12)
+    model = factor_means.build_posterior().model
+    return Predictions(scores, means / n_sweeps, variances, model, excess_loss)
+
+
+def finish(sampler: GibbsSampler, schedule: Schedule, n_sweeps: int) -> Posterior:
+    """Put the held-out rows back, and average `n_sweeps`."""
+    sampler.hold_out(NO_ROWS)
+    sampler.run(schedule.transition)
+    sampler.reset_sums()
+    factor_means = _FactorMeans(sampler)
+    if not sampler.factors and sampler.design.n_rows >= _FEW_ROWS and n_sweeps > 1:
+        _run_twin_chains(sampler, n_sweeps)
+    else:
+        for _ in range(n_sweeps):
+            sampler.sweep(keep=True)
+            factor_means.add_draw()
+    return factor_means.build_posterior()
+
+
+def _run_twin_chains(sampler: GibbsSampler, n_sweeps: int) -> None:
+    """Share kept sweeps between two chains, since without factors a sweep has only one thread."""
+    twin, half = sampler.fork(), n_sweeps // 2
+    tasks = [lambda: sampler.run(n_sweeps - half, keep=True), lambda: twin.run(half, keep=True)]
+    run_concurrently(tasks, sampler.job.n_threads)
+    sampler.add_kept_sweeps(twin)
