@@ -1,11 +1,8 @@
-"""Measure the default fit, with no argument and no column roles, on public and generated tables.
+"""Measure the Gibbs sampler's speed, and the default fit in special cases.
 
     python -m benchmarks.accuracy --data FOLDER
-    python -m benchmarks.accuracy --data FOLDER --parts loss --datasets amazon
+    python -m benchmarks.accuracy --data FOLDER --parts halves --datasets amazon
 
-loss       Test loss as the mean of three seeds; calibration error, or the share of ratings inside
-           the 90% interval by how often the rarer of their ids occurs in training.
-catboost   One default fit of ours and of CatBoost, which is told the id columns, on all cores.
 sweep      A Gibbs sweep on ml1m at k=32 beside myFM's, which has one thread.
 history    RMSE and fit time with and without `user_history`.
 halves     One half of the rows, then `partial_fit` on the other, beside one fit on both.
@@ -27,8 +24,6 @@ from benchmarks.options import add_data, new_parser
 from benchmarks.report import print_table
 from fieldwise import FMClassifier, FMRegressor
 
-SEEDS = range(3)
-
 
 def split(options: argparse.Namespace, name: str, part: str) -> tuple[pd.DataFrame, np.ndarray]:
     table = pd.read_parquet(options.data / name / f"{part}.parquet")
@@ -45,71 +40,6 @@ def loss_of(estimator, table: pd.DataFrame, y: np.ndarray, y_train: np.ndarray) 
         return log_loss(y, estimator.predict_proba(table)[:, 1])
     predicted = np.clip(estimator.predict(table), y_train.min(), y_train.max())
     return float(np.sqrt(np.mean((predicted - y) ** 2)))
-
-
-def calibration_error(chances: np.ndarray, y: np.ndarray) -> float:
-    """Over ten bins of equal width."""
-    bins = np.minimum(9, 10 * chances).astype(int)
-    return float(np.abs(np.bincount(bins, chances - y)).sum() / len(y))
-
-
-def coverage(estimator, train: pd.DataFrame, test: pd.DataFrame, y: np.ndarray) -> str:
-    counts = [test[name].map(train[name].value_counts()).fillna(0) for name in ("user", "movie")]
-    group = np.digitize(np.min(counts, axis=0), [1, 10])
-    lower, upper = estimator.predict_interval(test)
-    inside = (lower <= y) & (y <= upper)
-    return ", ".join(
-        f"{name} {inside[group == number].mean():.1%} of {np.sum(group == number):,}"
-        for number, name in enumerate(["unseen", "under 10", "more"])
-    )
-
-
-def loss(options: argparse.Namespace) -> list[list[str]]:
-    rows = [["", "test loss", "by seed", "model", "calibration error or coverage"]]
-    for name in options.datasets:
-        (train, y), (test, y_test) = (split(options, name, part) for part in ("train", "test"))
-        losses, is_regression = [], PUBLIC_TARGETS[name] == "rating"
-        for seed in SEEDS:
-            estimator = default_estimator(is_regression, seed).fit(train, y)
-            losses.append(loss_of(estimator, test, y_test, y))
-        if is_regression:
-            trust = coverage(estimator, train, test, y_test)
-        else:
-            trust = f"{calibration_error(estimator.predict_proba(test)[:, 1], y_test):.4f}"
-        by_seed = " ".join(f"{value:.4f}" for value in losses)
-        rows.append([name, f"{np.mean(losses):.4f}", by_seed, estimator.model_, trust])
-    return rows
-
-
-def catboost(options: argparse.Namespace) -> list[list[str]]:
-    rows = [["", "our s", "CatBoost's s", "ratio", "our loss", "CatBoost's loss"]]
-    for name in options.datasets:
-        parts = [split(options, name, part) for part in ("train", "test")]
-        ours, theirs = _our_fit(name, *parts), _catboost_fit(name, *parts)
-        seconds = [f"{ours[0]:.1f}", f"{theirs[0]:.1f}", f"{theirs[0] / ours[0]:.1f}x"]
-        rows.append([name, *seconds, f"{ours[1]:.4f}", f"{theirs[1]:.4f}"])
-    return rows
-
-
-def _our_fit(name: str, train: tuple, test: tuple) -> tuple[float, float]:
-    estimator = default_estimator(PUBLIC_TARGETS[name] == "rating")
-    estimator.fit(*train)  # compiles or loads the kernels
-    return timed(lambda: estimator.fit(*train))[0], loss_of(estimator, *test, train[1])
-
-
-def _catboost_fit(name: str, train: tuple, test: tuple) -> tuple[float, float]:
-    from catboost import CatBoostClassifier, CatBoostRegressor
-
-    def readable(table: pd.DataFrame) -> pd.DataFrame:
-        dates = table.select_dtypes("datetime").astype("int64")
-        return table.assign(**dates, **{column: table[column].map(str) for column in ids})
-
-    quantities = train[0].select_dtypes(["number", "datetime"]) if name != "amazon" else []
-    ids = [name for name in train[0] if name not in quantities or name in ("user", "movie")]
-    kind = CatBoostRegressor if PUBLIC_TARGETS[name] == "rating" else CatBoostClassifier
-    estimator, table = kind(verbose=0, allow_writing_files=False), readable(train[0])
-    seconds, _ = timed(lambda: estimator.fit(table, train[1], cat_features=ids))
-    return seconds, loss_of(estimator, readable(test[0]), test[1], train[1])
 
 
 def sweep(options: argparse.Namespace) -> list[list[str]]:
@@ -213,7 +143,7 @@ def scaling(options: argparse.Namespace) -> list[list[str]]:
     return [["rows", "s", "sweeps", "peak MB", "RMSE"], *fits]
 
 
-PARTS = {part.__name__: part for part in (loss, catboost, sweep, history, halves, linear, scaling)}
+PARTS = {part.__name__: part for part in (sweep, history, halves, linear, scaling)}
 
 if __name__ == "__main__":
     parser = new_parser(PARTS)
