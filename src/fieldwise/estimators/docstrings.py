@@ -19,7 +19,8 @@ model : {"auto", "linear", "poly2", "fm", "ffm", "fwfm"}
     fit_linear : bool
         Whether features have linear weights. There is always an intercept.
     early_stopping : bool
-        Whether to keep the best epoch, and to search a `learning_rate` and `l2` left at None.
+        Whether a gradient solver keeps the best epoch, and searches a `learning_rate` and `l2` left
+        at None.
     time : str or False
         The column that tells when each row happened. The latest rows are held out to validate on,
         and later times get its latest level. By default it is found; False says that there is none.

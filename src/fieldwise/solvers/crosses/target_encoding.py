@@ -3,6 +3,7 @@
 Weights that add up to a logit share the credit for a rare outcome, so a cause that is enough by
 itself, such as a forbidden pair, is underrated. A key's own rate of positives has no such fault.
 Each input belongs to one column or cross, so the regression folds into the weights of its keys.
+A *weak cross* is too weak for the sampler, and enters the model by target encoding alone.
 """
 
 from collections.abc import Collection
