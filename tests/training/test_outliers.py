@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from fieldwise.training.outliers import trim_weights, winsorise
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def test_wild_targets_move_to_the_edge_of_the_others(rng):
+    ratings = rng.integers(1, 6, 1000).astype(float)
+    assert_array_equal(winsorise(np.r_[999, -1e308, ratings]), np.r_[5, 1, ratings])
+
+
+@pytest.mark.parametrize("share_of_zeros", [0, 0.95])
+def test_a_skewed_target_keeps_its_mean(rng, share_of_zeros):
+    y = rng.lognormal(size=20_000) * (rng.random(20_000) >= share_of_zeros)
+    assert winsorise(y).mean() == pytest.approx(y.mean(), rel=0.01)
+
+
+def test_a_few_events_among_zeros_are_not_wild():
+    y = np.r_[np.zeros(1000), 1, 1, 500]
+    assert_array_equal(winsorise(y), y)
+
+
+@given(st.lists(st.floats(-1e300, 1e300), min_size=1, max_size=200))
+def test_winsorising_keeps_the_order_and_invents_no_value(values):
+    y = np.sort(values)
+    bounded = winsorise(y)
+    assert (np.diff(bounded) >= 0).all()
+    assert np.isin(bounded, y).all()
+
+
+def test_a_heavy_row_keeps_a_hundredth_of_the_variance(rng):
+    weights = np.r_[1e6, 0, rng.uniform(0.5, 2, 50_000)]
+    trimmed = trim_weights(weights)
+    assert trimmed[0] ** 2 / (trimmed @ trimmed) == pytest.approx(0.01)
+    assert_array_equal(trimmed[1:], weights[1:])
+    assert_allclose(trim_weights(weights * 1e200), trimmed * 1e200)
+
+
+def test_many_heavy_rows_keep_their_weight():
+    weights = np.repeat([100.0, 1.0], [300, 5000])
+    assert_array_equal(trim_weights(weights), weights)
