@@ -6,7 +6,8 @@ evidence learns them by heart, and a holdout that shares copies with the trainin
 A *key* is a hash of some columns. It *decides the target* if rows with the same key have the same
 target far more often than other rows do. The candidates are all columns but up to two, which finds
 copies and near copies; each column alone, which finds an entity's id; and the columns of fractions
-together, which identify an entity that has no id.
+together, which identify an entity that has no id. Rows that repeat no more often than chance would
+have them are no copies: they are the cells of a noise-free table, and new rows will repeat them too.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,6 +35,10 @@ _MIN_REPEAT_SHARE = 0.01
 _MIN_ODDS_RATIO = 30
 """Of two rows having one target, within a group against between groups."""
 _UNIQUE_SHARE = 0.98
+_MAX_CHANCE_SHARE = 0.8
+"""Of the repeats among copies, the share that independent columns may explain."""
+_MAX_CHANCE_ENTRIES = 16
+"""A matrix's rows with more entries do not repeat by chance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +46,7 @@ class Groups:
     """Rows that every holdout keeps on one side."""
 
     codes: np.ndarray
-    """Each row's group."""
+    """Each row's group, numbered from 0 without gaps."""
     description: str
     column: str | None
     """The column that names the groups, if one does."""
@@ -57,6 +62,7 @@ class Groups:
         keys, is_present = to_keys(as_ids(labels, column or "groups"))
         codes = KeyIndex().insert(keys)
         codes[~is_present] = codes.max() + 1 + np.arange(np.count_nonzero(~is_present))
+        codes = KeyIndex().insert(codes.astype(np.int64))  # close the gap that nulls left
         description = f"groups of {column!r}" if column else "the given groups"
         groups = cls(codes, description, column)
         return groups.with_copies(targets) if _Targets(targets).are_decided_by(codes) else groups
@@ -78,6 +84,8 @@ def find_groups(data: Any, targets: np.ndarray) -> Groups | None:
     sample_targets = _Targets(targets[rows])
     candidates = _find_keys(hashes, sample_targets, _list_fractions(data))
     if (best := max(candidates, key=lambda key: key.n_repeats, default=None)) is None:
+        return None
+    if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
         return None
     keys = np.sum([columns[name](None) for name in best.columns], axis=0)
     column = best.columns[0] if len(best.columns) == 1 and isinstance(data, pa.Table) else None
@@ -107,6 +115,32 @@ def _tells_members_apart(ids: np.ndarray, codes: np.ndarray, targets: np.ndarray
         return False
     centred = targets - targets.mean()
     return bool(np.mean((centred * centred[first_rows])[is_pair]) > centred.var() / 2)
+
+
+def _are_repeats_by_chance(columns: list[np.ndarray]) -> bool:
+    """Whether about as many rows repeat after each column of hashes is shuffled on its own."""
+    rng, n_rows = np.random.default_rng(0), len(columns[0])
+    shuffled = [rng.permutation(hashes) for hashes in columns]
+    n_repeats = n_rows - _count_distinct(np.sum(columns, axis=0))
+    n_by_chance = n_rows - _count_distinct(np.sum(shuffled, axis=0))
+    return n_by_chance > _MAX_CHANCE_SHARE * n_repeats
+
+
+def _are_matrix_repeats_by_chance(data: Any, rows: np.ndarray) -> bool:
+    """The rows' first entries count as a column, and so on, which undoes one-hot encoding."""
+    if isinstance(data, SparseRows):
+        is_sampled = np.isin(np.arange(len(data)), rows)
+        starts, features, values, _ = data.filter(is_sampled).span(0, len(rows))
+    else:
+        matrix = sparse.csr_array(data[rows])
+        starts, features, values = matrix.indptr, matrix.indices, matrix.data
+    lengths = np.diff(starts)
+    if lengths.max() > _MAX_CHANCE_ENTRIES:
+        return False
+    entries = _mix(features + (0 if values is None else _hash_numbers(values)))
+    hashes = np.zeros((len(rows), _MAX_CHANCE_ENTRIES), np.int64)
+    hashes[np.arange(_MAX_CHANCE_ENTRIES) < lengths[:, None]] = entries
+    return _are_repeats_by_chance(list(hashes.T))
 
 
 # Hashing rows
@@ -273,7 +307,11 @@ def _find_near_copies(hashes: dict[str, np.ndarray], targets: _Targets) -> Itera
     looser_keys = hashes[names[0]] + hashes[names[1]] * (len(names) > 2)
     for n_dropped in range(_MAX_VARYING_COLUMNS + 1):
         n_repeats = n_rows - _count_distinct(keys)
-        if n_repeats > _MIN_REPEAT_SHARE * n_rows and targets.are_decided_by(keys, looser_keys):
+        if (
+            n_repeats > _MIN_REPEAT_SHARE * n_rows
+            and targets.are_decided_by(keys, looser_keys)
+            and not _are_repeats_by_chance([hashes[name] for name in names])
+        ):
             yield _Key(list(names), "near " * bool(n_dropped) + "copies of a row", n_repeats)
         if len(names) <= 3 or n_dropped == _MAX_VARYING_COLUMNS:
             return
