@@ -76,7 +76,8 @@ class RowStructure:
         if not isinstance(data, pa.Table) or not (time := find_time_column(data, encoding)):
             return cls(found)
         times = read_times(data, time)
-        is_sorted = np.mean(times[1:] < times[:-1]) < _MAX_STEPS_BACK
+        steps = np.diff(times[np.isfinite(times)])
+        is_sorted = np.count_nonzero(steps < 0) < _MAX_STEPS_BACK * len(steps)
         return cls(found, times, time, bool(is_sorted or encoding.time))
 
     @property
@@ -103,10 +104,13 @@ class RowStructure:
         group_of = self.groups.codes if self.groups else np.arange(n_rows)
         latest_share = _LATEST_WEIGHTS[self.is_forecast]
         is_latest = self._select_latest(fraction * latest_share, group_of)
+        if self.times is not None:  # random rows stand for those without a time
+            latest_share *= float(np.isfinite(self.times).mean())
         has_latest = bool(is_latest.any())
-        is_random = _sample_groups(
-            group_of, strata, fraction * (1 - latest_share * has_latest), rng
-        )
+        random_fraction = fraction * (1 - latest_share * has_latest)
+        is_random = _sample_groups(group_of, strata, random_fraction, rng)
+        if self.groups and not (has_latest or is_random.any()):
+            is_random = _select_smallest_group(group_of)
         is_held_out = is_latest | is_random
         parts = [f"{np.count_nonzero(is_random & ~is_latest):,} random rows"]
         if has_latest:
@@ -126,9 +130,9 @@ class RowStructure:
 
     def _select_latest(self, fraction: float, group_of: np.ndarray) -> np.ndarray:
         """A mask of the latest rows and their groups."""
-        if self.times is not None and len(known := self.times[np.isfinite(self.times)]):
-            start_time = float(np.quantile(known, 1 - fraction, method="higher"))
-            is_latest = np.isin(group_of, group_of[self.times >= start_time])
+        if self.times is not None and (is_known := np.isfinite(self.times)).any():
+            start_time = float(np.quantile(self.times[is_known], 1 - fraction, method="higher"))
+            is_latest = np.isin(group_of, group_of[is_known & (self.times >= start_time)])
             if is_latest.mean() <= max(_MAX_LATEST_SHARE, 1.5 * fraction):
                 return is_latest
         return np.zeros(len(group_of), bool)
@@ -150,11 +154,19 @@ def _sample_groups(
     """A mask of rows, by systematic sampling of shuffled groups within strata."""
     group_strata = np.full(group_of.max() + 1, -1, np.int16)
     group_strata[group_of] = strata
+    # Without a group that has most of the rows, too few would be left to train on.
+    group_strata[np.bincount(group_of) > max(1, len(group_of) / 2)] = -1
     order = rng.permutation(np.flatnonzero(group_strata >= 0))
     order = order[np.argsort(group_strata[order], kind="stable")]
     is_sampled = np.zeros(len(group_strata), bool)
     is_sampled[order] = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.25)) > 0
     return is_sampled[group_of]
+
+
+def _select_smallest_group(group_of: np.ndarray) -> np.ndarray:
+    """A mask of its rows, or of none if it is the only group."""
+    is_member = group_of == np.bincount(group_of).argmin()
+    return is_member & ~is_member.all()
 
 
 def choose_validation_fraction(n_rows: int) -> float:
