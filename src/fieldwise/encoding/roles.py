@@ -127,7 +127,8 @@ def fit_column(
     if role == "continuous":
         return [ScaleEncoder.fit(name, reading, numbers[finite])]
     sample = finite[sample_evenly(len(finite), SAMPLE_ROWS)]
-    if not pa.types.is_temporal(cells.type) and _are_unix_times(name, numbers[sample]):
+    is_plain_number = not (is_time_as_text or pa.types.is_temporal(cells.type))
+    if is_plain_number and _are_unix_times(name, numbers[sample]):
         reading = f"time of {_find_unix_unit(numbers[sample])}"
         numbers = read_numbers(reading, cells, name)
     if reading != "number":
