@@ -27,6 +27,8 @@ MIN_ROWS_PER_KEY = 8
 faster from the joined rows, at up to this many times the cost."""
 
 _MIN_ROWS_FOR_HOLDOUT = 50
+_MIN_EVAL_ROWS, _MIN_EVAL_SHARE = 100, 0.05
+"""An `eval_set` with fewer rows, and a smaller share of the training rows, cannot steer a fit."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,9 @@ class Job:
         return self.structure.split(strata, self.settings.validation_fraction, rng)
 
     def take_validation_set(self) -> ValidationSet | None:
-        """None if there is no `eval_set`, and the rows or groups are too few to spare any."""
-        if self.validation is not None:
+        """The `eval_set` unless it is tiny, or the holdout, or None if no rows can be spared."""
+        min_eval_rows = min(_MIN_EVAL_ROWS, _MIN_EVAL_SHARE * len(self.train))
+        if self.validation is not None and len(self.validation) >= min_eval_rows:
             return ValidationSet(self.validation, NO_ROWS, np.zeros(len(self.validation), bool))
         if len(self.train) < _MIN_ROWS_FOR_HOLDOUT or len((holdout := self.holdout).rows) == 0:
             return None
