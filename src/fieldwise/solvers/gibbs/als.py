@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fieldwise.kernels.threads import limit_blas_threads
-from fieldwise.model.model import Model
+from fieldwise.model.model import Model, add_models
 from fieldwise.progress import Progress
 from fieldwise.solvers.gibbs.design import Design, build_design
-from fieldwise.solvers.gibbs.extrapolation import centre_unseen_values
+from fieldwise.solvers.gibbs.extrapolation import centre_unseen_values, memorise_entities
 from fieldwise.solvers.gibbs.factors import choose_n_factors
 from fieldwise.solvers.gibbs.posterior import build_fit, build_model, build_predictive_variance
 from fieldwise.solvers.gibbs.sampler import GibbsSampler
@@ -63,6 +63,8 @@ def _solve(job: Job) -> Fit:
     if not job.link.is_classifier:  # the sweeps took the noise variance to be 1
         variance = variance.rescale(_estimate_noise_variance(sampler, measure) ** 0.5)
     model = replace(_build_mode(sampler), variance=variance)
+    if entities := memorise_entities(model, job):
+        model = replace(add_models(model, entities), variance=variance)
     centre_unseen_values(model, job, design)
     posteriors = [
         (factors.state.vectors, factors.compute_posterior_precisions())
