@@ -7,7 +7,7 @@ A *key* is a hash of some columns. It *decides the target* if rows with the same
 target far more often than other rows do. The candidates are all columns but up to two, which finds
 copies and near copies; each column alone, which finds an entity's id; and the columns of fractions
 together, which identify an entity that has no id. Rows that repeat no more often than chance would
-have them are no copies: they are the cells of a noise-free table, and new rows will repeat them too.
+have them are no copies, but the cells of a noise-free table, which new rows will repeat too.
 """
 
 from collections.abc import Callable, Iterator
