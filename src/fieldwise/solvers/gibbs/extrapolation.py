@@ -15,6 +15,7 @@ from fieldwise.encoding.column_encoders import (
     MISSING,
     RARE,
     CategoricalEncoder,
+    ScaleEncoder,
     SplineEncoder,
     Vocabulary,
     has_rare_ids,
@@ -24,6 +25,7 @@ from fieldwise.encoding.roles import sample_evenly
 from fieldwise.kernels.rows import Rows
 from fieldwise.model.crosses import features_by_column
 from fieldwise.model.model import Model, create_linear_model
+from fieldwise.model.weights import invert_index_map
 from fieldwise.solvers.gibbs.design import Design
 from fieldwise.training.background import take_joined_rows
 from fieldwise.training.holdout import ValidationSet
@@ -35,11 +37,46 @@ _SAMPLE_WORK = 5e6
 _CERTAIN_LOGIT = 5
 
 
-def _sample_rows(job: Job, rows: np.ndarray, n_passes: int) -> sparse.csr_array:
+def _count_samples(job: Job, n_passes: int) -> int:
     row_length = len(job.train.rows.features) / len(job.train)
-    n_samples = np.clip(_SAMPLE_WORK / row_length / n_passes, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS)
-    sample = take_joined_rows(job, rows[sample_evenly(len(rows), int(n_samples))])
+    return int(np.clip(_SAMPLE_WORK / row_length / n_passes, _MIN_SAMPLE_ROWS, _MAX_SAMPLE_ROWS))
+
+
+def _sample_rows(job: Job, rows: np.ndarray, n_passes: int) -> sparse.csr_array:
+    sample = take_joined_rows(job, rows[sample_evenly(len(rows), _count_samples(job, n_passes))])
     return sample.to_matrix(job.encoder.n_features)
+
+
+def _sample_all_batches(job: Job, n_passes: int) -> sparse.csr_array:
+    """A sample that stands for the earlier rows of `partial_fit` too, not for its batch alone."""
+    sample = _sample_rows(job, np.arange(len(job.train)), n_passes)
+    if not job.previous or not (background := job.previous.model.background):
+        return sample
+    rng, n_samples = np.random.default_rng(job.seed), _count_samples(job, n_passes)
+    n_earlier = int(np.ceil(n_samples * background.n_rows / (background.n_rows + len(job.train))))
+    sample = sample[np.resize(rng.permutation(sample.shape[0]), n_samples)]
+    means = np.zeros(job.encoder.n_features)
+    means[invert_index_map(job.new_to_old)] = background.means
+    earlier = _redraw_columns(sample[:n_earlier], means, job.encoder, rng)
+    return sparse.vstack([earlier, sample[n_earlier:]], format="csr")
+
+
+def _redraw_columns(
+    matrix: sparse.csr_array, means: np.ndarray, encoder: Encoder, rng: np.random.Generator
+) -> sparse.csr_array:
+    """Redraw each column on its own to have these `means`. Lists and side tables stay."""
+    n_rows, by_feature, blocks = matrix.shape[0], matrix.tocsc(), []
+    for group, column in enumerate(encoder.inputs.column_encoders):
+        span = slice(*encoder.offsets[group : group + 2])
+        if column.sums_to_one:
+            shares = np.cumsum(means[span])
+            codes = np.searchsorted(shares / shares[-1], (rng.permutation(n_rows) + 0.5) / n_rows)
+            blocks.append(sparse.eye_array(column.n_features, format="csr")[codes])
+        elif isinstance(column, ScaleEncoder):
+            blocks.append(sparse.csr_array(np.tile(means[span], (n_rows, 1))))
+        else:
+            blocks.append(by_feature[:, span].tocsr())
+    return _replace_features(matrix, 0, sparse.hstack(blocks, format="csr", dtype=np.float32))
 
 
 def _score(model: Model, matrix: sparse.csr_array) -> np.ndarray:
@@ -66,7 +103,7 @@ def centre_unseen_values(model: Model, job: Job, design: Design) -> None:
     if not job.settings.fit_linear or not (cases := _list_unseen_values(job.encoder, design)):
         return
     encoder, weights = job.encoder, model.weights
-    sample = _sample_rows(job, np.arange(len(job.train)), len(cases))
+    sample = _sample_all_batches(job, len(cases))
     frequencies, usual = sample.mean(axis=0), _average_score(model, sample)
     for groups, code in cases:
         starts = encoder.offsets[groups.start : groups.stop + 1]
