@@ -74,14 +74,14 @@ class StackedParts:
         require_state(calibration.shape == (1 + n_outputs,) and calibration[0] > 0, "calibration")
         require_state(share > 0, "share")
         if "offset_linear" not in state:
+            require_state(not model.trees and "offset_crosses" not in state, "offset_linear")
             return cls(calibration, share)
         linear, crosses, trees = state["offset_linear"], None, model.trees
         require_state(linear.shape == (1 + model.weights.n_features, n_outputs), "offset_linear")
         offset = create_linear_model(job.encoder, job.link)
-        offset.weights.intercept[:], offset.weights.linear[:] = (
-            linear[0],
-            linear[1:][job.new_to_old],
-        )
+        offset.weights.intercept[:] = linear[0]
+        is_known = job.new_to_old >= 0
+        offset.weights.linear[is_known] = linear[1:][job.new_to_old[is_known]]
         if model.crosses and (weights := state.get("offset_crosses")) is not None:
             require_state(weights.shape == model.crosses.weights.shape, "offset_crosses")
             members = np.append(invert_index_map(job.new_to_old), -1)[model.crosses.members]
