@@ -109,3 +109,9 @@ def test_the_recurring_cells_of_a_noise_free_table_are_no_copies(rng, form):
 
     assert find(*rng.integers(25, size=(2, N_ROWS))) is None
     assert find(*np.tile(rng.integers(200, size=(2, N_ROWS // 2)), 2)) is not None
+
+
+def test_many_copies_are_found_even_in_a_small_design(rng):
+    source = np.repeat(rng.permutation(900)[:300], 20)
+    table = pa.table({"a": source // 30, "b": source % 30})
+    assert_same_partition(find_groups(table, rng.normal(size=900)[source]).codes, source)

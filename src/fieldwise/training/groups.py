@@ -35,8 +35,8 @@ _MIN_REPEAT_SHARE = 0.01
 _MIN_ODDS_RATIO = 30
 """Of two rows having one target, within a group against between groups."""
 _UNIQUE_SHARE = 0.98
-_MAX_CHANCE_SHARE = 0.8
-"""Of the repeats among copies, the share that independent columns may explain."""
+_CHANCE_RATIO = 0.8
+"""Counts that come this close to those of independent columns are put down to chance."""
 _MAX_CHANCE_ENTRIES = 16
 """A matrix's rows with more entries do not repeat by chance."""
 
@@ -121,9 +121,11 @@ def _are_repeats_by_chance(columns: list[np.ndarray]) -> bool:
     """Whether about as many rows repeat after each column of hashes is shuffled on its own."""
     rng, n_rows = np.random.default_rng(0), len(columns[0])
     shuffled = [rng.permutation(hashes) for hashes in columns]
-    n_repeats = n_rows - _count_distinct(np.sum(columns, axis=0))
-    n_by_chance = n_rows - _count_distinct(np.sum(shuffled, axis=0))
-    return n_by_chance > _MAX_CHANCE_SHARE * n_repeats
+    n_distinct = _count_distinct(np.sum(columns, axis=0))
+    n_by_chance = _count_distinct(np.sum(shuffled, axis=0))
+    # A few copies show in the number of repeats, and many in the number of distinct rows.
+    repeats_match = n_rows - n_by_chance > _CHANCE_RATIO * (n_rows - n_distinct)
+    return repeats_match and n_distinct > _CHANCE_RATIO * n_by_chance
 
 
 def _are_matrix_repeats_by_chance(data: Any, rows: np.ndarray) -> bool:
