@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -37,15 +37,15 @@ class Learner(NamedTuple):
     name: str
     scores: np.ndarray
     """For the validation rows, which it has not seen."""
-    finish: Callable[[], Model]
-    """Returns it as trained on all rows. The result is cached."""
+    finish: Callable[[], Model] | None = None
+    """Returns trees as trained on all rows, and caches them."""
     regression: TargetRegression | None = None
+    """A target encoding, which has seen all rows already."""
 
     @classmethod
-    def from_regression(cls, regression: TargetRegression, job: Job) -> Learner:
+    def from_regression(cls, regression: TargetRegression) -> Learner:
         scores = regression.validation_inputs @ regression.coefficients[:, None]
-        finish = cache(partial(regression.to_model, job.encoder, job.link))
-        return cls("target encoding", scores, finish, regression)
+        return cls("target encoding", scores, regression=regression)
 
 
 def fit_trees(job: Job, validation: ValidationSet) -> Learner | None:
@@ -66,7 +66,7 @@ def encode_targets(
     weak_crosses = select_weak_crosses(gains, crosses, design.n_rows)
     weak = {cross: design.build_cross_keys(cross) for cross in weak_crosses}
     regression = fit_target_encoding(job, validation, columns | crosses, weak)
-    return Learner.from_regression(regression, job)
+    return Learner.from_regression(regression)
 
 
 class LearnerStack(NamedTuple):
@@ -82,8 +82,9 @@ class LearnerStack(NamedTuple):
     """The stack's validation loss over that of the sampler alone."""
 
     @property
-    def total_weight(self) -> float:
-        return self.sampler_weight + sum(weight for _, weight in self.learners)
+    def scale(self) -> float:
+        """The weight of the sampler and the trees together."""
+        return self.sampler_weight + sum(weight for one, weight in self.learners if one.finish)
 
     def describe(self) -> dict[str, float]:
         """For `Fit.chosen`."""
@@ -104,7 +105,7 @@ def stack_learners(
     stack, final, optimism = fit_stack(scores, validation, job.link, sampler.trend), learners, 0.0
     if learners and (regression := learners[-1].regression) and regression.has_many_events:
         stack, regression, optimism = _refit_regression(stack, regression, alone.scores, validation)
-        final = [*learners[:-1], Learner.from_regression(regression, job)]
+        final = [*learners[:-1], Learner.from_regression(regression)]
     measure, before = (job.measure(one.scores, validation.examples) for one in (stack, alone))
     measure.metrics["validation_loss"] += optimism
     used = np.flatnonzero(stack.weights[1:])

@@ -47,6 +47,8 @@ from fieldwise.training.holdout import ValidationSet
 from fieldwise.training.job import NO_ROWS, Fit, Job
 from fieldwise.training.validation import UNMEASURED
 
+_ROWS_FOR_EQUAL_TRUST = 200
+
 
 class _Candidate(NamedTuple):
     """A sampler that has burnt in, and what its first averaged sweeps showed."""
@@ -56,6 +58,8 @@ class _Candidate(NamedTuple):
     excess_loss: float = np.inf
     """The share by which their Monte Carlo error raised its loss."""
     predictions: SamplerPredictions | None = None
+    expected_error: float | None = None
+    """The mean squared error that it expects of the held-out rows."""
 
 
 def fit(job: Job) -> Fit:
@@ -139,7 +143,13 @@ class _Plan:
         if self.is_open and self.validation and adds_factors and needs_rival:
             tasks.append(partial(self._validate, sampler.fork(), adds_factors=False))
         n_samplers = len(tasks)
-        if self.is_open and self.validation and design.all_columns and has_enough_events(job):
+        if (
+            self.is_open
+            and self.validation
+            and design.all_columns
+            and design.column_encoders
+            and has_enough_events(job)
+        ):
             crosses = dict(sampler.cross_keys)  # which the sampler changes meanwhile
             tasks.append(partial(encode_targets, job, self.validation, design, crosses, gains))
         results = run_concurrently(tasks, job.n_threads)
@@ -168,7 +178,10 @@ class _Plan:
         predictions = SamplerPredictions(moments.scores, moments.means, trend)
         if not len(validation.held_out):
             predictions = self._predict_eval_set(sampler, moments.model, trend)
-        return _Candidate(sampler, variance_scales, moments.excess_loss, predictions)
+        variance = None
+        if len(validation.held_out):
+            variance = float(moments.variances.mean()) + sampler.likelihood.noise_variance
+        return _Candidate(sampler, variance_scales, moments.excess_loss, predictions, variance)
 
     def _predict_eval_set(
         self, sampler: GibbsSampler, posterior_mean: Model, trend: np.ndarray | None
@@ -203,7 +216,7 @@ class _Plan:
         sampler.progress = job.progress
         n_sweeps = self._count_kept_sweeps(best, stack)
         tasks: list[Callable[[], Any]] = [partial(chain.finish, sampler, self.schedule, n_sweeps)]
-        tasks += [learner.finish for learner, _ in stack.learners] if stack else []
+        tasks += [learner.finish for learner in stack.kept if learner.finish] if stack else []
         posterior = run_concurrently(tasks, job.n_threads)[0]
         state = save_state(sampler, posterior.factors)
         variance = build_predictive_variance(
@@ -220,13 +233,24 @@ class _Plan:
         centre_unseen_values(model, job, sampler.design)
 
         # The variance is the sampler's, on the scale of the stack's scores or errors.
-        is_regression = not job.link.is_classifier
-        ratio = stack.error_ratio**0.5 if stack and is_regression else parts.calibration[0]
+        ratio = parts.calibration[0]
+        if stack and not job.link.is_classifier:
+            ratio = self._compute_variance_ratio(best, stack) ** 0.5
         padding = ((0, model.n_combinations - len(variance.crosses)), (0, 0))
         variance = replace(variance, crosses=np.pad(variance.crosses, padding)).rescale(ratio)
         model, state = replace(model, variance=variance), state | parts.to_state(model)
         measure, chosen = (stack.measure, stack.describe()) if stack else (UNMEASURED, {})
         return build_fit(sampler, model, measure, chosen, state)
+
+    def _compute_variance_ratio(self, best: _Candidate, stack: LearnerStack) -> float:
+        """The stack's squared error over what the sampler expects, as far as the holdout tells."""
+        if not (self.is_open and self.validation and best.expected_error):
+            return stack.error_ratio
+        n_rows = len(self.validation.held_out)
+        trust = n_rows / (n_rows + _ROWS_FOR_EQUAL_TRUST)
+        return (
+            trust * 2 * stack.measure.loss / best.expected_error + (1 - trust) * stack.error_ratio
+        )
 
     def _count_kept_sweeps(self, best: _Candidate, stack: LearnerStack | None) -> int:
         job, schedule = self.job, self.schedule
@@ -236,7 +260,8 @@ class _Plan:
         # The errors of many batches would add up.
         if job.settings.max_iter or job.is_incremental or stack is None:
             return schedule.total - n_other_sweeps
-        excess_loss = best.excess_loss * stack.sampler_weight**2 / stack.error_ratio
+        # The weight is not squared, since a few sweeps miss the errors that mix slowly.
+        excess_loss = best.excess_loss * stack.sampler_weight / stack.error_ratio
         return min(schedule.total - n_other_sweeps, schedule.count_enough_sweeps(excess_loss))
 
     def _restack(
@@ -261,14 +286,20 @@ class _Plan:
     def _weigh_parts(
         self, stack: LearnerStack, sampler: GibbsSampler, posterior_mean: Model
     ) -> StackedParts:
-        parts, total = self.previous_parts, stack.total_weight
+        parts, total = self.previous_parts, stack.scale
+        if parts.encoding:  # the sampler's calibration alone says nothing of its weight beside that
+            return parts
         # A small batch of `partial_fit` only nudges the calibration.
         n_rows = len(self.job.train)
         trust = min(1, 2 * n_rows / (n_rows + sampler.n_previous_rows))
         calibration = trust * np.append(total, stack.shift) + (1 - trust) * parts.calibration
         parts = replace(parts, calibration=calibration, share=stack.sampler_weight / total)
         for learner, weight in stack.learners:
-            parts = parts.add_to_offset(scale_model(learner.finish(), weight / total))
+            if learner.finish:
+                parts = parts.add_to_offset(scale_model(learner.finish(), weight / total))
+            elif regression := learner.regression:
+                coefficients = weight * regression.coefficients
+                parts = replace(parts, encoding=replace(regression, coefficients=coefficients))
         if self.axis and stack.trend_share:
             trend = self.axis.build_trend(posterior_mean)
             parts = parts.add_to_offset(scale_model(trend, stack.trend_share / total))

@@ -1,29 +1,37 @@
 """A stacked model in parts, and how `partial_fit` goes on from it.
 
-    score = scale · (the sampler's score + the offset) + shift
+    score = scale · (share · the sampler's score + the offset) + shift + the target encoding's score
 
-The *offset* is the weighted sum of the other learners. They need all rows, so later batches leave
-them as they are, and the sampler learns what they get wrong, new ids included. The state's keys,
-beside those of `gibbs/warm_start.py`, are part of the model file's format:
+The *offset* has the trees, the trend and any entities' weights. They need all rows, so later
+batches leave them as they are, and the sampler learns what they get wrong, new ids included. The
+target encoding keeps its coefficients, and adds each batch to its statistics.
 
-    calibration       the scale, then a shift for each output
-    share             the sampler's weight in the stack, which its evidence does not include yet
-    offset_linear     the offset's intercept, then its weight for each feature
-    offset_crosses    its weight for each of the model's combinations; its trees are the model's
+The state's keys, beside those of `gibbs/warm_start.py`, are part of the model file's format:
+
+    calibration            the scale, then a shift for each output
+    share                  which the sampler's evidence does not include yet
+    offset_linear          the offset's intercept, then its weights; its trees are the model's
+    encoding_terms         each encoded column or cross, padded with -1, and whether it is weak
+    encoding_coefficients  as `TargetRegression` has them
+    encoding_sums          by feature, then by combination: rows' weight, positives' weight, count
+    encoding_unit          the user's sample weight that counts as 1 in those
 """
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 
+from fieldwise.model.crosses import MAX_ARITY, CrossIndex
 from fieldwise.model.model import Model, add_models, create_linear_model, scale_model
 from fieldwise.model.weights import invert_index_map
-from fieldwise.solvers.crosses.keys import Cross, Keys
+from fieldwise.solvers.crosses.keys import Cross, Keys, pad_members
 from fieldwise.solvers.crosses.target_encoding import (
+    ALL_INPUTS,
+    FEW_INPUTS,
     TargetRegression,
     TargetStatistics,
-    estimate_base_rate,
 )
 from fieldwise.solvers.gibbs.warm_start import State, require_state
 from fieldwise.training.background import map_unjoined_sides
@@ -37,6 +45,7 @@ class StackedParts:
     calibration: np.ndarray
     share: float = 1.0
     offset: Model | None = None
+    encoding: TargetRegression | None = None
 
     @classmethod
     def create_plain(cls, n_outputs: int) -> Self:
@@ -50,6 +59,8 @@ class StackedParts:
         model = add_models(model, self.offset) if self.offset else model
         model = scale_model(model, self.calibration[0])
         model.weights.intercept += self.calibration[1:].astype(np.float32)
+        if self.encoding:
+            return add_models(model, self.encoding.to_model(model.encoder, model.link))
         return model
 
     def to_state(self, model: Model) -> State:
@@ -57,43 +68,21 @@ class StackedParts:
         state = {"calibration": self.calibration, "share": np.array([self.share])}
         if offset := self.offset:
             state["offset_linear"] = np.vstack([offset.weights.intercept, offset.weights.linear])
-            if model.crosses and offset.crosses:
-                by_combination = state["offset_crosses"] = np.zeros_like(model.crosses.weights)
-                positions = model.crosses.index.find_combinations(offset.crosses.members)
-                by_combination[positions] = offset.crosses.weights
-        return state
+        return state | (_save_encoding(self.encoding, model) if self.encoding else {})
 
     @classmethod
     @report_damaged_state()
     def from_previous(cls, previous: Fit, job: Job) -> Self:
-        """The parts of the `previous` model, for the job's features and unit of the target."""
-        state, model = previous.state, previous.model
-        n_outputs, unit = model.link.n_outputs, model.link.scale / job.link.scale
+        """The parts of the `previous` model, for the job's features and with its rows encoded."""
+        state, n_outputs = previous.state, job.link.n_outputs
         calibration = state.get("calibration", cls.create_plain(n_outputs).calibration)
         [share] = state.get("share", [1.0])
         require_state(calibration.shape == (1 + n_outputs,) and calibration[0] > 0, "calibration")
         require_state(share > 0, "share")
-        if "offset_linear" not in state:
-            require_state(not model.trees and "offset_crosses" not in state, "offset_linear")
-            return cls(calibration, share)
-        linear, crosses, trees = state["offset_linear"], None, model.trees
-        require_state(linear.shape == (1 + model.weights.n_features, n_outputs), "offset_linear")
-        offset = create_linear_model(job.encoder, job.link)
-        offset.weights.intercept[:] = linear[0]
-        is_known = job.new_to_old >= 0
-        offset.weights.linear[is_known] = linear[1:][job.new_to_old[is_known]]
-        if model.crosses and (weights := state.get("offset_crosses")) is not None:
-            require_state(weights.shape == model.crosses.weights.shape, "offset_crosses")
-            members = np.append(invert_index_map(job.new_to_old), -1)[model.crosses.members]
-            crosses = replace(
-                model.crosses, members=members.astype("i4"), weights=weights.astype("f4")
-            )
-        if trees:
-            leaves = trees.leaves / np.float32(calibration[0])
-            trees = replace(trees, positions=trees.positions[job.new_to_old], leaves=leaves)
-        return cls(
-            calibration, share, scale_model(replace(offset, crosses=crosses, trees=trees), unit)
-        )
+        offset = _restore_offset(previous, job, calibration[0])
+        if "encoding_terms" not in state:
+            return cls(calibration, share, offset)
+        return cls(calibration, share, offset, _restore_encoding(previous, job).add_rows(job))
 
     def compute_offsets(self, job: Job) -> np.ndarray:
         """(rows, outputs): the offset of each training row."""
@@ -104,32 +93,114 @@ class StackedParts:
         return replace(self.offset, weights=weights).score_rows(job.train.rows)
 
 
+def _restore_offset(previous: Fit, job: Job, scale: float) -> Model | None:
+    """In the job's unit of the target."""
+    model, trees = previous.model, previous.model.trees
+    if (linear := previous.state.get("offset_linear")) is None:
+        require_state(not trees, "offset_linear")
+        return None
+    require_state(
+        linear.shape == (1 + model.weights.n_features, job.link.n_outputs), "offset_linear"
+    )
+    offset, is_known = create_linear_model(job.encoder, job.link), job.new_to_old >= 0
+    offset.weights.intercept[:] = linear[0]
+    offset.weights.linear[is_known] = linear[1:][job.new_to_old[is_known]]
+    if trees:
+        leaves = trees.leaves / np.float32(scale)
+        trees = replace(trees, positions=trees.positions[job.new_to_old], leaves=leaves)
+    return scale_model(replace(offset, trees=trees), model.link.scale / job.link.scale)
+
+
+# The target encoding
+
+
+def _save_encoding(encoding: TargetRegression, model: Model) -> State:
+    n_features = model.weights.n_features
+    sums = np.zeros((n_features + model.n_combinations, 3), np.float32)
+    for cross, (keys, by_key, _) in encoding.statistics.items():
+        by_key = np.column_stack([by_key, keys.counts])
+        if len(cross) == 1:
+            sums[keys.features] = by_key
+        elif model.crosses:  # which lack the keys that add nothing
+            positions = model.crosses.index.find_combinations(pad_members(keys.members))
+            sums[n_features + positions[positions >= 0]] = by_key[positions >= 0]
+    terms = [
+        [*pad_members(np.array([cross]))[0], statistics.is_weak]
+        for cross, statistics in encoding.statistics.items()
+    ]
+    return {
+        "encoding_terms": np.array(terms, np.int64),
+        "encoding_coefficients": encoding.coefficients,
+        "encoding_sums": sums,
+        "encoding_unit": np.array([encoding.weight_unit]),
+    }
+
+
+def _restore_encoding(previous: Fit, job: Job) -> TargetRegression:
+    """With the job's numbers for the features."""
+    state, model, crosses = previous.state, previous.model, previous.model.crosses
+    terms, coefficients = state["encoding_terms"], state["encoding_coefficients"]
+    all_sums, n_features = state["encoding_sums"].astype(np.float32), model.weights.n_features
+    [unit], n_inputs = state["encoding_unit"], (len(coefficients) - 1) / max(1, len(terms))
+    require_state(
+        terms.dtype.kind == "i" and terms.shape[1:] == (4,) and (terms[:, 0] >= 0).all(),
+        "encoding_terms",
+    )
+    require_state(
+        coefficients.ndim == 1 and n_inputs in (FEW_INPUTS, ALL_INPUTS), "encoding_coefficients"
+    )
+    require_state(
+        all_sums.shape == (n_features + model.n_combinations, 3) and all_sums.min() >= 0,
+        "encoding_sums",
+    )
+    require_state(unit > 0, "encoding_unit")
+
+    # Each feature's and combination's column encoders tell which term it belongs to.
+    members = pad_members(np.arange(n_features)[:, None])
+    members = np.concatenate([members, crosses.members]) if crosses else members
+    columns = np.searchsorted(model.encoder.offsets, members, "right") - 1
+    term_index = CrossIndex.build(
+        terms[:, :MAX_ARITY].astype(np.int32), np.zeros(len(terms), np.float32)
+    )
+    term_of = np.where(
+        all_sums[:, 2] > 0, term_index.find_combinations(columns.astype(np.int32)), -1
+    )
+    order = np.argsort(term_of, kind="stable")
+    starts = np.searchsorted(term_of[order], np.arange(len(terms) + 1))
+    old_to_new, statistics = invert_index_map(job.new_to_old).astype(np.int32), {}
+    for (*padded, is_weak), span in zip(terms.tolist(), pairwise(starts), strict=True):
+        cross, rows = tuple(column for column in padded if column >= 0), order[slice(*span)]
+        counts = all_sums[rows, 2].astype(np.int64)
+        keys = Keys(np.zeros(0, np.int32), old_to_new[members[rows, : len(cross)]], counts)
+        statistics[cross] = TargetStatistics(keys, all_sums[rows, :2], bool(is_weak))
+    return TargetRegression(statistics, coefficients, unit)
+
+
 @report_damaged_state()
 def migrate_target_encoding(fit: Fit) -> Fit:
-    """Turn the target statistics in a state of format 1 into an offset.
+    """Bring the target statistics in a state of format 1 to today's keys.
 
     There, score = blend[0] + blend[1] · the calibrated sampler + blend[2] · a regression with
     `rate_coefficients` on `rate_sums`. Those are by key of each column and then of each cross, with
     `rate_sizes` keys each. Crosses that have no evidence are weak ones, which the sampler lacks.
     """
-    old, model = fit.state, fit.model
+    old = fit.state
     if "blend" not in old:
         return fit
     state = {key: old[key] for key in old if not key.startswith(("rate_", "blend"))}
     shift, sampler_weight, encoding_weight = old["blend"]
     scale, sampler_shift = sampler_weight * old["calibration"]
-    require_state(scale > 0, "blend")
     state["calibration"] = np.array([scale, shift + sampler_shift])
     all_keys, weak = _restore_format_1_keys(fit)
-    all_sums = np.split(old["rate_sums"], np.cumsum(old["rate_sizes"])[:-1])
-    statistics = {
-        cross: TargetStatistics(keys, sums, cross in weak)
-        for (cross, keys), sums in zip(all_keys.items(), all_sums, strict=True)
-    }
-    coefficients = old["rate_coefficients"] * encoding_weight / scale
-    regression = TargetRegression(statistics, estimate_base_rate(all_sums[0]), coefficients)
-    offset = regression.to_model(model.encoder, model.link)
-    state |= StackedParts(state["calibration"], offset=offset).to_state(model)
+    if encoding_weight:
+        all_sums = np.split(old["rate_sums"], np.cumsum(old["rate_sizes"])[:-1])
+        statistics = {
+            cross: TargetStatistics(keys, sums, cross in weak)
+            for (cross, keys), sums in zip(all_keys.items(), all_sums, strict=True)
+        }
+        unit = old.get("weight", [1.0])[0]
+        encoding = TargetRegression(statistics, old["rate_coefficients"] * encoding_weight, unit)
+        state |= _save_encoding(encoding, fit.model)
     # Keep the leading crosses, up to the last that is not weak.
     crosses = [cross for cross in all_keys if len(cross) > 1]
     n_sampled = max((n for n, cross in enumerate(crosses, 1) if cross not in weak), default=0)

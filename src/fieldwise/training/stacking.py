@@ -14,7 +14,7 @@ _MIN_CORRECTION_GAIN = 3
 """In log likelihood, beyond what so many coefficients gain by chance."""
 _SCORE_INPUT_SCALE = 10
 """A score is one input among hundreds, and must be penalised far less than they are."""
-_L2_TOWARDS_EVEN = 30
+_L2_TOWARDS_EVEN, _WEAK_L2 = 30, 2
 _MIN_SHARE = 0.08
 """A learner with less of the weight is not worth its time and size."""
 _MIN_WEIGHT, _MAX_WEIGHT = 0.05, 1.5
@@ -48,7 +48,8 @@ def fit_stack(
     trend = np.zeros(scores.shape[1:]) if trend is None else trend
     kept = list(range(len(scores)))
     while True:
-        stack = _StackLoss(scores[kept], trend, targets, validation, link).minimise()
+        # With a strong prior, a useless learner would keep its place.
+        stack = _StackLoss(scores[kept], trend, targets, validation, link, _WEAK_L2).minimise()
         if stack.weights[1:].min(initial=np.inf) >= _MIN_SHARE * stack.weights.sum():
             break
         del kept[1 + stack.weights[1:].argmin()]
@@ -58,7 +59,7 @@ def fit_stack(
         label_share = n_events / (n_events + _EVENTS_FOR_EQUAL_TRUST)
         even = link.predictions(scores[kept].mean(axis=0))
         targets = label_share * targets + (1 - label_share) * even
-        stack = _StackLoss(scores[kept], trend, targets, validation, link).minimise()
+    stack = _StackLoss(scores[kept], trend, targets, validation, link).minimise()
     weights = np.zeros(len(scores))
     weights[kept] = stack.weights
     return stack._replace(weights=weights)
@@ -89,7 +90,9 @@ class _StackLoss:
         targets: np.ndarray,
         validation: ValidationSet,
         link: Link,
+        l2: float = _L2_TOWARDS_EVEN,
     ) -> None:
+        self.l2 = l2
         self.targets, self.link, self.is_latest = targets, link, validation.is_latest
         weights = validation.examples.sample_weight
         self.sample_weight = weights * weights.sum() / (weights @ weights)  # sums to the ESS
@@ -137,8 +140,8 @@ class _StackLoss:
             loss, errors = size / 2 * np.log(variance), errors / variance
         errors = errors * self.sample_weight[:, None]
         distances = weights - self.prior
-        loss += _L2_TOWARDS_EVEN * distances @ distances / 2 + shifts @ shifts / 20
-        by_weight = np.tensordot(self.inputs, errors, 2) + _L2_TOWARDS_EVEN * distances
+        loss += self.l2 * distances @ distances / 2 + shifts @ shifts / 20
+        by_weight = np.tensordot(self.inputs, errors, 2) + self.l2 * distances
         by_shift = np.append(errors.sum(axis=0), errors[self.is_latest].sum(axis=0)) + shifts / 10
         return loss, np.append(by_weight, by_shift)
 

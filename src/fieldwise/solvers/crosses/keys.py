@@ -74,16 +74,16 @@ def group_rows_by_key(keys: Keys) -> sparse.csc_array:
     return sparse.csr_array(entries, (n_rows, keys.n_keys + 1)).tocsc()
 
 
-def build_crosses(cross_keys: dict[Cross, Keys], weights: np.ndarray) -> Crosses:
-    def pad_and_stack(blocks: list[np.ndarray]) -> np.ndarray:
-        padded = [
-            np.pad(block, ((0, 0), (0, MAX_ARITY - block.shape[1])), constant_values=-1)
-            for block in blocks
-        ]
-        return np.concatenate(padded, dtype=np.int32, casting="unsafe")
+def pad_members(members: np.ndarray) -> np.ndarray:
+    """Rows of up to three features or columns, as `Crosses` has them."""
+    padding = ((0, 0), (0, MAX_ARITY - members.shape[1]))
+    return np.pad(members.astype(np.int32), padding, constant_values=-1)
 
-    columns = pad_and_stack([np.array([cross]) for cross in cross_keys])
-    return Crosses(columns, pad_and_stack([keys.members for keys in cross_keys.values()]), weights)
+
+def build_crosses(cross_keys: dict[Cross, Keys], weights: np.ndarray) -> Crosses:
+    columns = np.concatenate([pad_members(np.array([cross])) for cross in cross_keys])
+    members = np.concatenate([pad_members(keys.members) for keys in cross_keys.values()])
+    return Crosses(columns, members, weights)
 
 
 def _number_distinct_rows(columns: list[np.ndarray]) -> np.ndarray:

@@ -8,6 +8,7 @@ A *weak cross* is too weak for the sampler, and enters the model by target encod
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -69,8 +70,7 @@ def _encode_counts(counts: np.ndarray) -> list[np.ndarray]:
     return [np.log1p(counts, dtype=np.float32) * _LOG_COUNT_SCALE, counts > 0]
 
 
-@dataclass(frozen=True)
-class TargetStatistics:
+class TargetStatistics(NamedTuple):
     """The target statistics of one column or cross."""
 
     keys: Keys
@@ -121,22 +121,36 @@ class TargetRegression:
     """A logistic regression on the target encodings of columns and crosses."""
 
     statistics: dict[Cross, TargetStatistics]
-    base_rate: float
+    """A column comes first."""
     coefficients: np.ndarray
     """The intercept, then equally many for each of the `statistics`."""
+    weight_unit: float
+    """The user's sample weight that counts as 1 in the statistics."""
     validation_inputs: np.ndarray = field(default_factory=lambda: np.zeros((0, 0)))
     has_many_events: bool = False
     """Whether they suffice to refit the coefficients on the validation rows."""
+
+    def add_rows(self, job: Job) -> TargetRegression:
+        """The same coefficients, on statistics that include the job's rows."""
+        weights = job.evidence_weight * (job.train.mean_weight / self.weight_unit)
+        examples, statistics = replace(job.train, sample_weight=weights), {}
+        features = features_by_column(job.train.rows, job.encoder.offsets)
+        for cross, (previous, previous_sums, is_weak) in self.statistics.items():
+            keys = Keys.from_features(list(features[list(cross)]), previous, job.structure.shares)
+            sums = _sum_targets(keys.codes, keys.n_keys, examples)
+            sums[: previous.n_keys] += previous_sums
+            statistics[cross] = TargetStatistics(keys, sums, is_weak)
+        return replace(self, statistics=statistics)
 
     def to_model(self, encoder: Encoder, link: Link) -> Model:
         """Fold the regression into the weights of its keys."""
         model = create_linear_model(encoder, link)
         model.weights.intercept[:] = self.coefficients[0]
-        cross_keys, cross_weights = {}, []
+        cross_keys, cross_weights, base_rate = {}, [], _estimate_base_rate(self.statistics)
         blocks = self.coefficients[1:].reshape(len(self.statistics), -1)
         for (cross, statistics), block in zip(self.statistics.items(), blocks, strict=True):
             keys = statistics.keys
-            by_key = statistics.encode_keys(self.base_rate, len(block)) @ block
+            by_key = statistics.encode_keys(base_rate, len(block)) @ block
             if len(cross) == 1:
                 model.weights.linear[keys.features, 0] = by_key
             elif by_key.any():
@@ -185,7 +199,7 @@ def fit_target_encoding(
         )
         for cross, keys in (strong | weak).items()
     }
-    base_rate = estimate_base_rate(next(iter(statistics.values())).sums)
+    base_rate = _estimate_base_rate(statistics)
     held_out, folds = validation.held_out, job.structure.assign_folds(len(examples), _N_FOLDS, rng)
     folds[held_out[validation.is_latest[: len(held_out)]]] = _N_FOLDS  # they know only the past
     train = rng.permutation(np.setdiff1d(np.arange(len(examples)), held_out))[:_MAX_FIT_ROWS]
@@ -212,9 +226,11 @@ def fit_target_encoding(
             for cross, one in statistics.items()
         ]
         valid_inputs = np.hstack([np.ones((features.shape[1], 1), np.float32), *blocks])
-    return TargetRegression(statistics, base_rate, coefficients, valid_inputs, has_many_events)
+    return TargetRegression(
+        statistics, coefficients, job.train.mean_weight, valid_inputs, has_many_events
+    )
 
 
-def estimate_base_rate(sums: np.ndarray) -> float:
-    rows, positives = sums.sum(axis=0, dtype=np.float64)
+def _estimate_base_rate(statistics: dict[Cross, TargetStatistics]) -> float:
+    rows, positives = next(iter(statistics.values())).sums.sum(axis=0, dtype=np.float64)
     return float((positives + 0.5) / (rows + 1))
