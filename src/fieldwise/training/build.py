@@ -36,7 +36,7 @@ from fieldwise.training.solver_choice import DataSize, continue_settings, select
 from fieldwise.training.task import (
     Task,
     apply_class_weights,
-    as_reals,
+    as_regression_targets,
     as_vector,
     compute_class_weights,
 )
@@ -83,9 +83,9 @@ def _bound_outliers(rows: LabelledRows, settings: Settings) -> LabelledRows:
     assert rows.weights is not None
     y = rows.y
     if settings.loss:
-        y, is_used = as_reals(y, "y"), rows.weights > 0
-        if settings.loss == "squared" or y.min() >= 0:  # a negative count must still be refused
-            y[is_used] = winsorise(y[is_used])
+        # A negative count is refused first, since winsorising could hide it.
+        y, is_used = as_regression_targets(settings.loss, y), rows.weights > 0
+        y[is_used] = winsorise(y[is_used])
     return LabelledRows(rows.data, y, trim_weights(rows.weights))
 
 

@@ -42,7 +42,7 @@ class Task:
 
     @classmethod
     def regression(cls, loss: str, y: np.ndarray, weights: np.ndarray) -> Self:
-        reals = _as_regression_targets(loss, y)
+        reals = as_regression_targets(loss, y)
         if loss == "poisson" and not reals[weights > 0].any():
             raise ValueError("loss='poisson' needs a count above zero, and y holds none")
         return cls(Link.for_targets(loss, reals, weights / weights.max()))
@@ -64,7 +64,7 @@ class Task:
         """Class numbers, or real targets as the link standardises them."""
         if self.classes is not None:
             return encode_labels(y, self.classes)
-        return self.link.scale_targets(_as_regression_targets(self.link.loss, y))
+        return self.link.scale_targets(as_regression_targets(self.link.loss, y))
 
     def to_scalar_targets(self, targets: np.ndarray) -> np.ndarray:
         """One ordered number per row, by which the encoder tells quantities from ids.
@@ -77,7 +77,7 @@ class Task:
         return (targets < median + 0.5 * (median < targets.max())) * 1.0
 
 
-def _as_regression_targets(loss: str, y: np.ndarray) -> np.ndarray:
+def as_regression_targets(loss: str, y: np.ndarray) -> np.ndarray:
     return as_counts(y, "y") if loss == "poisson" else as_reals(y, "y")
 
 
