@@ -109,7 +109,7 @@ def test_a_classifier_trains_incrementally_without_forgetting():
         ({"model": "ffm"}, "adagrad"),
         ({"loss": "poisson"}, "adagrad"),
         ({"learning_rate": 0.1}, "adagrad"),
-        ({"early_stopping": False}, "adagrad"),
+        ({"early_stopping": False}, "mcmc"),
         ({"l1": 1}, "ftrl"),
     ],
 )
@@ -147,11 +147,29 @@ def test_factors_are_found_where_a_cross_could_hold_the_same_signal():
     assert auto < 1.03 * fm
 
 
-def test_ids_that_never_recur_get_no_factors():
+def visits():
     table, y, _ = samples.films(6000)
-    table["visit"] = np.char.mod("v%d", np.arange(6000))
+    return table.assign(visit=np.char.mod("v%d", np.arange(6000))), y
+
+
+def test_ids_that_never_recur_are_pooled():
+    table, y = visits()
     estimator = FMRegressor(n_factors=3, max_iter=30, random_state=0)
     estimator.fit(table[:3000], y[:3000]).partial_fit(table[3000:], y[3000:])
-    assert not estimator.embeddings("visit").select_dtypes("number").iloc[:, -3:].any(axis=None)
+    assert estimator.embeddings("visit").index.tolist() == ["(missing)", "(rare)"]
+
+
+def test_declared_ids_that_never_recur_get_no_factors():
+    table, y = visits()
+    estimator = FMRegressor(n_factors=3, max_iter=30, categorical="visit", random_state=0)
+    estimator.fit(table[:3000], y[:3000]).partial_fit(table[3000:], y[3000:])
+    vectors = estimator.embeddings("visit").loc[table["visit"], ["v0", "v1", "v2"]]
+    assert not vectors.any(axis=None)
     assert estimator.factors_.any()
-    assert FMRegressor(max_iter=12).fit(table[["visit", "user"]], y).model_ == "linear"
+
+
+@pytest.mark.parametrize("categorical", [None, "visit"])
+def test_ids_that_never_recur_are_no_reason_for_factors(categorical):
+    table, y = visits()
+    estimator = FMRegressor(max_iter=12, categorical=categorical, random_state=0)
+    assert estimator.fit(table[["visit", "user"]], y).model_.partition("+")[0] == "linear"

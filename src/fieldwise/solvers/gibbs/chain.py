@@ -118,7 +118,9 @@ def drop_negligible_crosses(sampler: GibbsSampler, protected: set[Cross]) -> Non
 
 
 def has_pairs(design: Design) -> bool:
-    return len(design.factored_columns) + len(design.real_features) > 1
+    """A constant column, such as one of pooled ids, adds nothing to another's linear weights."""
+    n_varying = sum(column.keys.n_keys > 1 for column in design.factored_columns)
+    return n_varying + len(design.real_features) > 1
 
 
 def are_factors_harmless(design: Design) -> bool:
