@@ -32,5 +32,6 @@ def test_a_correction_is_made_only_where_the_scores_miss_something(noise_varianc
         return fit_correction(inputs, scores, scores, targets * 1.0, np.ones(4000), noise_variance)
 
     assert correct(scores) is None
-    coefficients, score_coefficient = correct(0.5 * scores + inputs[:, 1])
+    coefficients, score_coefficient, degrees_of_freedom = correct(0.5 * scores + inputs[:, 1])
+    assert 2 <= degrees_of_freedom <= inputs.shape[1]
     assert (coefficients[1], score_coefficient) == pytest.approx((1, -0.5), abs=0.15)

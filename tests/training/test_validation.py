@@ -5,7 +5,8 @@ from sklearn.metrics import roc_auc_score
 from fieldwise.kernels.rows import Rows
 from fieldwise.model.losses import Link
 from fieldwise.training.examples import Examples
-from fieldwise.training.validation import EarlyStopping, Measure, hill_climb, split_holdout
+from fieldwise.training.holdout import RowStructure
+from fieldwise.training.validation import EarlyStopping, Measure, hill_climb
 
 
 def run_epochs(stopping, losses):
@@ -66,7 +67,7 @@ def test_hill_climb_takes_at_most_its_steps_and_can_cross_a_plateau():
 def test_the_holdout_is_a_stratified_partition(seed):
     rng = np.random.default_rng(seed)
     targets = rng.choice(3, 1000, p=[0.9, 0.08, 0.02]).astype(float)
-    train, holdout = split_holdout(targets, Link("softmax", 3), 0.25, rng)
+    train, holdout, *_ = RowStructure().split(targets, 0.25, rng)
     assert sorted([*train, *holdout]) == list(range(1000))
     for label in range(3):
         assert abs((targets[holdout] == label).sum() - (targets == label).sum() / 4) <= 1

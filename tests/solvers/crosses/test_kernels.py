@@ -12,7 +12,8 @@ from fieldwise.solvers.crosses.keys import Keys
 N_ROWS = 400
 
 
-def test_the_gain_of_a_cross_is_its_two_score_tests():
+@pytest.mark.parametrize("tested", [None, np.arange(0, N_ROWS, 2)], ids=["all rows", "some rows"])
+def test_the_gain_of_a_cross_is_its_two_score_tests(tested):
     rng = np.random.default_rng(0)
     first, second = (
         Keys.from_features([rng.integers(n_keys, size=N_ROWS, dtype=np.int32)])
@@ -22,16 +23,17 @@ def test_the_gain_of_a_cross_is_its_two_score_tests():
     counts = np.bincount(cells)
     gradients = rng.normal(size=N_ROWS) + rng.normal(size=len(counts))[cells] + (counts > 3)[cells]
     rows = np.column_stack([gradients, gradients**2, rng.uniform(0.5, 1, N_ROWS), np.ones(N_ROWS)])
-    sums, squares, hessians, _ = (np.bincount(cells, column) for column in rows.T)
+    used = slice(None) if tested is None else tested
+    _, cells, counts = np.unique(cells[used], return_inverse=True, return_counts=True)
+    sums, squares, hessians, _ = (np.bincount(cells, column) for column in rows[used].T)
     weights = 1 / (1 + 0.1 * hessians) ** 2
     variance = (weights * hessians) ** 2 @ (2 - 2 / counts)
     expected = (weights @ (sums**2 - squares)) ** 2 / (variance + 1) / 2
     buckets = np.log2(counts).astype(int)
     by_bucket = np.bincount(buckets, sums) ** 2 / (np.bincount(buckets, hessians) + 5)
     expected += np.maximum(0, by_bucket - 2).sum() / 2
-    assert screening._measure_gains(first, [second], rows.astype("f4")) == pytest.approx(
-        [expected], 1e-3
-    )
+    gains = screening._measure_gains(first, [second], rows.astype("f4"), tested)
+    assert gains == pytest.approx([expected], 1e-3)
 
 
 def test_crosses_add_the_weights_of_a_rows_combinations():

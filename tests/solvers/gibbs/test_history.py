@@ -75,8 +75,11 @@ def test_new_rows_get_the_whole_history_also_after_a_load_and_more_rows(solver, 
 def test_the_samplers_rows_hold_no_history_and_nothing_of_the_targets(jobs):
     table, y, _ = dated(400)
     for targets in (y, y[::-1]):
-        FMRegressor(user_history=("user", "film", "day"), max_iter=2).fit(table, targets)
-    assert np.diff(jobs[0].train.rows.starts).max() <= 6
+        estimator = FMRegressor(user_history=("user", "film", "day"), max_iter=2)
+        names = estimator.fit(table, targets).encoded_names_
+    is_history = np.array([name.startswith(("user.(history)", "user.(last)")) for name in names])
+    assert is_history.any()
+    assert not is_history[jobs[-1].train.rows.features].any()
     assert_array_equal(jobs[0].train.rows.features, jobs[1].train.rows.features)
 
 

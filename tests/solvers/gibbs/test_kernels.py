@@ -1,5 +1,7 @@
 """The sampler's kernels against slow reference implementations."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -21,6 +23,8 @@ from fieldwise.solvers.gibbs.posterior import FactorSketch
 from fieldwise.solvers.gibbs.random_effects import RandomEffect
 from fieldwise.solvers.gibbs.random_numbers import gamma, gamma_3, normal, uniform
 from fieldwise.solvers.gibbs.regression import SparseWeights
+from fieldwise.training.holdout import RowStructure
+from fieldwise.training.settings import Settings
 
 N_ROWS = 400
 
@@ -48,8 +52,10 @@ def random_design(rng, n_columns, n_real):
     group_of = np.minimum(np.arange(matrix.shape[1], dtype=np.int32) // 5, n_columns)
     is_one_hot = find_one_hot_groups(rows, group_of)
     assert_array_equal(is_one_hot, np.arange(len(is_one_hot)) < n_columns)
-    design = Design.from_rows(rows, group_of, [], is_one_hot, {})
-    design.select_real_features(dense=np.zeros(0, np.int64), previous=np.zeros(0, np.int64))
+    encoder = SimpleNamespace(column_encoders=[])
+    job = SimpleNamespace(encoder=encoder, structure=RowStructure(), settings=Settings())
+    design, no_features = Design.from_rows(rows, group_of, job, is_one_hot, {}), np.zeros(0, int)
+    design.select_real_features(dense=no_features, previous=no_features, job=job)
     return design
 
 

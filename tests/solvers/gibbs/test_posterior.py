@@ -66,8 +66,8 @@ def test_a_sampled_fm_agrees_with_importance_sampling_from_the_prior():
         patch.setattr(
             GibbsSampler,
             "sweep",
-            lambda sampler, **options: (
-                sweep(sampler, **options) or draws.append(sampler.get_scores(np.arange(4)))
+            lambda sampler, keep=False: (
+                sweep(sampler, keep) or draws.append(sampler.get_scores(np.arange(4)))
             ),
         )
         estimator = FMRegressor("fm", solver="mcmc", n_factors=1, l2=2, max_iter=5000)
