@@ -9,7 +9,10 @@ from support import samples
 from fieldwise import FMRegressor
 
 
-@pytest.mark.parametrize("settings", [{"max_iter": 20}, samples.QUICK | {"max_iter": 2}])
+@pytest.mark.parametrize(
+    "settings",
+    [{"max_iter": 20, "n_factors": 3, "random_state": 0}, samples.QUICK | {"max_iter": 2}],
+)
 def test_a_model_with_user_history(settings, tmp_path):
     table, y = samples.ratings(600)
     table = table[["user", "item"]].assign(day=pd.date_range("2020", periods=600))

@@ -47,14 +47,16 @@ def test_each_field_is_the_sum_of_its_features(name):
 
 def test_the_cases_cover_what_the_default_solver_gives():
     assert [case(name)[0].model_ for name in ("crosses", "fwfm side table")] == [
-        "fm+crosses",
+        "fm+crosses+trees",
         "fwfm",
     ]
 
 
 def test_the_embeddings_of_ids_give_back_the_score():
-    model, X, _ = case("fm")
-    sums = model.transform(X).reshape(len(X), 4, 4)
+    X, y = samples.clicks(300)
+    X = X.drop(columns="price")  # whose two knots would also pair with each other
+    model = samples.classifier(max_iter=5).fit(X, y)
+    sums = model.transform(X).reshape(len(X), 3, 4)
     w, v = sums[..., 0], sums[..., 1:]
     pairs = ((v.sum(1) ** 2).sum(1) - (v**2).sum((1, 2))) / 2
     assert_allclose(model.intercept_ + w.sum(1) + pairs, model.raw_score(X), atol=1e-5)
@@ -99,7 +101,8 @@ def test_a_fields_vectors_come_by_id():
     assert list(items.columns) == ["w", "v0", "v1", "v2"]
     assert_array_equal(items.loc[X["item"]], rows[:, 4:8])
     assert_array_equal(items.loc["(rare)"], model.transform(X[:1].assign(item=999))[0, 4:8])
-    assert model.embeddings("price").index[1].startswith("[-inf, ")
+    first_knot = model.embeddings("price").index[1]
+    assert float(first_knot.removeprefix("price~")) == pytest.approx(X["price"].min())
     with pytest.raises(ValueError, match="no field 'town'; its fields are 'user', "):
         model.embeddings("town")
 

@@ -163,7 +163,7 @@ def trees_case(make_case, *arguments, **settings):
 
 
 def default_case():
-    """As the sampler leaves it, with a side table that it read by id."""
+    """A stack as the fit leaves it, with a side table that the sampler read by id."""
 
     def rows(n_rows, seed):
         rng = np.random.default_rng(seed)
@@ -174,7 +174,7 @@ def default_case():
 
     train, y = rows(2500, 0)
     estimator = FMClassifier(max_iter=60, random_state=0).fit(train, y, side_tables={"item": ITEMS})
-    assert estimator.model_.endswith("+crosses") and estimator._fit.chosen["left_out"]
+    assert estimator.model_.endswith("+crosses+trees") and estimator._fit.chosen["left_out"]
     return Case(estimator, train, rows(30, 1)[0])
 
 
