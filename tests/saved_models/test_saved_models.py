@@ -18,15 +18,8 @@ FOLDER = Path(__file__).parent
 MODELS = sorted(path.relative_to(FOLDER).as_posix() for path in FOLDER.glob("format_*/*.fm"))
 CURRENT = sorted(name for name in MODELS if name.startswith(f"format_{FORMAT_VERSION}/"))
 OTHER_TOOLS = FOLDER.parent / "persistence" / "other_tools"
-ADDED_KEYS = {
-    "als": ["fit/state/weight"],
-    "mcmc": ["fit/state/weight", "fit/state/rate_rows"],
-    "mcmc_history": ["fit/state/weight"],
-    "fnn": ["fit/history/*/validation_loss"],
-    "deepfm": ["fit/history/*/validation_loss"],
-}
-"""Optional keys of format 1 that a new fit writes, and that the saved models lack."""
-DATA_DEPENDENT_KEYS = {"fit/chosen/share of target rates"}
+DATA_DEPENDENT_KEY = re.compile(r"fit/chosen/(weight|share|power) of ")
+"""A stack names only the learners that it keeps."""
 
 
 def test_every_format_has_models():
@@ -68,12 +61,14 @@ def test_saving_an_old_model_writes_the_same_keys_values_and_tensors(name, tmp_p
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name.startswith("format_1/")])
-def test_migrating_format_1_only_adds_null_trees_and_leaf_counts(name, tmp_path):
+def test_migrating_format_1_only_adds_nulls(name, tmp_path):
     load(FOLDER / name).save(tmp_path / "again.fm")
     expected, tensors = read_header(FOLDER / name)
     if expected["estimator"] != "FMRecommender":
         model = expected["network"]["fm"] if "network" in expected else expected
         model["trees"] = None
+        if "network" not in expected:
+            expected["parameters"]["time"] = None
         if model["background"]:
             model["background"]["leaf_counts"] = None
     assert read_header(tmp_path / "again.fm") == (expected, tensors)
@@ -92,7 +87,7 @@ def read_layout(path):
     """A file's keys, and the names and types of its tensors, whatever the lengths of its lists."""
     content, tensors = read_header(path)
     types = {re.sub(r"/\d+", "/*", name): dtype for name, (dtype, _) in tensors.items()}
-    return list_keys(content) - DATA_DEPENDENT_KEYS, types
+    return {key for key in list_keys(content) if not DATA_DEPENDENT_KEY.match(key)}, types
 
 
 @pytest.mark.parametrize("name", CURRENT)
@@ -102,10 +97,17 @@ def test_a_new_fit_writes_the_same_keys_and_tensor_names(name, tmp_path):
         pytest.importorskip("torch")
     estimator = writer["fit_recommender"]() if case == "recommender" else writer["fit"](case)
     estimator.save(tmp_path / "new.fm")
-    (keys, tensors), added = read_layout(tmp_path / "new.fm"), ADDED_KEYS.get(case, [])
-    old_keys, old_tensors = read_layout(FOLDER / name)
-    assert keys == old_keys.union(added)
-    assert {key: dtype for key, dtype in tensors.items() if key not in added} == old_tensors
+    assert read_layout(tmp_path / "new.fm") == read_layout(FOLDER / name)
+
+
+@pytest.mark.parametrize("case", ["mcmc", "mcmc_history"])
+def test_the_stacked_models_hold_every_term(case, tmp_path):
+    runpy.run_path(FOLDER / "write_models.py")["fit"](case).save(tmp_path / "new.fm")
+    content, tensors = read_header(tmp_path / "new.fm")
+    assert load(tmp_path / "new.fm").model_.endswith("fm+crosses+trees")
+    assert any(key.endswith("/knots") for key in list_keys(content))
+    assert "fit/state/offset_linear" in tensors
+    assert case != "mcmc" or "fit/state/offset_crosses" in tensors
 
 
 def test_the_encoders_of_sparse_files_and_of_imported_models_keep_their_keys(tmp_path):

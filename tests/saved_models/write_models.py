@@ -37,11 +37,14 @@ CASES = {
     "poly2": (FMRegressor("poly2", loss="poisson", **SMALL | {"solver": "ftrl"}), MATRIX, COUNTS),
 }
 
-# Enough rows, with a weight for each pair of user and item, for crosses and target encoding.
+# Enough rows for a stack. Each pair of user and item has a weight, for crosses and target encoding
+# to find, and the trees get a step in price and day together.
 MANY = {name: rng.choice(TABLE[name], 3000).tolist() for name in ("user", "item", "price")}
 MANY |= {"day": rng.choice(DAYS, 3000).tolist()}
 PAIRS = np.unique([*map(str, zip(MANY["user"], MANY["item"], strict=True))], return_inverse=True)[1]
 SCORES = rng.normal(0, 2, 12)[PAIRS] + rng.logistic(size=3000)
+IS_DEAR, IS_LATE = (np.array(MANY[name]) > sorted(MANY[name])[1500] for name in ("price", "day"))
+SCORES += np.where(IS_DEAR == IS_LATE, 0.7, -0.7)
 SIDES = {"item": {"item": [5, -900, 77], "genre": [["a", "b"], ["a"], []], "year": [1.5, 2.5, 9]}}
 BLOCKWISE = {"n_factors": 3, "max_iter": 100, "random_state": 0}
 NETWORK = {"n_factors": 3, "hidden_layers": (4,), "max_iter": 2, "random_state": 0}
