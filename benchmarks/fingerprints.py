@@ -189,13 +189,13 @@ def fit(solver, model, task, form="table", flags="", n=600, holds=None, **settin
 
 
 def has_crosses(model):
-    return model.model_.endswith("+crosses")
+    return "crosses" in model.model_.split("+")
 
 
-def has_rates(model):
+def has_target_encoding(model):
     model.save("model.fm")
     content = dict(sections("model.fm"))["file.fit"][0]
-    return has_crosses(model) and content["chosen"].get("share of target rates", 0) > 0
+    return has_crosses(model) and "weight of target encoding" in content["chosen"]
 
 
 def was_streamed(model):
@@ -367,7 +367,7 @@ def cases():
     for words in ("binary table", "squared table weights eval"):
         gradient(f"adagrad auto {words}", n=30_000, holds=has_crosses)
 
-    sampler("auto auto binary table", n=3000, max_iter=100, holds=has_rates)
+    sampler("auto auto binary table", n=3000, max_iter=100, holds=has_target_encoding)
     sampler("auto auto squared rich sides", n=3000, max_iter=60, holds=has_crosses)
     sampler("auto auto multiclass table weights", n=2000, max_iter=40, class_weight="balanced")
     sampler("auto auto binary table partial", n=2500, max_iter=None)
