@@ -80,13 +80,20 @@ def _allow_new_indices(previous: WarmStart) -> WarmStart:
 
 
 def _bound_outliers(rows: LabelledRows, settings: Settings) -> LabelledRows:
+    """Trim huge weights, and leave out the rows of wild targets.
+
+    Such a target may be right, if its row's values are extreme too. Winsorised, it would be a wrong
+    label on the row with the most leverage.
+    """
     assert rows.weights is not None
-    y = rows.y
+    y, weights = rows.y, rows.weights
     if settings.loss:
         # A negative count is refused first, since winsorising could hide it.
-        y, is_used = as_regression_targets(settings.loss, y), rows.weights > 0
-        y[is_used] = winsorise(y[is_used])
-    return LabelledRows(rows.data, y, trim_weights(rows.weights))
+        targets, is_used = as_regression_targets(settings.loss, y), weights > 0
+        y = targets.copy()
+        y[is_used] = winsorise(targets[is_used])
+        weights = weights * (y == targets)
+    return LabelledRows(rows.data, y, trim_weights(weights))
 
 
 def _create_task(
