@@ -62,7 +62,6 @@ def _crosses():
     rng = np.random.default_rng(0)
     a, b = rng.integers(12, size=(2, 1500))
     table = pd.DataFrame({"a": a.astype(str), "b": b.astype(str)})
-    # Without noise, the rows of a cell would pass for copies of one observation.
     y = (rng.random((12, 12)) < 0.5)[a, b] ^ (rng.random(1500) < 0.1)
     return FMClassifier(n_factors=3, max_iter=60, random_state=0), table, y, {}
 
