@@ -128,7 +128,7 @@ def test_every_model_has_every_report(name):
     strengths = estimator.interaction_strengths(new).to_numpy()
     assert_allclose(strengths, strengths.T, atol=1e-4)
     pairs = estimator.strongest_pairs(new, 3, min_rows=2)
-    assert len(pairs) == 3 * (estimator.model_ != "linear")
+    assert len(pairs) == 3 * (estimator.model_.removesuffix("+trees") != "linear")
     assert pairs["effect"].abs().is_monotonic_decreasing and (pairs["rows"] >= 2).all()
 
 

@@ -191,10 +191,11 @@ def test_weights_are_honoured(kind):
 
 @both_kinds
 def test_random_embeddings_learn_and_give_unseen_ids_the_mean(kind):
-    model = network(kind, "squared", pretrain=False, max_iter=12).fit(*samples.ratings(1000))
+    (table, y), eval_set = samples.ratings(800), samples.ratings(200, seed=2)
+    model = network(kind, "squared", pretrain=False, max_iter=12).fit(table, y, eval_set=eval_set)
     assert model.score(*samples.ratings(500, seed=1)) > 0.7
     users = model.embeddings("user")
-    assert_allclose(users.loc["(rare)"], users.iloc[2:].mean(), atol=1e-6)
+    assert_allclose(users.loc["(rare)"], users.loc[table["user"]].mean(), atol=1e-6)
     assert not hasattr(model, "fm_")
 
 
@@ -323,5 +324,5 @@ def test_bad_settings_are_named_and_leave_the_fitted_network(settings, message):
 
 def test_deepfm_refuses_an_fm_with_crosses():
     fm, X, y = case("crosses")
-    with pytest.raises(ValueError, match=r"'fm\+crosses'"):
+    with pytest.raises(ValueError, match=r"'fm\+crosses\+trees'"):
         network("deepfm", fm=fm).fit(X, y)
