@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.special import expit
 
-from fieldwise import FMClassifier, FMRegressor
+from fieldwise import FMClassifier, FMRegressor, load
 from fieldwise.archive import ModelFileError
 
 
@@ -66,3 +66,26 @@ def test_new_indices_of_a_file_start_without_an_offset(tmp_path):
     after = model.partial_fit(write_rows(40, first_user=500))._fit.state["offset_linear"]
     assert len(after) > len(before)
     assert np.count_nonzero(after) == np.count_nonzero(before)
+
+
+def make_denials(n_rows, seed):
+    """Access is denied for a few pairs of ids, each of which is enough by itself."""
+    rng, truth = np.random.default_rng(seed), np.random.default_rng(99)
+    a, b, c = rng.integers(40, size=(3, n_rows))
+    is_forbidden = (truth.random((40, 40)) < 0.1)[a, b] | (truth.random((40, 40)) < 0.1)[b, c]
+    table = pd.DataFrame({"a": a, "b": b, "c": c}).astype(str)
+    return table, is_forbidden ^ (rng.random(n_rows) < 0.02)
+
+
+def test_the_target_encoding_adds_up_over_batches_and_files(tmp_path):
+    first, (table, y) = make_denials(4000, 0), make_denials(3000, 1)
+    model = FMClassifier(random_state=0, max_iter=80, n_factors=3).fit(*first)
+    before = model.evaluate(*make_denials(5000, 2))["log_loss"]
+    model.save(tmp_path / "model.fm")
+    table.loc[:9, "a"] = "new"
+    model = load(tmp_path / "model.fm").partial_fit(table, y, sample_weight=np.full(3000, 2))
+    sums = model._fit.state["encoding_sums"][: len(model.encoded_names_)]
+    in_column = np.char.startswith(model.encoded_names_.astype(str), "b=")
+    assert_allclose(sums[in_column].sum(axis=0), [10_000, first[1].sum() + 2 * y.sum(), 7000])
+    assert_allclose(sums[model.encoded_names_ == "a=new"], [[20, 2 * y[:10].sum(), 10]])
+    assert model.evaluate(*make_denials(5000, 2))["log_loss"] < 0.85 * before

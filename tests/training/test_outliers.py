@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from fieldwise.training.outliers import trim_weights, winsorise
+from fieldwise.training.outliers import find_wild_targets, trim_weights
 
 
 @pytest.fixture
@@ -12,28 +12,27 @@ def rng():
     return np.random.default_rng(0)
 
 
-def test_wild_targets_move_to_the_edge_of_the_others(rng):
-    ratings = rng.integers(1, 6, 1000).astype(float)
-    assert_array_equal(winsorise(np.r_[999, -1e308, ratings]), np.r_[5, 1, ratings])
+def test_wild_targets_are_found_on_both_sides(rng):
+    y = np.r_[999, -1e308, rng.integers(1, 6, 1000)]
+    assert_array_equal(np.flatnonzero(find_wild_targets(y)), [0, 1])
 
 
 @pytest.mark.parametrize("share_of_zeros", [0, 0.95])
 def test_a_skewed_target_keeps_its_mean(rng, share_of_zeros):
     y = rng.lognormal(size=20_000) * (rng.random(20_000) >= share_of_zeros)
-    assert winsorise(y).mean() == pytest.approx(y.mean(), rel=0.01)
+    assert y[~find_wild_targets(y)].mean() == pytest.approx(y.mean(), rel=0.01)
 
 
 def test_a_few_events_among_zeros_are_not_wild():
-    y = np.r_[np.zeros(1000), 1, 1, 500]
-    assert_array_equal(winsorise(y), y)
+    assert not find_wild_targets(np.r_[np.zeros(1000), 1, 1, 500]).any()
 
 
 @given(st.lists(st.floats(-1e300, 1e300), min_size=1, max_size=200))
-def test_winsorising_keeps_the_order_and_invents_no_value(values):
-    y = np.sort(values)
-    bounded = winsorise(y)
-    assert (np.diff(bounded) >= 0).all()
-    assert np.isin(bounded, y).all()
+def test_wild_targets_are_few_and_lie_outside_the_others(values):
+    y = np.array(values)
+    is_wild = find_wild_targets(y)
+    assert is_wild.sum() <= len(y) / 10
+    assert not ((y[~is_wild].min() <= y) & (y <= y[~is_wild].max()) & is_wild).any()
 
 
 def test_a_heavy_row_keeps_a_hundredth_of_the_variance(rng):

@@ -33,7 +33,7 @@ from fieldwise.solvers.crosses.target_encoding import (
     TargetRegression,
     TargetStatistics,
 )
-from fieldwise.solvers.gibbs.warm_start import State, require_state
+from fieldwise.solvers.gibbs.warm_start import State, check_state, require_state
 from fieldwise.training.background import map_unjoined_sides
 from fieldwise.training.job import Fit, Job, report_damaged_state
 
@@ -76,9 +76,9 @@ class StackedParts:
         """The parts of the `previous` model, for the job's features and with its rows encoded."""
         state, n_outputs = previous.state, job.link.n_outputs
         calibration = state.get("calibration", cls.create_plain(n_outputs).calibration)
-        [share] = state.get("share", [1.0])
+        shares = state.get("share", np.ones(1))
         require_state(calibration.shape == (1 + n_outputs,) and calibration[0] > 0, "calibration")
-        require_state(share > 0, "share")
+        require_state(shares.shape == (1,) and (share := shares[0]) > 0, "share")
         offset = _restore_offset(previous, job, calibration[0])
         if "encoding_terms" not in state:
             return cls(calibration, share, offset)
@@ -187,6 +187,7 @@ def migrate_target_encoding(fit: Fit) -> Fit:
     old = fit.state
     if "blend" not in old:
         return fit
+    _check_format_1_state(fit)
     state = {key: old[key] for key in old if not key.startswith(("rate_", "blend"))}
     shift, sampler_weight, encoding_weight = old["blend"]
     scale, sampler_shift = sampler_weight * old["calibration"]
@@ -209,6 +210,19 @@ def migrate_target_encoding(fit: Fit) -> Fit:
         state[key] = old[key][: state["cross_sizes"].sum()]
     state["variances"] = old["variances"][: len(old["variances"]) - len(crosses) + n_sampled]
     return replace(fit, state=state)
+
+
+def _check_format_1_state(fit: Fit) -> None:
+    check_state(fit)
+    state, crosses = fit.state, fit.model.crosses
+    shapes = {
+        "blend": (3,),
+        "calibration": (2,),
+        "cross_sizes": (len(crosses.columns) if crosses else 0,),
+        "rate_sums": (int(state["rate_sizes"].sum()), 2),
+    }
+    for key, shape in shapes.items():
+        require_state(state[key].shape == shape, key)
 
 
 def _restore_format_1_keys(fit: Fit) -> tuple[dict[Cross, Keys], set[Cross]]:

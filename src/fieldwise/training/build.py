@@ -30,7 +30,7 @@ from fieldwise.training.inputs import (
 )
 from fieldwise.training.job import MIN_ROWS_PER_KEY, Fit, Job, WarmStart
 from fieldwise.training.out_of_core import run_first_pass, shuffle_into_windows
-from fieldwise.training.outliers import trim_weights, winsorise
+from fieldwise.training.outliers import find_wild_targets, trim_weights
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver_choice import DataSize, continue_settings, select_solver
 from fieldwise.training.task import (
@@ -82,18 +82,16 @@ def _allow_new_indices(previous: WarmStart) -> WarmStart:
 def _bound_outliers(rows: LabelledRows, settings: Settings) -> LabelledRows:
     """Trim huge weights, and leave out the rows of wild targets.
 
-    Such a target may be right, if its row's values are extreme too. Winsorised, it would be a wrong
+    Such a target may be right, if its row's values are extreme too. Clipped, it would be a wrong
     label on the row with the most leverage.
     """
     assert rows.weights is not None
-    y, weights = rows.y, rows.weights
+    weights = rows.weights
     if settings.loss:
-        # A negative count is refused first, since winsorising could hide it.
-        targets, is_used = as_regression_targets(settings.loss, y), weights > 0
-        y = targets.copy()
-        y[is_used] = winsorise(targets[is_used])
-        weights = weights * (y == targets)
-    return LabelledRows(rows.data, y, trim_weights(weights))
+        targets, used = as_regression_targets(settings.loss, rows.y), np.flatnonzero(weights)
+        weights = weights.copy()
+        weights[used[find_wild_targets(targets[used])]] = 0
+    return rows._replace(weights=trim_weights(weights))
 
 
 def _create_task(

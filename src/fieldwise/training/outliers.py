@@ -1,6 +1,6 @@
-"""Keep a few extreme rows from deciding a fit: winsorise wild targets, and trim huge weights.
+"""Keep a few extreme rows from deciding a fit: find wild targets, and trim huge weights.
 
-Both bounds follow the sample's own tail, so they leave a skewed distribution its mean.
+Both bounds follow the sample's own tail, so they hardly move the mean of a skewed one.
 """
 
 import numpy as np
@@ -15,17 +15,15 @@ _MIN_WEIGHT_CAP = 10
 """In units of the median weight."""
 
 
-def winsorise(y: np.ndarray) -> np.ndarray:
-    """Move targets that lie far beyond all others, such as 999 among ratings, to those others."""
-    median = np.median(y)
+def find_wild_targets(y: np.ndarray) -> np.ndarray:
+    """A mask of the targets that lie far beyond all others, such as 999 among ratings."""
+    median, is_wild = np.median(y), np.zeros(len(y), bool)
     for sign in (1, -1):
         distances = sign * (y / 2 - median / 2)  # halves cannot overflow
         n_beyond = int(np.count_nonzero(distances > 0))
-        n_tail = min(max(_TAIL_ROWS, int(_TAIL_SHARE * len(y))), n_beyond // 10)
-        edge = np.argpartition(distances, -1 - n_tail)[-1 - n_tail]
-        if n_tail and (is_wild := distances / _FENCE > distances[edge]).any():
-            y = np.where(is_wild, y[edge], y)
-    return y
+        if n_tail := min(max(_TAIL_ROWS, int(_TAIL_SHARE * len(y))), n_beyond // 10):
+            is_wild |= distances / _FENCE > np.partition(distances, -1 - n_tail)[-1 - n_tail]
+    return is_wild
 
 
 def trim_weights(weights: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ from fieldwise.training.stacking import fit_logistic_ridge
 FEW_INPUTS, ALL_INPUTS = 4, 8
 """How many inputs `encode_binary_target` can make of a key."""
 _MAX_FIT_ROWS = 60_000
-_MIN_EVENTS = 1000
+_MIN_EVENTS = 300
 _MAX_WEAK_CROSSES = 250
 _MAX_WEAK_CODES = 8_000_000
 """Rows times crosses. With more rows, the sampler itself finds the crosses that matter."""
