@@ -29,7 +29,7 @@ STAGES = {
     "trees": ("mcmc.can_boost", False),
     "crosses": ("gibbs.chain.select_crosses", {}),
     "factors": ("gibbs.chain.has_pairs", False),
-    "target encoding": ("mcmc.has_enough_events", False),
+    "target encoding": ("mcmc.can_encode_targets", False),
     "weak crosses": ("learners.select_weak_crosses", []),
     "trend": ("mcmc.TimeAxis.find", None),
     "dependencies": ("gibbs.design._find_dependencies", {}),

@@ -62,7 +62,8 @@ def test_new_indices_of_a_file_start_without_an_offset(tmp_path):
         return path
 
     model = FMClassifier(random_state=0, max_iter=80).fit(write_rows(4000, first_user=100))
-    before = model._fit.state["offset_linear"]
+    # As a model of format 1 has one, from its target encoding.
+    before = model._fit.state["offset_linear"] = np.ones((1 + len(model.encoded_names_), 1), "f4")
     after = model.partial_fit(write_rows(40, first_user=500))._fit.state["offset_linear"]
     assert len(after) > len(before)
     assert np.count_nonzero(after) == np.count_nonzero(before)

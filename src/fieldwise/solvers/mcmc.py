@@ -20,7 +20,7 @@ import numpy as np
 from fieldwise.kernels.threads import limit_blas_threads, run_concurrently
 from fieldwise.model.model import Model, add_models, scale_model
 from fieldwise.solvers.crosses.keys import Cross
-from fieldwise.solvers.crosses.target_encoding import has_enough_events
+from fieldwise.solvers.crosses.target_encoding import can_encode_targets
 from fieldwise.solvers.gibbs import chain
 from fieldwise.solvers.gibbs.chain import Schedule
 from fieldwise.solvers.gibbs.design import build_design
@@ -143,13 +143,7 @@ class _Plan:
         if self.is_open and self.validation and adds_factors and needs_rival:
             tasks.append(partial(self._validate, sampler.fork(), adds_factors=False))
         n_samplers = len(tasks)
-        if (
-            self.is_open
-            and self.validation
-            and design.all_columns
-            and design.column_encoders
-            and has_enough_events(job)
-        ):
+        if self.is_open and self.validation and design.all_columns and can_encode_targets(job):
             crosses = dict(sampler.cross_keys)  # which the sampler changes meanwhile
             tasks.append(partial(encode_targets, job, self.validation, design, crosses, gains))
         results = run_concurrently(tasks, job.n_threads)

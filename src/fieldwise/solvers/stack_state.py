@@ -201,7 +201,11 @@ def migrate_target_encoding(fit: Fit) -> Fit:
         }
         unit = old.get("weight", [1.0])[0]
         encoding = TargetRegression(statistics, old["rate_coefficients"] * encoding_weight, unit)
-        state |= _save_encoding(encoding, fit.model)
+        if fit.model.encoder.column_encoders:
+            state |= _save_encoding(encoding, fit.model)
+        else:  # a one-hot matrix has no columns to count by, so its encoding stays as it is
+            offset = scale_model(encoding.to_model(fit.model.encoder, fit.model.link), 1 / scale)
+            state |= StackedParts(state["calibration"], offset=offset).to_state(fit.model)
     # Keep the leading crosses, up to the last that is not weak.
     crosses = [cross for cross in all_keys if len(cross) > 1]
     n_sampled = max((n for n, cross in enumerate(crosses, 1) if cross not in weak), default=0)
@@ -223,6 +227,7 @@ def _check_format_1_state(fit: Fit) -> None:
     }
     for key, shape in shapes.items():
         require_state(state[key].shape == shape, key)
+    require_state(state["blend"][1] * state["calibration"][0] > 0, "blend")
 
 
 def _restore_format_1_keys(fit: Fit) -> tuple[dict[Cross, Keys], set[Cross]]:

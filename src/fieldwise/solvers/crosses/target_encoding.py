@@ -162,13 +162,12 @@ class TargetRegression:
         return replace(model, crosses=build_crosses(cross_keys, weights))
 
 
-def has_enough_events(job: Job) -> bool:
-    """Whether the target is binary, and its rarer class frequent enough to encode."""
+def can_encode_targets(job: Job) -> bool:
+    """Whether the rows are a table's, and the target is binary and frequent enough to encode."""
+    if job.link.loss != "logistic" or not job.encoder.column_encoders:
+        return False
     n_positives = job.train.targets.sum()
-    return (
-        job.link.loss == "logistic"
-        and min(n_positives, len(job.train) - n_positives) >= _MIN_EVENTS
-    )
+    return min(n_positives, len(job.train) - n_positives) >= _MIN_EVENTS
 
 
 def select_weak_crosses(
