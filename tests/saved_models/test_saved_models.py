@@ -107,7 +107,10 @@ def test_the_stacked_models_hold_every_term(case, tmp_path):
     assert load(tmp_path / "new.fm").model_.endswith("fm+crosses+trees")
     assert any(key.endswith("/knots") for key in list_keys(content))
     assert "fit/state/offset_linear" in tensors
-    assert case != "mcmc" or "fit/state/encoding_sums" in tensors
+
+
+def test_a_saved_model_holds_a_target_encoding():
+    assert "fit/state/encoding_sums" in read_header(FOLDER / "format_2" / "mcmc_encoding.fm")[1]
 
 
 def test_the_encoders_of_sparse_files_and_of_imported_models_keep_their_keys(tmp_path):

@@ -37,8 +37,8 @@ CASES = {
     "poly2": (FMRegressor("poly2", loss="poisson", **SMALL | {"solver": "ftrl"}), MATRIX, COUNTS),
 }
 
-# Enough rows for a stack. Each pair of user and item has a weight, for crosses and target encoding
-# to find, and the trees get a step in price and day together.
+# Enough rows for a stack. Each pair of user and item has a weight, for crosses to find,
+# and the trees get a step in price and day together.
 MANY = {name: rng.choice(TABLE[name], 3000).tolist() for name in ("user", "item", "price")}
 MANY |= {"day": rng.choice(DAYS, 3000).tolist()}
 PAIRS = np.unique([*map(str, zip(MANY["user"], MANY["item"], strict=True))], return_inverse=True)[1]
@@ -55,6 +55,12 @@ CASES |= {
     "fnn": (FNNClassifier(**NETWORK), TABLE, COUNTS),
     "deepfm": (DeepFMRegressor(**NETWORK), TABLE, 10 + 5 * COUNTS),
 }
+
+# Forbidden pairs, each enough by itself, which target encoding finds best.
+USERS, ITEMS = rng.integers(25, size=(2, 2000))
+DENIALS = {"user": [f"u{user}" for user in USERS], "item": ITEMS.tolist()}
+IS_DENIED = (rng.random((25, 25)) < 0.25)[USERS, ITEMS] | (rng.random(2000) < 0.05)
+CASES["mcmc_encoding"] = (FMClassifier(**BLOCKWISE), DENIALS, IS_DENIED)
 
 
 def write(name, estimator, expected):

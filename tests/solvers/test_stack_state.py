@@ -50,7 +50,7 @@ def test_trees_without_the_rest_of_their_offset_are_a_damaged_state(stacked):
         model.partial_fit(TABLE[:2], Y[:2])
 
 
-def test_new_indices_of_a_file_start_without_an_offset(tmp_path):
+def test_new_indices_of_a_file_join_the_target_encoding(tmp_path):
     rng = np.random.default_rng(0)
 
     def write_rows(n_rows, first_user):
@@ -62,11 +62,10 @@ def test_new_indices_of_a_file_start_without_an_offset(tmp_path):
         return path
 
     model = FMClassifier(random_state=0, max_iter=80).fit(write_rows(4000, first_user=100))
-    # As a model of format 1 has one, from its target encoding.
-    before = model._fit.state["offset_linear"] = np.ones((1 + len(model.encoded_names_), 1), "f4")
-    after = model.partial_fit(write_rows(40, first_user=500))._fit.state["offset_linear"]
+    before = model._fit.state["encoding_sums"]
+    after = model.partial_fit(write_rows(40, first_user=500))._fit.state["encoding_sums"]
     assert len(after) > len(before)
-    assert np.count_nonzero(after) == np.count_nonzero(before)
+    assert after[:, 2].sum() == before[:, 2].sum() + 2 * 40
 
 
 def make_denials(n_rows, seed):

@@ -65,7 +65,7 @@ def encode_targets(
     columns: dict[Cross, Keys] = {(column.group,): column.keys for column in design.all_columns}
     weak_crosses = select_weak_crosses(gains, crosses, design.n_rows)
     weak = {cross: design.build_cross_keys(cross) for cross in weak_crosses}
-    regression = fit_target_encoding(job, validation, columns | crosses, weak)
+    regression = fit_target_encoding(job, validation, design.group_of, columns | crosses, weak)
     return Learner.from_regression(regression)
 
 

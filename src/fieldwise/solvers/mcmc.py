@@ -89,7 +89,7 @@ def _create_sampler(job: Job, is_auto: bool) -> tuple[GibbsSampler, StackedParts
     sampler = GibbsSampler(job, warm_start.restore_design(), l2, is_sampling=True)
     sampler.n_previous_rows = int(previous.state["n_rows"][0])
     if not (is_auto and sampler.can_add_effects):
-        parts = StackedParts.from_previous(previous, job)
+        parts = StackedParts.from_previous(previous, job, sampler.design.group_of)
         warm_start.state = scale_state(warm_start.state, parts.share)
         parts = replace(parts, share=1.0)
     warm_start.restore_sampler(sampler)

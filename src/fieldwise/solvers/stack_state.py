@@ -72,7 +72,7 @@ class StackedParts:
 
     @classmethod
     @report_damaged_state()
-    def from_previous(cls, previous: Fit, job: Job) -> Self:
+    def from_previous(cls, previous: Fit, job: Job, group_of: np.ndarray) -> Self:
         """The parts of the `previous` model, for the job's features and with its rows encoded."""
         state, n_outputs = previous.state, job.link.n_outputs
         calibration = state.get("calibration", cls.create_plain(n_outputs).calibration)
@@ -82,7 +82,9 @@ class StackedParts:
         offset = _restore_offset(previous, job, calibration[0])
         if "encoding_terms" not in state:
             return cls(calibration, share, offset)
-        return cls(calibration, share, offset, _restore_encoding(previous, job).add_rows(job))
+        return cls(
+            calibration, share, offset, _restore_encoding(previous, job).add_rows(job, group_of)
+        )
 
     def compute_offsets(self, job: Job) -> np.ndarray:
         """(rows, outputs): the offset of each training row."""
@@ -102,9 +104,8 @@ def _restore_offset(previous: Fit, job: Job, scale: float) -> Model | None:
     require_state(
         linear.shape == (1 + model.weights.n_features, job.link.n_outputs), "offset_linear"
     )
-    offset, is_known = create_linear_model(job.encoder, job.link), job.new_to_old >= 0
-    offset.weights.intercept[:] = linear[0]
-    offset.weights.linear[is_known] = linear[1:][job.new_to_old[is_known]]
+    offset = create_linear_model(job.encoder, job.link)
+    offset.weights.intercept[:], offset.weights.linear[:] = linear[0], linear[1:][job.new_to_old]
     if trees:
         leaves = trees.leaves / np.float32(scale)
         trees = replace(trees, positions=trees.positions[job.new_to_old], leaves=leaves)
@@ -120,7 +121,7 @@ def _save_encoding(encoding: TargetRegression, model: Model) -> State:
     for cross, (keys, by_key, _) in encoding.statistics.items():
         by_key = np.column_stack([by_key, keys.counts])
         if len(cross) == 1:
-            sums[keys.features] = by_key
+            sums[keys.features[keys.features >= 0]] = by_key[keys.features >= 0]
         elif model.crosses:  # which lack the keys that add nothing
             positions = model.crosses.index.find_combinations(pad_members(keys.members))
             sums[n_features + positions[positions >= 0]] = by_key[positions >= 0]
@@ -155,10 +156,10 @@ def _restore_encoding(previous: Fit, job: Job) -> TargetRegression:
     )
     require_state(unit > 0, "encoding_unit")
 
-    # Each feature's and combination's column encoders tell which term it belongs to.
+    # Each feature's and combination's groups tell which term it belongs to.
     members = pad_members(np.arange(n_features)[:, None])
     members = np.concatenate([members, crosses.members]) if crosses else members
-    columns = np.searchsorted(model.encoder.offsets, members, "right") - 1
+    columns = np.append(state["part_of"], -1)[members]
     term_index = CrossIndex.build(
         terms[:, :MAX_ARITY].astype(np.int32), np.zeros(len(terms), np.float32)
     )
@@ -201,11 +202,7 @@ def migrate_target_encoding(fit: Fit) -> Fit:
         }
         unit = old.get("weight", [1.0])[0]
         encoding = TargetRegression(statistics, old["rate_coefficients"] * encoding_weight, unit)
-        if fit.model.encoder.column_encoders:
-            state |= _save_encoding(encoding, fit.model)
-        else:  # a one-hot matrix has no columns to count by, so its encoding stays as it is
-            offset = scale_model(encoding.to_model(fit.model.encoder, fit.model.link), 1 / scale)
-            state |= StackedParts(state["calibration"], offset=offset).to_state(fit.model)
+        state |= _save_encoding(encoding, fit.model)
     # Keep the leading crosses, up to the last that is not weak.
     crosses = [cross for cross in all_keys if len(cross) > 1]
     n_sampled = max((n for n, cross in enumerate(crosses, 1) if cross not in weak), default=0)

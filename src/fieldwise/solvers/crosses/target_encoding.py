@@ -6,7 +6,7 @@ Each input belongs to one column or cross, so the regression folds into the weig
 A *weak cross* is too weak for the sampler, and enters the model by target encoding alone.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ import numpy as np
 
 from fieldwise.encoding.encoder import Encoder
 from fieldwise.kernels.key_index import KeyIndex
+from fieldwise.kernels.rows import Rows
 from fieldwise.kernels.threads import run_all
-from fieldwise.model.crosses import features_by_column
 from fieldwise.model.losses import Link
 from fieldwise.model.model import Model, create_linear_model
 from fieldwise.solvers.crosses.keys import Cross, Keys, build_crosses
@@ -84,9 +84,11 @@ class TargetStatistics(NamedTuple):
         """Each key's inputs, as new rows get them."""
         return self._encode(self.sums, self.keys.counts, base_rate, n_inputs)
 
-    def encode_new_rows(self, features: np.ndarray, base_rate: float, n_inputs: int) -> np.ndarray:
-        """`features` is (the cross's columns, rows)."""
-        codes = np.minimum(Keys.from_features(list(features), self.keys).codes, self.keys.n_keys)
+    def encode_new_rows(
+        self, features: list[np.ndarray], base_rate: float, n_inputs: int
+    ) -> np.ndarray:
+        """`features` has each of its columns' feature in each row."""
+        codes = np.minimum(Keys.from_features(features, self.keys).codes, self.keys.n_keys)
         return np.pad(self.encode_keys(base_rate, n_inputs), ((0, 1), (0, 0)))[codes]
 
     def encode_out_of_fold(
@@ -111,6 +113,19 @@ class TargetStatistics(NamedTuple):
         return inputs * (counts > 1)[:, None] if self.is_weak else inputs
 
 
+def _find_features(
+    rows: Rows, group_of: np.ndarray, crosses: Iterable[Cross]
+) -> dict[int, np.ndarray]:
+    """For each column of the `crosses`, its feature in each row; -1 if a matrix's row has none."""
+    groups = sorted(set().union(*crosses))
+    slots = np.full(group_of.max() + 1, -1)  # the other groups go to a spare last line
+    slots[groups] = np.arange(len(groups))
+    features = np.full((len(groups) + 1, rows.n_rows), -1, np.int32)
+    row_of = np.repeat(np.arange(rows.n_rows, dtype=np.int32), np.diff(rows.starts))
+    features[slots[group_of][rows.features], row_of] = rows.features
+    return dict(zip(groups, features, strict=False))
+
+
 def _sum_targets(codes: np.ndarray, size: int, examples: Examples) -> np.ndarray:
     weights = (examples.sample_weight, examples.sample_weight * examples.targets)
     return np.column_stack([np.bincount(codes, weight, size) for weight in weights]).astype("f4")
@@ -130,13 +145,15 @@ class TargetRegression:
     has_many_events: bool = False
     """Whether they suffice to refit the coefficients on the validation rows."""
 
-    def add_rows(self, job: Job) -> TargetRegression:
+    def add_rows(self, job: Job, group_of: np.ndarray) -> TargetRegression:
         """The same coefficients, on statistics that include the job's rows."""
         weights = job.evidence_weight * (job.train.mean_weight / self.weight_unit)
         examples, statistics = replace(job.train, sample_weight=weights), {}
-        features = features_by_column(job.train.rows, job.encoder.offsets)
+        features = _find_features(job.train.rows, group_of, self.statistics)
         for cross, (previous, previous_sums, is_weak) in self.statistics.items():
-            keys = Keys.from_features(list(features[list(cross)]), previous, job.structure.shares)
+            keys = Keys.from_features(
+                [features[group] for group in cross], previous, job.structure.shares
+            )
             sums = _sum_targets(keys.codes, keys.n_keys, examples)
             sums[: previous.n_keys] += previous_sums
             statistics[cross] = TargetStatistics(keys, sums, is_weak)
@@ -152,7 +169,8 @@ class TargetRegression:
             keys = statistics.keys
             by_key = statistics.encode_keys(base_rate, len(block)) @ block
             if len(cross) == 1:
-                model.weights.linear[keys.features, 0] = by_key
+                is_feature = keys.features >= 0
+                model.weights.linear[keys.features[is_feature], 0] = by_key[is_feature]
             elif by_key.any():
                 cross_keys[cross] = replace(keys, members=keys.members[by_key != 0])
                 cross_weights.append(by_key[by_key != 0])
@@ -163,8 +181,8 @@ class TargetRegression:
 
 
 def can_encode_targets(job: Job) -> bool:
-    """Whether the rows are a table's, and the target is binary and frequent enough to encode."""
-    if job.link.loss != "logistic" or not job.encoder.column_encoders:
+    """Whether the target is binary, and its rarer class frequent enough to encode."""
+    if job.link.loss != "logistic":
         return False
     n_positives = job.train.targets.sum()
     return min(n_positives, len(job.train) - n_positives) >= _MIN_EVENTS
@@ -185,7 +203,11 @@ def select_weak_crosses(
 
 
 def fit_target_encoding(
-    job: Job, validation: ValidationSet, strong: dict[Cross, Keys], weak: dict[Cross, Keys]
+    job: Job,
+    validation: ValidationSet,
+    group_of: np.ndarray,
+    strong: dict[Cross, Keys],
+    weak: dict[Cross, Keys],
 ) -> TargetRegression:
     """Fit the regression to the training rows. A column is a `strong` cross of one."""
     examples, rng = (
@@ -219,12 +241,12 @@ def fit_target_encoding(
     )
     valid_inputs = inputs[: len(held_out)].copy()
     if len(held_out) == 0:
-        features = features_by_column(validation.examples.rows, job.encoder.offsets)
+        features = _find_features(validation.examples.rows, group_of, statistics)
         blocks = [
-            one.encode_new_rows(features[list(cross)], base_rate, n_inputs)
+            one.encode_new_rows([features[group] for group in cross], base_rate, n_inputs)
             for cross, one in statistics.items()
         ]
-        valid_inputs = np.hstack([np.ones((features.shape[1], 1), np.float32), *blocks])
+        valid_inputs = np.hstack([np.ones((len(validation.examples), 1), np.float32), *blocks])
     return TargetRegression(
         statistics, coefficients, job.train.mean_weight, valid_inputs, has_many_events
     )
