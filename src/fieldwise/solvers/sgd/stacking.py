@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
+from scipy.special import expit
 
 from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.key_index import KeyIndex
@@ -75,6 +76,11 @@ def fit_stack(job: Job, fm: Weights, train: LocalDataset, holdout: Examples) -> 
     mean = float(np.average(job.train.targets, weights=job.train.sample_weight))
     stack = Stack(statistics, np.zeros(0), mean if job.link.is_classifier else None)
     stack.add_dataset(job, fm, train)
+    shares, originals = job.structure.shares, job.structure.originals
+    if shares is not None and originals is not None:  # a row's copies become its weight
+        rows = job.holdout.rows
+        holdout = replace(holdout, sample_weight=holdout.sample_weight / shares[rows])
+        holdout = holdout.take(np.flatnonzero(np.isin(rows, originals)))
     stride = -(-len(holdout) // (_MAX_REGRESSION_ROWS + 1))
     return stack if stack.fit(job, fm, holdout.take(np.arange(0, len(holdout), stride))) else None
 
@@ -168,6 +174,9 @@ class Stack:
         scores = score(fm, holdout.rows, job.n_threads)[:, 0].astype(float)
         squared_error = np.average((scores - targets) ** 2, weights=sample_weight)
         noise_variance = None if job.link.is_classifier else squared_error + 1e-9
+        # Heavy rows are no more evidence than light ones: a sandwich estimate finds their unit.
+        squares = (targets - (expit(scores) if job.link.is_classifier else scores)) ** 2 + 1e-12
+        sample_weight = sample_weight * (sample_weight @ squares) / (sample_weight**2 @ squares)
         correction = fit_correction(inputs, scores, scores, targets, sample_weight, noise_variance)
         if correction is None or (fm_coefficient := 1 + correction[1]) < _MIN_FM_COEFFICIENT:
             return False
