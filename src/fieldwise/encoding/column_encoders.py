@@ -173,12 +173,6 @@ class Vocabulary(CategoricalEncoder):
         keys, is_present = to_keys(ids)
         return (self.index.find(keys) + FIRST_ID) * is_present  # -1, not found, becomes RARE
 
-    def grow(self, cells: pa.Array, min_frequency: int | None) -> Self:
-        """Return a vocabulary that also has the ids that `cells` hold often enough."""
-        id_counts = IdCounts()
-        self.count_new(cells, id_counts)
-        return self.with_counted(id_counts, min_frequency)
-
     def count_new(self, cells: pa.Array, id_counts: IdCounts) -> None:
         """Add to `id_counts` the ids in `cells` that the vocabulary lacks."""
         ids, _ = self.read_ids(cells)

@@ -48,6 +48,7 @@ from fieldwise.training.job import NO_ROWS, Fit, Job
 from fieldwise.training.validation import UNMEASURED
 
 _ROWS_FOR_EQUAL_TRUST = 200
+"""With so many held-out rows, their errors count as much as the sampler's own noise variance."""
 
 
 class _Candidate(NamedTuple):
@@ -103,6 +104,8 @@ def _create_sampler(job: Job, is_auto: bool) -> tuple[GibbsSampler, StackedParts
 
 @dataclass(frozen=True)
 class _Plan:
+    """The steps of one fit."""
+
     job: Job
     schedule: Schedule
     is_open: bool

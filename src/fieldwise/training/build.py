@@ -188,23 +188,19 @@ def _build_in_memory(
 def _fit_encoder(
     data: Data, targets: np.ndarray, structure: RowStructure, settings: Settings, side_tables: Any
 ) -> Encoder:
-    """Where rare ids are pooled, a row's copies must not make its ids look frequent.
-
-    If only one class were repeated, being rare would give the other away.
-    """
+    """A first encoder, which suits the `structure` of the rows."""
     encoding = replace(settings.encoding, is_forecast=structure.is_forecast)
     groups, settings = structure.groups, replace(settings, encoding=encoding)
-    if (
-        not groups
-        or groups.originals is None
-        or groups.column
-        or settings.encoding.keeps_rare_ids
-        or not isinstance(data, pa.Table)
-    ):
+    pools_rare_ids = isinstance(data, pa.Table) and not encoding.keeps_rare_ids
+    if not (pools_rare_ids and groups) or groups.originals is None or groups.column:
         return fit_encoder(data, targets, settings, side_tables)
+    # Copies must not make an id look frequent. If only one class were repeated, being rare would
+    # give the other away.
     is_original = np.isin(np.arange(len(targets)), groups.originals)
     with renumber_cell_errors(is_original, data):
-        return fit_encoder(data.filter(is_original), targets[is_original], settings, side_tables)
+        return fit_encoder(
+            filter_rows(data, is_original), targets[is_original], settings, side_tables
+        )
 
 
 def _check_groups(groups: Any, n_rows: int) -> pa.Array | str | None:

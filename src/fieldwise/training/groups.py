@@ -105,13 +105,9 @@ def _tells_members_apart(ids: np.ndarray, codes: np.ndarray, targets: np.ndarray
     ids, codes, targets = ids[is_member], codes[is_member], targets[is_member]
     first_rows = _find_first_rows(ids)
     is_pair = codes != codes[first_rows]
-    if (
-        min(
-            _count_distinct(ids[is_pair]),
-            _count_distinct(_mix(codes) + ids) - _count_distinct(codes.astype(np.int64)),
-        )
-        < _MIN_GROUPS
-    ):
+    n_recurring = _count_distinct(ids[is_pair])
+    n_varying = _count_distinct(_mix(codes) + ids) - _count_distinct(codes.astype(np.int64))
+    if min(n_recurring, n_varying) < _MIN_GROUPS:
         return False
     centred = targets - targets.mean()
     return bool(np.mean((centred * centred[first_rows])[is_pair]) > centred.var() / 2)

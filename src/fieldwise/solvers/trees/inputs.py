@@ -41,6 +41,8 @@ _CHUNK_CELLS = 1 << 20
 
 @dataclass(frozen=True)
 class InputEncoding:
+    """The trees' inputs, for new rows and for the training rows of a job."""
+
     job: Job
     positions: np.ndarray
     """As `Trees` has them."""
@@ -57,12 +59,10 @@ class InputEncoding:
         splined = {encoder.column for encoder in encoders if isinstance(encoder, SplineEncoder)}
         orders = [_find_order(encoder, encoder.column in splined) for encoder in encoders]
         encoded = [column for column, order in enumerate(orders) if order is None]
-        positions = np.concatenate(
-            [
-                np.zeros(e.n_features) if order is None else order
-                for e, order in zip(encoders, orders, strict=True)
-            ]
-        ).astype(np.float32)
+        positions = np.zeros(job.encoder.n_features, np.float32)
+        for column, order in enumerate(orders):
+            if order is not None:
+                positions[offsets[column] : offsets[column + 1]] = order
         encoding = cls(job, earlier.positions.copy() if earlier else positions, {})
         weights = job.evidence_weight * is_used
         targets = job.task.to_scalar_targets(job.train.targets)
@@ -82,15 +82,14 @@ class InputEncoding:
             means, by_row, is_frequent = _encode_ids(codes, len(by_id), weights, weighted, folds)
             by_id[:] = np.where(is_frequent, by_id, means) if earlier else means
             if (is_rare := ~is_frequent[codes]).any():
-                encoding.out_of_fold[column] = np.where(is_rare, by_row, by_id[codes]).astype(
-                    np.float32
-                )
+                inputs = np.where(is_rare, by_row, by_id[codes])
+                encoding.out_of_fold[column] = inputs.astype(np.float32)
         return encoding
 
     def _backfit(self, columns: list[int], rows: np.ndarray, targets: np.ndarray) -> None:
         """Order the ids of `columns` by their effects in an additive model with the quantities.
 
-        Their mean targets are confounded: the best-cut diamonds are the cheapest, being small.
+        Their mean targets are confounded: a dear brand whose packs are small looks cheap.
         """
         offsets, rows = self.job.encoder.offsets, rows[sample_evenly(len(rows), _BACKFITTED_ROWS)]
         features = features_by_column(self.job.train.rows.take(rows), offsets)
