@@ -69,15 +69,11 @@ def peers(tables: list[RawTable], options: argparse.Namespace) -> Iterator[list[
             seconds, predictions = timed(partial(PEERS[name], table))
             peer_losses.append(table.compute_loss(predictions))
             row += [f"{peer_losses[-1]:.5g}", f"{seconds:.1f}"]
-        ratios.append(loss / min(peer_losses, default=np.nan))
-        yield [*row, f"{ratios[-1] - 1:+.1%}"]
-    yield [
-        "geometric mean",
-        "",
-        "",
-        *[""] * len(by_peer),
-        f"{np.exp(np.log(ratios).mean()) - 1:+.1%}",
-    ]
+        ratios += [loss / min(peer_losses)] if peer_losses else []
+        yield [*row, f"{ratios[-1] - 1:+.1%}" if peer_losses else ""]
+    if ratios:
+        mean_ratio = np.exp(np.log(ratios).mean())
+        yield ["geometric mean", *[""] * (2 + len(by_peer)), f"{mean_ratio - 1:+.1%}"]
 
 
 def trust(tables: list[RawTable], options: argparse.Namespace) -> Iterator[list[str]]:

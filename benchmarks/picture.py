@@ -45,7 +45,7 @@ def paired_bars(ax, title: str, names: list[str], series: list[tuple]) -> None:
 
 def main() -> None:
     mpl.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "fieldwise"})
-    found, figure = figures(), Figure((9, 3.8), layout="constrained")
+    found, figure = figures(), Figure((9, 5.2), layout="constrained")
     left, right = figure.subplots(1, 2, width_ratios=[5, 4])
     series = []
     for at, (name, colour) in enumerate([("fieldwise", OURS), ("CatBoost", PEER)]):
