@@ -72,6 +72,7 @@ def test_leaf_counts_carry_over_if_the_splits_stay(fate):
 
 def test_an_imported_model_takes_its_first_rows_as_background():
     estimator, _, rows = zoo.IMPORTED["libffm"]()
+    estimator.set_params(random_state=0)
     actual = estimator.partial_fit(rows).partial_fit(rows).explain(rows)["(baseline)"][0]
     assert actual == pytest.approx(estimator.raw_score(rows).mean(), abs=0.03)
 
