@@ -73,9 +73,8 @@ def fit(job: Job) -> Fit:
         validation = job.take_validation_set() if schedule.validation > 1 else None
         axis = TimeAxis.find(job, sampler.design) if is_open else None
         plan = _Plan(job, schedule, is_open, validation, axis, parts)
-        gains, trees = plan.burn_in(sampler)
-        candidates, encodings = plan.predict_validation_rows(sampler, gains)
-        best, stack = plan.select_stack(candidates, trees + encodings)
+        candidates, learners = plan.predict_validation_rows(sampler)
+        best, stack = plan.select_stack(candidates, learners)
         del sampler, candidates
         return plan.finish(best, stack)
 
@@ -114,30 +113,29 @@ class _Plan:
     axis: TimeAxis | None
     previous_parts: StackedParts
 
-    # 1. Burn in
-
-    def burn_in(self, sampler: GibbsSampler) -> tuple[dict[Cross, float], list[Learner]]:
-        """Returns the gains of the screened crosses, and the trees, which grow meanwhile."""
-        job, schedule, validation = self.job, self.schedule, self.validation
-
-        def select_crosses() -> dict[Cross, float]:
-            sampler.hold_out(validation.held_out if validation else NO_ROWS)
-            sampler.run(schedule.initial)
-            can_cross = self.is_open and sampler.design.column_encoders
-            return chain.select_crosses(sampler, schedule.cross_rounds) if can_cross else {}
-
-        tasks: list[Callable[[], Any]] = [select_crosses]
-        if self.is_open and validation and can_boost(job):
-            tasks.append(partial(fit_trees, job, validation))
-        gains, *trees = run_concurrently(tasks, job.n_threads)
-        return gains, [learner for learner in trees if learner]
-
-    # 2. Predict the validation rows
+    # 1. Predict the validation rows
 
     def predict_validation_rows(
-        self, sampler: GibbsSampler, gains: dict[Cross, float]
+        self, sampler: GibbsSampler
     ) -> tuple[list[_Candidate], list[Learner]]:
+        """Returns the samplers to choose from, and the other learners."""
+        job, validation = self.job, self.validation
+        tasks: list[Callable[[], Any]] = [partial(self._run_samplers, sampler)]
+        if self.is_open and validation and can_boost(job):
+            tasks.append(partial(fit_trees, job, validation))
+        (candidates, encodings), *trees = run_concurrently(tasks, job.n_threads)
+        return candidates, [learner for learner in trees if learner] + encodings
+
+    def _select_crosses(self, sampler: GibbsSampler) -> dict[Cross, float]:
+        """Returns the gains of the screened crosses."""
+        sampler.hold_out(self.validation.held_out if self.validation else NO_ROWS)
+        sampler.run(self.schedule.initial)
+        can_cross = self.is_open and sampler.design.column_encoders
+        return chain.select_crosses(sampler, self.schedule.cross_rounds) if can_cross else {}
+
+    def _run_samplers(self, sampler: GibbsSampler) -> tuple[list[_Candidate], list[Learner]]:
         """Returns the sampler, a rival without factors if it needs one, and any target encoding."""
+        gains = self._select_crosses(sampler)
         job, design, model = self.job, sampler.design, self.job.settings.model
         may_have_factors = model == "auto" and sampler.can_add_effects and chain.has_pairs(design)
         adds_factors = (model == "fm" or may_have_factors) and not sampler.factors
@@ -165,7 +163,8 @@ class _Plan:
         rows = np.arange(min(len(job.train), MAX_VARIANCE_ROWS))
         if validation and len(validation.held_out):
             rows = validation.held_out
-        moments = chain.average_predictions(sampler, rows, schedule.validation)
+        needs_model = bool(validation and (self.axis or not len(validation.held_out)))
+        moments = chain.average_predictions(sampler, rows, schedule.validation, needs_model)
         variance_scales = fit_variance_scales(sampler, rows, moments.variances)
         if not job.previous:
             chain.drop_negligible_crosses(sampler, protected=set())
@@ -212,7 +211,8 @@ class _Plan:
         job, sampler = self.job, best.sampler
         sampler.progress = job.progress
         n_sweeps = self._count_kept_sweeps(best, stack)
-        tasks: list[Callable[[], Any]] = [partial(chain.finish, sampler, self.schedule, n_sweeps)]
+        twins = chain.TwinChains(sampler, self.schedule)
+        tasks: list[Callable[[], Any]] = [partial(twins.average_all_rows, n_sweeps)]
         tasks += [learner.finish for learner in stack.kept if learner.finish] if stack else []
         posterior = run_concurrently(tasks, job.n_threads)[0]
         state = save_state(sampler, posterior.factors)
@@ -220,7 +220,7 @@ class _Plan:
             sampler, best.variance_scales, sampler.likelihood.noise_variance
         )
         if stack and job.link.is_classifier:
-            stack = self._restack(best, stack, posterior.model)
+            stack = self._restack(twins, best, stack, posterior.model)
 
         parts = self._weigh_parts(stack, sampler, posterior.model) if stack else self.previous_parts
         model = parts.combine(posterior.model)
@@ -262,7 +262,7 @@ class _Plan:
         return min(schedule.total - n_other_sweeps, schedule.count_enough_sweeps(excess_loss))
 
     def _restack(
-        self, best: _Candidate, stack: LearnerStack, posterior_mean: Model
+        self, twins: chain.TwinChains, best: _Candidate, stack: LearnerStack, posterior_mean: Model
     ) -> LearnerStack:
         """A classifier's scores grow along the chain, so it is stacked by those of the kept sweeps.
 
@@ -271,10 +271,8 @@ class _Plan:
         sampler, early, validation = best.sampler, best.predictions, self.validation
         assert early and validation
         if len(rows := validation.held_out):
-            sampler.hold_out(rows)
-            sampler.run(self.schedule.transition)
-            late = chain.average_predictions(sampler, rows, self.schedule.validation)
-            scores, means = (early.scores + late.scores) / 2, (early.means + late.means) / 2
+            late_scores, late_means = twins.average_held_out(rows)
+            scores, means = (early.scores + late_scores) / 2, (early.means + late_means) / 2
             predictions = SamplerPredictions(scores, means, early.trend)
         else:
             predictions = self._predict_eval_set(sampler, posterior_mean, early.trend)

@@ -1,6 +1,8 @@
 """The steps of one Markov chain: selecting crosses, starting factors, and averaging the draws."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,6 +26,8 @@ _MAX_CROSS_CODES = 300_000_000
 """Rows times crosses times outputs."""
 _FEW_COLUMNS = 6
 _FEW_ROWS = 20_000
+_MIN_SCORES_FOR_TWINS = 10_000
+"""Rows times outputs."""
 
 
 @dataclass(frozen=True)
@@ -191,6 +195,12 @@ class _FactorMeans:
                 mean.add(factors.state.vectors, factors.compute_posterior_precisions())
             sketch.add(factors.compute_prediction_vectors())
 
+    def merge(self, other: _FactorMeans) -> None:
+        for sketch, other_sketch in zip(self.sketches, other.sketches, strict=True):
+            sketch.merge(other_sketch)
+        for mean, other_mean in zip(self.means, other.means, strict=True):
+            mean.add(other_mean.vectors, other_mean.precisions, other_mean.n_draws)
+
     def build_posterior(self) -> Posterior:
         vectors, design = [sketch.compute_mean() for sketch in self.sketches], self.sampler.design
         # With real features, draws wander too far for their mean vectors to give their mean scores.
@@ -211,53 +221,93 @@ class Predictions(NamedTuple):
     """The mean of the link's predictions, which are probabilities for a classifier."""
     variances: np.ndarray
     """The variance of the scores."""
-    model: Model
+    model: Model | None
     """The posterior mean, which can score other rows too."""
     excess_loss: float
     """The share by which the Monte Carlo error of `scores` raises their loss."""
 
 
-def average_predictions(sampler: GibbsSampler, rows: np.ndarray, n_sweeps: int) -> Predictions:
+def average_predictions(
+    sampler: GibbsSampler, rows: np.ndarray, n_sweeps: int, with_model: bool = False
+) -> Predictions:
     """Run `n_sweeps`, which become the kept ones, and average their predictions for `rows`."""
     sampler.reset_sums()
-    factor_means = _FactorMeans(sampler)
+    factor_means = _FactorMeans(sampler) if with_model else None
     scores = means = squares = errors = np.zeros(1)
     for sweep in range(n_sweeps):
         sampler.sweep(keep=True)
-        factor_means.add_draw()
+        if factor_means:
+            factor_means.add_draw()
         draw = sampler.get_scores(rows).astype(np.float64)
         scores, squares = scores + draw, squares + draw**2
         errors = errors + draw * np.sign(2 * sweep + 1 - n_sweeps)
         means = means + sampler.job.link.predictions(draw)
-    variances = np.maximum(0, squares - scores**2 / n_sweeps) / (n_sweeps - 1)
+    variances = np.maximum(0, squares - scores**2 / n_sweeps) / max(1, n_sweeps - 1)
     # The mean's error is as large as half the difference between its early and its late half.
     scores, errors, targets = scores / n_sweeps, errors / n_sweeps, sampler.job.train.targets[rows]
     lower, loss, upper = (
         sampler.job.link.row_losses(scores + sign * errors, targets).mean() for sign in (-1, 0, 1)
     )
     excess_loss = ((lower + upper) / 2 - loss) / (loss + 1e-12)
-    model = factor_means.build_posterior().model
+    model = factor_means.build_posterior().model if factor_means else None
     return Predictions(scores, means / n_sweeps, variances, model, excess_loss)
 
 
-def finish(sampler: GibbsSampler, schedule: Schedule, n_sweeps: int) -> Posterior:
-    """Put the held-out rows back, and average `n_sweeps`."""
-    sampler.hold_out(NO_ROWS)
-    sampler.run(schedule.transition)
-    sampler.reset_sums()
-    factor_means = _FactorMeans(sampler)
-    if not sampler.factors and sampler.design.n_rows >= _FEW_ROWS and n_sweeps > 1:
-        _run_twin_chains(sampler, n_sweeps)
-    else:
-        for _ in range(n_sweeps):
-            sampler.sweep(keep=True)
-            factor_means.add_draw()
-    return factor_means.build_posterior()
+class TwinChains:
+    """A sampler and its fork, which share the sweeps that are averaged.
 
+    Linear effects are drawn one after another, so only a second chain keeps a second thread busy.
+    A short table keeps one chain, since its sweeps mostly wait for the interpreter.
+    """
 
-def _run_twin_chains(sampler: GibbsSampler, n_sweeps: int) -> None:
-    """Share kept sweeps between two chains, since without factors a sweep has only one thread."""
-    twin, half = sampler.fork(), n_sweeps // 2
-    tasks = [lambda: sampler.run(n_sweeps - half, keep=True), lambda: twin.run(half, keep=True)]
-    run_concurrently(tasks, sampler.job.n_threads)
-    sampler.add_kept_sweeps(twin)
+    def __init__(self, sampler: GibbsSampler, schedule: Schedule) -> None:
+        self.sampler, self.schedule = sampler, schedule
+        is_long = sampler.design.n_rows * len(sampler.outputs) >= _MIN_SCORES_FOR_TWINS
+        self.chains = [sampler, sampler.fork()] if is_long and schedule.transition else [sampler]
+        if len(self.chains) >= sampler.job.n_threads:
+            for chain in self.chains:
+                for factors in chain.factors:
+                    factors.n_threads = 1
+
+    def average_all_rows(self, n_sweeps: int) -> Posterior:
+        """Put the held-out rows back, and average `n_sweeps`."""
+
+        def average(chain: GibbsSampler, n_sweeps: int) -> _FactorMeans:
+            chain.reset_sums()
+            factor_means = _FactorMeans(chain)
+            for _ in range(n_sweeps):
+                chain.sweep(keep=True)
+                factor_means.add_draw()
+            return factor_means
+
+        first, *others = self._share_sweeps(average, NO_ROWS, n_sweeps)
+        for other in others:
+            first.merge(other)
+        return first.build_posterior()
+
+    def average_held_out(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Hold `rows` out again, and return their mean scores and their mean predictions."""
+
+        def average(chain: GibbsSampler, n_sweeps: int) -> Predictions:
+            return average_predictions(chain, rows, n_sweeps)
+
+        by_chain = self._share_sweeps(average, rows, self.schedule.validation)
+        scores = np.mean([moments.scores for moments in by_chain], axis=0)
+        return scores, np.mean([moments.means for moments in by_chain], axis=0)
+
+    def _share_sweeps[R](
+        self, average: Callable[[GibbsSampler, int], R], held_out: np.ndarray, n_sweeps: int
+    ) -> list[R]:
+        """Let each chain adapt to the rows, and `average` its share of the sweeps."""
+
+        def run(index: int) -> R:
+            chain = self.chains[index]
+            chain.hold_out(held_out)
+            chain.run(self.schedule.transition)
+            return average(chain, len(range(index, n_sweeps, len(self.chains))))
+
+        tasks = [partial(run, index) for index in range(len(self.chains))]
+        results = run_concurrently(tasks, self.sampler.job.n_threads)
+        for twin in self.chains[1:]:
+            self.sampler.add_kept_sweeps(twin)
+        return results

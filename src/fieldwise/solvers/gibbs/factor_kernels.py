@@ -26,6 +26,7 @@ from fieldwise.kernels.compiling import Compiled, piece, specialised
 from fieldwise.kernels.memory import LINE_FLOATS, aligned_zeros
 from fieldwise.kernels.rows import unsigned, value_at
 from fieldwise.kernels.vectors import broadcast, load, outer, prefetch, store, sum_lanes
+from fieldwise.model.weights import aligned_copy
 from fieldwise.solvers.gibbs.random_numbers import normal
 
 RESIDUAL, PRECISION, FIRST_ENTITY = range(3)
@@ -65,6 +66,11 @@ class FactorState(NamedTuple):
     entities: np.ndarray
     row_sums: np.ndarray
     """(rows, width): the cached sums. Empty if there are none."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> FactorState:
+        """NumPy's copies would be neither aligned nor views of each other."""
+        copies = {name: aligned_copy(array) for name, array in self._asdict().items()}
+        return FactorState(**copies | {"entities": copies["records"].view(np.int32)})
 
 
 def create_scratch(width: int) -> np.ndarray:

@@ -74,17 +74,24 @@ class FactorSketch:
         return cls(counts, n_factors, rank, sampler.job.n_threads)
 
     def add(self, vectors: np.ndarray) -> None:
-        width = vectors.shape[1]
-        if self.n_filled + width > self.stack.shape[1]:
-            self._truncate()
-        free_columns = self.stack[:, self.n_filled : self.n_filled + width]
-        np.multiply(vectors, self.root_counts, out=free_columns)
-        self.n_filled += width
+        np.multiply(vectors, self.root_counts, out=self._take_columns(vectors.shape[1]))
         self.n_draws += 1
+
+    def merge(self, other: FactorSketch) -> None:
+        """Add the draws of another chain."""
+        other._truncate()
+        self._take_columns(other.n_filled)[:] = other.stack[:, : other.n_filled]
+        self.n_draws += other.n_draws
 
     def compute_mean(self) -> np.ndarray:
         self._truncate()
         return self.stack[:, : self.n_filled] / self.root_counts / np.float32(self.n_draws**0.5)
+
+    def _take_columns(self, width: int) -> np.ndarray:
+        if self.n_filled + width > self.stack.shape[1]:
+            self._truncate()
+        self.n_filled += width
+        return self.stack[:, self.n_filled - width : self.n_filled]
 
     def _truncate(self) -> None:
         """Project the stack onto its top right singular vectors."""
@@ -108,13 +115,15 @@ class ProcrustesMean:
         self.n_draws = 0
         self.vectors = self.precisions = np.zeros(1, np.float32)
 
-    def add(self, vectors: np.ndarray, precisions: np.ndarray) -> None:
+    def add(self, vectors: np.ndarray, precisions: np.ndarray, n_draws: int = 1) -> None:
+        """Add a draw, or the mean of several."""
         if self.n_draws:
             rotation = self._find_rotation(vectors)
             vectors, precisions = vectors @ rotation, precisions @ rotation**2
-        self.n_draws += 1
-        self.vectors = self.vectors + (vectors - self.vectors) / self.n_draws
-        self.precisions = self.precisions + (precisions - self.precisions) / self.n_draws
+        self.n_draws += n_draws
+        share = n_draws / self.n_draws
+        self.vectors = self.vectors + share * (vectors - self.vectors)
+        self.precisions = self.precisions + share * (precisions - self.precisions)
 
     def align(self, vectors: np.ndarray) -> np.ndarray:
         """The entities' part of a sketch's mean `vectors`, rotated to match the draws."""

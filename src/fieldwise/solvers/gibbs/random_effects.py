@@ -29,6 +29,7 @@ _OVER_RELAXATION = -0.85
 _MEDIAN_SCALE, _LOG_SCALE_STD = 0.15, 1.3
 """The hyperprior: where τ is not zero, it is log-normal."""
 _STUDENT_T_VARIANCE = 5 / 3
+_SCRATCH_PER_KEY = 6
 
 
 class _KeyArrays(NamedTuple):
@@ -42,16 +43,10 @@ class _KeyArrays(NamedTuple):
     """(keys, 2)"""
     sums: np.ndarray
     """(3, keys): the deviation's conditional mean and the evidence, summed over kept sweeps."""
-    # Scratch space for the kernel:
-    row_sums: np.ndarray
-    precisions: np.ndarray
-    estimates: np.ndarray
-    marginal_precisions: np.ndarray
-    z_scores: np.ndarray
 
     @classmethod
     def create(cls, size: int) -> Self:
-        shapes = {"previous_evidence": (size, 2), "sums": (3, size), "row_sums": (size, 2)}
+        shapes = {"previous_evidence": (size, 2), "sums": (3, size)}
         arrays = cls(*(np.zeros(shapes.get(name, size), np.float32) for name in cls._fields))
         arrays.local_variances[:] = 1
         return arrays
@@ -86,6 +81,7 @@ class RandomEffect:
             response.residuals,
             response.precisions,
             self.arrays,
+            np.empty(_SCRATCH_PER_KEY * (self.keys.n_keys + 1), np.float32),
             self.covariates.columns,
             self.coefficients,
             self.variance,
@@ -165,8 +161,9 @@ class WithinIdWeights(SparseWeights):
 def _draw_effect(
     codes: Any,
     residuals: Any,
-    precisions: Any,
+    row_precisions: Any,
     arrays: Any,
+    scratch: Any,
     covariates: Any,
     coefficients: Any,
     variance: Any,
@@ -177,78 +174,93 @@ def _draw_effect(
     seed: int,
     keep: bool,
 ) -> None:
-    """Draw τ², the coefficients and the deviations. `log_odds` is the prior's for τ > 0."""
+    """Draw τ², the coefficients and the deviations. `log_odds` is the prior's for τ > 0.
+
+    Each loop over keys touches few arrays, so that the compiler vectorises it.
+    """
     one, tiny, n_keys = float32(1), float32(1e-20), len(arrays.deviations)
-    deviations, estimates = arrays.deviations, arrays.estimates
-    local_variances = arrays.local_variances
+    weights, deviations, local_variances = arrays.weights, arrays.deviations, arrays.local_variances
+    precisions, estimates = scratch[:n_keys], scratch[n_keys : 2 * n_keys]
+    z_scores, marginals = scratch[2 * n_keys : 3 * n_keys], scratch[3 * n_keys : 4 * n_keys]
 
-    # Sum each key's precisions and weighted residuals.
-    row_sums, previous = arrays.row_sums, arrays.previous_evidence
-    for key in range(n_keys):
-        row_sums[key, 0] = previous[key, 0]
-        row_sums[key, 1] = previous[key, 1] - previous[key, 0] * arrays.weights[key]
+    # Sum each key's precisions and weighted residuals, and estimate its deviation by least squares.
+    row_sums, previous = scratch[4 * n_keys :], arrays.previous_evidence
+    for at in range(2 * n_keys):
+        row_sums[at] = previous.flat[at]
     for row in range(len(codes)):
-        slot = unsigned(codes[row])
-        row_sums[slot, 0] += precisions[row]
-        row_sums[slot, 1] += precisions[row] * residuals[row]
+        slot = unsigned(2 * codes[row])
+        row_sums[slot] += row_precisions[row]
+        row_sums[slot + unsigned(1)] += row_precisions[row] * residuals[row]
+    for key in range(n_keys):
+        precisions[key] = row_sums[2 * key]
+        estimates[key] = row_sums[2 * key + 1] - previous.flat[2 * key] * weights[key]
+    for key in range(n_keys):
+        estimates[key] /= precisions[key] + tiny
+    if keep:
+        for key in range(n_keys):
+            arrays.sums[1, key] += precisions[key]
+        for key in range(n_keys):
+            arrays.sums[2, key] += precisions[key] * (estimates[key] + weights[key])
+    for key in range(n_keys):
+        estimates[key] += deviations[key]
 
-    # Estimate each deviation by least squares. Its z-score under its conditional distribution is
-    # independent of τ and the coefficients, and so can be carried across their draws.
+    # A deviation's z-score under its conditional distribution is independent of τ and the
+    # coefficients, and so can be carried across their draws.
     tau_squared = float32(variance[0])
     for key in range(n_keys):
-        precision = arrays.precisions[key] = row_sums[key, 0]
-        estimate = estimates[key] = deviations[key] + row_sums[key, 1] / (precision + tiny)
-        local = local_variances[key]
-        conditional_variance = tau_squared * local / (one + precision * tau_squared * local)
-        distance = deviations[key] - estimate * precision * conditional_variance
-        arrays.z_scores[key] = distance / math.sqrt(conditional_variance + tiny)
+        prior = tau_squared * local_variances[key]
+        conditional_variance = prior / (one + precisions[key] * prior)
+        distance = deviations[key] - estimates[key] * precisions[key] * conditional_variance
+        z_scores[key] = distance / math.sqrt(conditional_variance + tiny)
 
     # Draw τ², then the coefficients, for which the estimates are the residuals.
     was_zero = tau_squared == 0
     if draws_variance:
-        variance[0] = _draw_variance(arrays, variance[0], log_odds, seed)
-    tau_squared = float32(variance[0])
-    marginals, mean_residuals = arrays.marginal_precisions, deviations
+        variance[0] = _draw_variance(
+            precisions, estimates, local_variances, variance[0], log_odds, seed
+        )
+    tau_squared, changes = float32(variance[0]), row_sums[:n_keys]
     for key in range(n_keys):
-        precision = arrays.precisions[key]
+        precision = precisions[key]
         marginals[key] = precision / (one + precision * tau_squared * local_variances[key])
-        mean_residuals[key] = estimates[key] - deviations[key]
+    for key in range(n_keys):
+        changes[key] = estimates[key] - deviations[key]
     draw_coefficients(
         covariates, coefficients, estimates, marginals, is_sampling, seed - 2**40, keep
     )
 
-    # Draw the deviations. Each result takes the place of an array that is no longer needed.
-    means, weight_estimates, changes = arrays.z_scores, estimates, marginals
+    # Draw the deviations.
     carried = float32(0 if was_zero or not is_sampling else _OVER_RELAXATION)
     fresh = float32(0 if not is_sampling else math.sqrt(1 - carried**2))
-    kept = float32(keep)
+    means = marginals
+    for key in range(n_keys):
+        means[key] *= estimates[key] * tau_squared * local_variances[key]
     for key in range(n_keys):
         prior = tau_squared * local_variances[key]
-        mean = estimates[key] * marginals[key] * prior
-        z_score = carried * arrays.z_scores[key] + fresh * normal(seed + 2**40, key)
-        deviation = mean + z_score * math.sqrt(prior / (one + arrays.precisions[key] * prior))
-        change = mean_residuals[key] - estimates[key] + deviation
-        means[key] = mean
-        weight_estimates[key] = mean_residuals[key] + arrays.weights[key]
-        deviations[key], changes[key] = deviation, change
+        z_score = carried * z_scores[key] + fresh * normal(seed + 2**40, key)
+        deviations[key] = means[key] + z_score * math.sqrt(prior / (one + precisions[key] * prior))
     for key in range(n_keys):
-        arrays.weights[key] += changes[key]
-        arrays.sums[0, key] += kept * means[key]
-        arrays.sums[1, key] += kept * arrays.precisions[key]
-        arrays.sums[2, key] += kept * arrays.precisions[key] * weight_estimates[key]
-    variance[1] += kept * tau_squared
+        changes[key] += deviations[key] - estimates[key]
+    for key in range(n_keys):
+        weights[key] += changes[key]
+    for row in range(len(codes)):
+        residuals[row] -= changes[unsigned(codes[row])]
+    if keep:
+        variance[1] += tau_squared
+        for key in range(n_keys):
+            arrays.sums[0, key] += means[key]
     if draws_local_variances and tau_squared > 0:
         for key in range(n_keys):
             rate = float32(2.5) + float32(0.5) * deviations[key] ** 2 / tau_squared
             local_variances[key] = rate / (gamma_3(seed + 2**41, key) + float32(1e-3))
-    for row in range(len(codes)):
-        residuals[row] -= changes[unsigned(codes[row])]
 
 
 @piece
-def _draw_variance(arrays: Any, variance: float, log_odds: float, seed: int) -> float:
+def _draw_variance(
+    precisions: Any, estimates: Any, local_variances: Any, variance: float, log_odds: float, seed: int
+) -> float:
     """Metropolis steps on τ²: a random walk in log τ, and jumps to and from zero."""
-    n_keys, log_median = len(arrays.deviations), 2 * math.log(_MEDIAN_SCALE)
+    n_keys, log_median = len(estimates), 2 * math.log(_MEDIAN_SCALE)
     for step in range(0, 2 * min(12, 1 + 3000 // n_keys), 2):
         kind, move = uniform(seed, step), normal(seed, step)
         if variance == 0:
@@ -262,19 +274,19 @@ def _draw_variance(arrays: Any, variance: float, log_odds: float, seed: int) -> 
             log_ratio /= 8 * _LOG_SCALE_STD**2
         if variance == 0 and kind >= 0.25:  # leaving zero is tried as often as entering it
             continue
-        gain = _compute_likelihood_gain(arrays, float32(variance), float32(proposed))
+        gain = _compute_likelihood_gain(precisions, estimates, local_variances, float32(variance), float32(proposed))
         if math.log(uniform(seed, step + 1)) < gain + log_ratio:
             variance = proposed
     return variance
 
 
 @piece
-def _compute_likelihood_gain(arrays: Any, old: Any, new: Any) -> Any:
+def _compute_likelihood_gain(precisions: Any, estimates: Any, local_variances: Any, old: Any, new: Any) -> Any:
     """The change in log likelihood, deviations integrated out, as τ² goes from `old` to `new`."""
     gain, one = float32(0), float32(1)
-    for key in range(len(arrays.deviations)):
-        scaled = arrays.precisions[key] * arrays.local_variances[key]
+    for key in range(len(estimates)):
+        scaled = precisions[key] * local_variances[key]
         before, after = one + scaled * old, one + scaled * new
-        explained = arrays.estimates[key] ** 2 * arrays.precisions[key] * scaled * (new - old)
+        explained = estimates[key] ** 2 * precisions[key] * scaled * (new - old)
         gain += explained / (before * after) - log(after / before)
     return gain / 2

@@ -211,7 +211,7 @@ class GibbsSampler:
     # Several chains
 
     def fork(self) -> GibbsSampler:
-        """A second chain from this one's state, which must have no factors."""
+        """A second chain from this one's state. It shares all that no sweep changes."""
         columns = self.design.all_columns
         shared = [self.job, self.design, *columns, *self.covariates.values()]
         shared += [*self.cross_keys.values(), *(column.keys for column in columns)]
@@ -219,6 +219,9 @@ class GibbsSampler:
             shared += [output.dense.matrix, output.sparse.columns]
             shared += [spline.basis for spline in output.splines]
             shared += [effect.covariates for effect in output.crosses.values()]
+        for factors in self.factors:
+            shared += [block.entities for block in factors.blocks]
+        shared += [column.keys.codes for column in columns]
         memo = {id(item): item for item in shared} | {id(self.progress): Progress()}
         twin = deepcopy(self, memo)
         twin.rng = self.rng.spawn(1)[0]
