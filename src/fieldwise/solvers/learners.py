@@ -12,7 +12,6 @@ from fieldwise.solvers.crosses.keys import Cross, Keys
 from fieldwise.solvers.crosses.target_encoding import (
     TargetRegression,
     fit_target_encoding,
-    select_weak_crosses,
 )
 from fieldwise.solvers.gibbs.design import Design
 from fieldwise.solvers.trees.boosting import BoostedTrees
@@ -20,6 +19,8 @@ from fieldwise.training.holdout import ValidationSet
 from fieldwise.training.job import Job
 from fieldwise.training.stacking import Stack, fit_correction, fit_stack, match_probabilities
 from fieldwise.training.validation import Measure
+
+_MAX_WEAK_KEYS = 100_000
 
 
 class SamplerPredictions(NamedTuple):
@@ -59,12 +60,15 @@ def encode_targets(
     validation: ValidationSet,
     design: Design,
     crosses: dict[Cross, Keys],
-    gains: dict[Cross, float],
+    weak_crosses: list[Cross],
 ) -> Learner:
-    """Target-encode the columns, the sampler's `crosses`, and weak ones by their `gains`."""
+    """Target-encode the columns, the sampler's `crosses`, and the first of the `weak_crosses`."""
     columns: dict[Cross, Keys] = {(column.group,): column.keys for column in design.all_columns}
-    weak_crosses = select_weak_crosses(gains, crosses, design.n_rows)
-    weak = {cross: design.build_cross_keys(cross) for cross in weak_crosses}
+    weak, room = {}, max(_MAX_WEAK_KEYS, design.n_rows // 4)
+    for cross in weak_crosses:
+        weak[cross] = design.build_cross_keys(cross)
+        if (room := room - np.count_nonzero(weak[cross].counts > 1)) < 0:
+            break
     regression = fit_target_encoding(job, validation, design.group_of, columns | crosses, weak)
     return Learner.from_regression(regression)
 

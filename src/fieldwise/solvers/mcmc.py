@@ -19,7 +19,6 @@ import numpy as np
 
 from fieldwise.kernels.threads import limit_blas_threads, run_concurrently
 from fieldwise.model.model import Model, add_models, scale_model
-from fieldwise.solvers.crosses.keys import Cross
 from fieldwise.solvers.crosses.target_encoding import can_encode_targets
 from fieldwise.solvers.gibbs import chain
 from fieldwise.solvers.gibbs.chain import Schedule
@@ -126,16 +125,12 @@ class _Plan:
         (candidates, encodings), *trees = run_concurrently(tasks, job.n_threads)
         return candidates, [learner for learner in trees if learner] + encodings
 
-    def _select_crosses(self, sampler: GibbsSampler) -> dict[Cross, float]:
-        """Returns the gains of the screened crosses."""
-        sampler.hold_out(self.validation.held_out if self.validation else NO_ROWS)
-        sampler.run(self.schedule.initial)
-        can_cross = self.is_open and sampler.design.column_encoders
-        return chain.select_crosses(sampler, self.schedule.cross_rounds) if can_cross else {}
-
     def _run_samplers(self, sampler: GibbsSampler) -> tuple[list[_Candidate], list[Learner]]:
         """Returns the sampler, a rival without factors if it needs one, and any target encoding."""
-        gains = self._select_crosses(sampler)
+        sampler.hold_out(self.validation.held_out if self.validation else NO_ROWS)
+        sampler.run(self.schedule.initial)
+        if self.is_open and sampler.design.column_encoders:
+            chain.select_crosses(sampler, self.schedule.cross_rounds)
         job, design, model = self.job, sampler.design, self.job.settings.model
         may_have_factors = model == "auto" and sampler.can_add_effects and chain.has_pairs(design)
         adds_factors = (model == "fm" or may_have_factors) and not sampler.factors
@@ -146,7 +141,8 @@ class _Plan:
         n_samplers = len(tasks)
         if self.is_open and self.validation and design.all_columns and can_encode_targets(job):
             crosses = dict(sampler.cross_keys)  # which the sampler changes meanwhile
-            tasks.append(partial(encode_targets, job, self.validation, design, crosses, gains))
+            weak = chain.select_weak_crosses(sampler) if design.column_encoders else []
+            tasks.append(partial(encode_targets, job, self.validation, design, crosses, weak))
         results = run_concurrently(tasks, job.n_threads)
         return results[:n_samplers], results[n_samplers:]
 

@@ -32,7 +32,9 @@ def test_the_gain_of_a_cross_is_its_two_score_tests(tested):
     buckets = np.log2(counts).astype(int)
     by_bucket = np.bincount(buckets, sums) ** 2 / (np.bincount(buckets, hessians) + 5)
     expected += np.maximum(0, by_bucket - 2).sum() / 2
-    gains = screening._measure_gains(first, [second], rows.astype("f4"), tested)
+    gains = screening._measure_gains(
+        first, [second], rows.astype("f4"), tested, screening._test_random_effect
+    )
     assert gains == pytest.approx([expected], 1e-3)
 
 

@@ -1,12 +1,16 @@
 """Screen candidate crosses of columns against a model's residuals.
 
-A cross is promising if the rows of one key have correlated residuals, or if residuals depend on the
-key's count. Both are score tests, which need one pass over the rows and no fit. A cross's *gain*
-estimates the log likelihood that adding it would win.
+A cross promises a random effect if the rows of one key have correlated residuals, or if residuals
+depend on the key's count. It promises a target encoding if a row's residual correlates with the
+targets of its key's other rows; negatively too, as where the items of a page compete for a click.
+
+These are score tests, which need one pass over the rows and no fit. A cross's *gain* estimates the
+log likelihood that adding it would win.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 import numpy as np
@@ -29,8 +33,15 @@ _MAX_VISITS = 3e8
 """Rows times candidates in one call of `select`."""
 _GRADIENT, _SQUARED_GRADIENT, _HESSIAN, _COUNT = range(4)
 """The statistics of a row, and their sums over a key."""
+_TARGET, _PRODUCT = 1, 2
+"""For a target encoding, the second and third: the centred target, and that times the gradient."""
+_EXTENDED_PAIRS = 8
 _N_COUNT_BUCKETS = 8
 """Keys are bucketed by the base-2 logarithm of their count."""
+_SMOOTHING_ROWS = 6
+
+type _Test = Callable[[np.ndarray], float]
+"""Gives a cross's gain from the statistics' sums over each of its keys."""
 
 
 class CrossScreen:
@@ -60,35 +71,57 @@ class CrossScreen:
         max_crosses: int,
     ) -> list[Cross]:
         """The most promising crosses that are not `present`: pairs, and present pairs extended."""
-        bases = {(column,): keys for column, keys in self.columns.items()} | present
         extensions = self._list_extensions(present)
-        candidates = [
-            cross
-            for cross in extensions
+        candidates = {
+            cross: extension
+            for cross, extension in extensions.items()
             if cross not in present and self.gains.get(cross, np.inf) > _MIN_GAIN_TO_RETEST
-        ]
-        statistics = np.column_stack([gradients, gradients**2, hessians, np.ones_like(gradients)])
-        n_rows = min(len(statistics), _MAX_ROWS)
-        by_base: dict[Cross, list[Cross]] = {}
-        for cross in candidates[: int(_MAX_VISITS / n_rows)]:
-            by_base.setdefault(extensions[cross][0], []).append(cross)
-
-        def measure(base: Cross) -> dict[Cross, float]:
-            others = [self.columns[extensions[cross][1]] for cross in by_base[base]]
-            gains = _measure_gains(bases[base], others, statistics, self.rows)
-            return dict(zip(by_base[base], gains, strict=True))
-
-        measured = {
-            cross: gain
-            for gains in run_all(measure, by_base, self.n_threads)
-            for cross, gain in gains.items()
         }
-        self.gains |= measured
+        statistics = np.column_stack([gradients, gradients**2, hessians, np.ones_like(gradients)])
+        gains = self._measure(candidates, present, statistics, _test_random_effect)
+        self.gains |= gains
         # The best of many tests gains about the log of their number by chance.
         by_chance = _MARGIN_OVER_CHANCE + np.log(len(extensions) + 10)
-        threshold = max(by_chance, _MIN_GAIN_PER_ROW * n_rows)
-        ranked = sorted(measured, key=lambda cross: -measured[cross])
-        return [cross for cross in ranked[:max_crosses] if measured[cross] > threshold]
+        threshold = max(by_chance, _MIN_GAIN_PER_ROW * min(len(statistics), _MAX_ROWS))
+        return [cross for cross in _rank(gains)[:max_crosses] if gains[cross] > threshold]
+
+    def rank_encodings(
+        self, present: dict[Cross, Keys], gradients: np.ndarray, targets: np.ndarray
+    ) -> list[Cross]:
+        """The crosses that are not `present`, by the gain of their target encoding.
+
+        They are all pairs, and the present and the best pairs extended. `targets` are centred.
+        """
+        columns = [gradients, targets, gradients * targets, np.ones_like(gradients)]
+        statistics, bases = np.column_stack(columns).astype(np.float32), dict(present)
+        gains = dict.fromkeys(present, 0.0)
+        for _ in range(MAX_ARITY - 1):
+            for pair in [cross for cross in _rank(gains) if len(cross) == 2][:_EXTENDED_PAIRS]:
+                bases[pair] = Keys.from_features([self.columns[column].codes for column in pair])
+            extensions = self._list_extensions(bases)
+            candidates = {cross: extensions[cross] for cross in extensions if cross not in gains}
+            gains |= self._measure(candidates, bases, statistics, _test_encoding)
+        return _rank(gains)
+
+    def _measure(
+        self,
+        candidates: dict[Cross, tuple[Cross, int]],
+        crosses: dict[Cross, Keys],
+        statistics: np.ndarray,
+        test: _Test,
+    ) -> dict[Cross, float]:
+        """The gains of as many `candidates` as are affordable. They extend columns or `crosses`."""
+        bases = {(column,): keys for column, keys in self.columns.items()} | crosses
+        by_base: dict[Cross, list[Cross]] = {}
+        for cross in list(candidates)[: int(_MAX_VISITS / min(len(statistics), _MAX_ROWS))]:
+            by_base.setdefault(candidates[cross][0], []).append(cross)
+
+        def measure(base: Cross) -> list[float]:
+            others = [self.columns[candidates[cross][1]] for cross in by_base[base]]
+            return _measure_gains(bases[base], others, statistics, self.rows, test)
+
+        gains = run_all(measure, by_base, self.n_threads)
+        return dict(zip(chain(*by_base.values()), chain(*gains), strict=True))
 
     def _list_extensions(self, present: dict[Cross, Keys]) -> dict[Cross, tuple[Cross, int]]:
         """Each possible cross as a base, which is a column or is `present`, and one more column."""
@@ -103,6 +136,10 @@ class CrossScreen:
         return extensions
 
 
+def _rank(gains: dict[Cross, float]) -> list[Cross]:
+    return sorted((cross for cross in gains if gains[cross] > 0), key=lambda cross: -gains[cross])
+
+
 def _measure_main_effect(keys: Keys, targets: np.ndarray) -> float:
     """The sum of squares that a column explains by itself, beyond chance."""
     centred = targets - targets.mean()
@@ -111,7 +148,7 @@ def _measure_main_effect(keys: Keys, targets: np.ndarray) -> float:
 
 
 def _measure_gains(
-    base: Keys, others: list[Keys], statistics: np.ndarray, rows: np.ndarray | None
+    base: Keys, others: list[Keys], statistics: np.ndarray, rows: np.ndarray | None, test: _Test
 ) -> list[float]:
     """The gain of crossing `base` with each of `others`; 0 where that adds hardly any keys."""
     by_key = group_rows_by_key(base if rows is None else replace(base, codes=base.codes[rows]))
@@ -125,9 +162,12 @@ def _measure_gains(
         scratch = np.zeros((other.n_keys, 4), np.float32), np.empty(other.n_keys + 1, np.int32)
         n_keys = _sum_by_key(starts, order, other.codes, ordered, *scratch, key_sums)
         adds_keys = n_keys > max(int(np.count_nonzero(np.diff(starts))), other.n_keys) * 1.02
-        buckets = np.zeros((_N_COUNT_BUCKETS, 2))
-        gains.append(_run_score_tests(key_sums[:n_keys], buckets) if adds_keys else 0.0)
+        gains.append(test(key_sums[:n_keys]) if adds_keys else 0.0)
     return gains
+
+
+def _test_random_effect(key_sums: np.ndarray) -> float:
+    return _run_score_tests(key_sums, np.zeros((_N_COUNT_BUCKETS, 2)))
 
 
 @kernel
@@ -172,3 +212,15 @@ def _run_score_tests(key_sums: Any, buckets: Any) -> float:
     for bucket in range(_N_COUNT_BUCKETS):
         trend += max(0.0, buckets[bucket, 0] ** 2 / (buckets[bucket, 1] + 5) - 2) / 2
     return trend + max(0, covariance) ** 2 / (variance + 1) / 2
+
+
+@kernel
+def _test_encoding(key_sums: Any) -> float:
+    """Half the squared z-score of the gradients' covariance with the leave-one-out encoding."""
+    covariance, variance = float32(0), float32(1e-6)
+    for key in range(len(key_sums)):
+        products = key_sums[key, _GRADIENT] * key_sums[key, _TARGET] - key_sums[key, _PRODUCT]
+        term = products / (key_sums[key, _COUNT] + float32(_SMOOTHING_ROWS))
+        covariance += term
+        variance += term * term
+    return covariance**2 / variance / 2

@@ -6,7 +6,7 @@ Each input belongs to one column or cross, so the regression folds into the weig
 A *weak cross* is too weak for the sampler, and enters the model by target encoding alone.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -28,15 +28,12 @@ FEW_INPUTS, ALL_INPUTS = 4, 8
 """How many inputs `encode_binary_target` can make of a key."""
 _MAX_FIT_ROWS = 60_000
 _MIN_EVENTS = 300
-_MAX_WEAK_CROSSES = 250
-_MAX_WEAK_CODES = 8_000_000
-"""Rows times crosses. With more rows, the sampler itself finds the crosses that matter."""
 _N_FOLDS = 30
 _SMOOTHING_ROWS = (1, 12)
 """A key's mean target is shrunk towards the overall one twice, by these numbers of pseudo-rows."""
 _LOG_COUNT_SCALE = 0.7
 _EVENTS_PER_COEFFICIENT = 40
-"""With so many rows of the rarer class, the regression gets all inputs and a weaker ridge."""
+"""With so many rows of the rarer class, the regression gets a weaker ridge and a refit."""
 
 
 def encode_real_target(sums: np.ndarray) -> list[np.ndarray]:
@@ -188,20 +185,6 @@ def can_encode_targets(job: Job) -> bool:
     return min(n_positives, len(job.train) - n_positives) >= _MIN_EVENTS
 
 
-def select_weak_crosses(
-    gains: dict[Cross, float], strong: Collection[Cross], n_rows: int
-) -> list[Cross]:
-    """The most promising pairs beside the `strong` crosses, if there are any of those.
-
-    Each is too weak to sample, yet together their target encodings tell something.
-    """
-    pairs: list[Cross] = [
-        cross for cross in gains if len(cross) == 2 and cross not in strong and gains[cross] > 0
-    ]
-    room = min(_MAX_WEAK_CROSSES, _MAX_WEAK_CODES // n_rows - len(strong) // 3, 25 * len(strong))
-    return sorted(pairs, key=lambda cross: -gains[cross])[: max(0, room)]
-
-
 def fit_target_encoding(
     job: Job,
     validation: ValidationSet,
@@ -227,10 +210,9 @@ def fit_target_encoding(
     rows = np.concatenate([held_out, train])
     n_events = len(examples) * min(base_rate, 1 - base_rate)
     has_many_events = n_events >= _EVENTS_PER_COEFFICIENT * ALL_INPUTS * len(statistics)
-    n_inputs = ALL_INPUTS if has_many_events else FEW_INPUTS
 
     def encode(cross: TargetStatistics) -> np.ndarray:
-        return cross.encode_out_of_fold(rows, folds, examples, base_rate, n_inputs)
+        return cross.encode_out_of_fold(rows, folds, examples, base_rate, ALL_INPUTS)
 
     blocks = run_all(encode, statistics.values(), job.n_threads)
     inputs = np.hstack([np.ones((len(rows), 1), np.float32), *blocks])
@@ -243,7 +225,7 @@ def fit_target_encoding(
     if len(held_out) == 0:
         features = _find_features(validation.examples.rows, group_of, statistics)
         blocks = [
-            one.encode_new_rows([features[group] for group in cross], base_rate, n_inputs)
+            one.encode_new_rows([features[group] for group in cross], base_rate, ALL_INPUTS)
             for cross, one in statistics.items()
         ]
         valid_inputs = np.hstack([np.ones((len(validation.examples), 1), np.float32), *blocks])

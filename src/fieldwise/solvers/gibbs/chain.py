@@ -21,9 +21,13 @@ _MIN_KEPT_SWEEPS = 30
 _NEGLIGIBLE_EXCESS_LOSS = 1e-3
 _SWEEPS_PER_ROUND = 5
 _CROSSES_PER_ROUND = 9
-_MAX_CROSS_KEYS = 3_000_000
+_MAX_CROSS_KEYS, _MAX_KEYS_PER_ROW = 500_000, 2
+"""Crosses are added until their keys exceed both."""
 _MAX_CROSS_CODES = 300_000_000
 """Rows times crosses times outputs."""
+_MAX_WEAK_CROSSES = 25
+_MAX_WEAK_CODES = 8_000_000
+"""Rows times crosses. With more rows, the sampler itself finds the crosses that matter."""
 _FEW_COLUMNS = 6
 _FEW_ROWS = 20_000
 _MIN_SCORES_FOR_TWINS = 10_000
@@ -76,22 +80,12 @@ def _choose_max_sweeps(job: Job) -> int:
 # Crosses
 
 
-def select_crosses(sampler: GibbsSampler, n_rounds: int) -> dict[Cross, float]:
-    """Stepwise selection: each round adds the most promising crosses, and drops negligible ones.
-
-    Returns the gain that screening last measured for each candidate.
-    """
-    job, n_outputs = sampler.job, len(sampler.outputs)
-    columns = {column.group: column.keys for column in sampler.design.all_columns}
-    # The residuals of a row's copies would correlate in every cross.
-    screen = CrossScreen(columns, job.train.targets, job.n_threads, job.structure.originals)
+def select_crosses(sampler: GibbsSampler, n_rounds: int) -> None:
+    """Stepwise selection: each round adds the most promising crosses, and drops negligible ones."""
+    screen, n_outputs = _create_screen(sampler), len(sampler.outputs)
     previous_crosses = set(sampler.cross_keys) if sampler.n_previous_rows else set()
     for round_ in range(n_rounds):
-        gradients, hessians = sampler.likelihood.compute_gradients(
-            round_ % n_outputs, sampler.responses, sampler.train_weight
-        )
-        if (shares := job.structure.shares) is not None:
-            gradients, hessians = gradients / shares, hessians / shares
+        gradients, hessians = _compute_gradients(sampler, round_ % n_outputs)
         n_before = len(sampler.cross_keys)
         for cross in screen.select(sampler.cross_keys, gradients, hessians, _CROSSES_PER_ROUND):
             if _has_room_for_cross(sampler):
@@ -102,14 +96,37 @@ def select_crosses(sampler: GibbsSampler, n_rounds: int) -> dict[Cross, float]:
         sampler.reset_sums()
         sampler.run(_SWEEPS_PER_ROUND - 1, keep=True)
         drop_negligible_crosses(sampler, protected=previous_crosses)
-    return screen.gains
+
+
+def select_weak_crosses(sampler: GibbsSampler) -> list[Cross]:
+    """Crosses that are not worth sampling, but whose target encodings together tell something."""
+    targets = sampler.job.train.targets
+    room = min(_MAX_WEAK_CROSSES, _MAX_WEAK_CODES // len(targets))
+    if not (room and sampler.cross_keys):
+        return []
+    gradients, _ = _compute_gradients(sampler, 0)
+    centred = (targets - targets.mean()) * (sampler.train_weight > 0)
+    return _create_screen(sampler).rank_encodings(sampler.cross_keys, gradients, centred)[:room]
+
+
+def _create_screen(sampler: GibbsSampler) -> CrossScreen:
+    """It tests one row of each observation, since copies would correlate in every cross."""
+    job, columns = sampler.job, {column.group: column.keys for column in sampler.design.all_columns}
+    return CrossScreen(columns, job.train.targets, job.n_threads, job.structure.originals)
+
+
+def _compute_gradients(sampler: GibbsSampler, output: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's gradient and hessian, as if it had no copies."""
+    shares = sampler.job.structure.shares
+    weights = sampler.train_weight if shares is None else sampler.train_weight / shares
+    return sampler.likelihood.compute_gradients(output, sampler.responses, weights)
 
 
 def _has_room_for_cross(sampler: GibbsSampler) -> bool:
     n_rows, n_outputs = sampler.design.n_rows, len(sampler.outputs)
     n_keys = sum(keys.n_keys for keys in sampler.cross_keys.values()) * n_outputs
     n_codes = len(sampler.cross_keys) * n_rows * n_outputs
-    return n_keys < max(_MAX_CROSS_KEYS, n_rows) and n_codes < _MAX_CROSS_CODES
+    return n_keys < max(_MAX_CROSS_KEYS, _MAX_KEYS_PER_ROW * n_rows) and n_codes < _MAX_CROSS_CODES
 
 
 def drop_negligible_crosses(sampler: GibbsSampler, protected: set[Cross]) -> None:

@@ -71,8 +71,9 @@ class Gaussian:
 
         Residuals are clipped, since a few outliers share a key in many a cross by chance.
         """
-        response, limit = responses[output], np.float32(3 * self.noise_variance**0.5)
-        return response.residuals.clip(-limit, limit) * response.precisions, response.precisions
+        limit = np.float32(3 * self.noise_variance**0.5)
+        precisions = sample_weight / np.float32(self.noise_variance)
+        return responses[output].residuals.clip(-limit, limit) * precisions, precisions
 
 
 class Logistic:

@@ -257,7 +257,12 @@ def _draw_effect(
 
 @piece
 def _draw_variance(
-    precisions: Any, estimates: Any, local_variances: Any, variance: float, log_odds: float, seed: int
+    precisions: Any,
+    estimates: Any,
+    local_variances: Any,
+    variance: float,
+    log_odds: float,
+    seed: int,
 ) -> float:
     """Metropolis steps on τ²: a random walk in log τ, and jumps to and from zero."""
     n_keys, log_median = len(estimates), 2 * math.log(_MEDIAN_SCALE)
@@ -274,14 +279,18 @@ def _draw_variance(
             log_ratio /= 8 * _LOG_SCALE_STD**2
         if variance == 0 and kind >= 0.25:  # leaving zero is tried as often as entering it
             continue
-        gain = _compute_likelihood_gain(precisions, estimates, local_variances, float32(variance), float32(proposed))
+        gain = _compute_likelihood_gain(
+            precisions, estimates, local_variances, float32(variance), float32(proposed)
+        )
         if math.log(uniform(seed, step + 1)) < gain + log_ratio:
             variance = proposed
     return variance
 
 
 @piece
-def _compute_likelihood_gain(precisions: Any, estimates: Any, local_variances: Any, old: Any, new: Any) -> Any:
+def _compute_likelihood_gain(
+    precisions: Any, estimates: Any, local_variances: Any, old: Any, new: Any
+) -> Any:
     """The change in log likelihood, deviations integrated out, as τ² goes from `old` to `new`."""
     gain, one = float32(0), float32(1)
     for key in range(len(estimates)):
