@@ -71,7 +71,7 @@ def test_an_id_that_decides_the_target_names_the_groups(rng):
     assert_same_partition(groups.codes, users)
 
 
-def test_fractions_identify_an_entity_without_an_id(rng):
+def test_float_columns_identify_an_entity_without_an_id(rng):
     entity, traits = rng.integers(500, size=N_ROWS), rng.normal(size=(3, 500)).round(2)
     table = pa.table({"a": traits[0, entity], "b": traits[1, entity], "c": traits[2, entity]})
     table = table.append_column("amount", pa.array(rng.normal(size=N_ROWS)))

@@ -3,8 +3,8 @@
 A column's *role* is how it is read. Unless the user declares one, it follows from the cells:
 
     text, booleans, lists   ids
-    numbers with fractions  a quantity
     whole numbers           ids, a quantity or both: see `_read_whole_numbers`
+    other floats            a quantity
     dates, Unix times       a quantity, and the calendar units that vary
 """
 
@@ -128,8 +128,8 @@ def fit_column(
         return [ScaleEncoder.fit(name, reading, numbers[finite])]
     sample = finite[sample_evenly(len(finite), SAMPLE_ROWS)]
     is_plain_number = not (is_time_as_text or pa.types.is_temporal(cells.type))
-    if is_plain_number and _are_unix_times(name, numbers[sample]):
-        reading = f"time of {_find_unix_unit(numbers[sample])}"
+    if is_plain_number and (unit := _find_unix_unit(name, numbers[sample])):
+        reading = f"time of {unit}"
         numbers = read_numbers(reading, cells, name)
     if reading != "number":
         encoders = _fit_time(name, reading, numbers[finite], settings)
@@ -143,7 +143,7 @@ def fit_column(
         if _is_row_counter(numbers[finite]):
             readings = _Reading.IDS
         else:
-            readings = _read_whole_numbers(name, numbers[sample], targets[sample], settings)
+            readings = _read_whole_numbers(name, numbers[sample], targets[sample])
     if name == settings.time:
         readings = _Reading.QUANTITY if settings.is_forecast else readings | _Reading.QUANTITY
     if readings is _Reading.BOTH and settings.basis.startswith("bins"):
@@ -221,9 +221,8 @@ def _fit_time(
 ) -> list[ColumnEncoder]:
     """A time has no line, so that its level holds past the last row."""
     sample = numbers[sample_evenly(len(numbers), SAMPLE_ROWS)]
-    edges = find_quantile_edges(sample)
     if settings.basis.startswith("bins"):
-        return [BinEncoder(name, reading, edges)]
+        return [BinEncoder(name, reading, find_quantile_edges(sample))]
     knots = find_knots(sample, max(2, settings.max_knots))
     if settings.basis == "splines":
         return [SplineEncoder(name, reading, knots)]
@@ -233,7 +232,8 @@ def _fit_time(
     if len(np.unique(sample)) <= N_BINS or (name == settings.time and settings.is_forecast):
         return [spline]
     # Later times get a bin of their own, so that the noise of the last rows is not theirs.
-    return [BinEncoder(name, reading, np.append(edges, numbers.max() + 1)), spline]
+    edges = np.append(find_quantile_edges(sample), numbers.max() + 1)
+    return [BinEncoder(name, reading, edges), spline]
 
 
 def find_knots(numbers: np.ndarray, n_knots: int) -> np.ndarray:
@@ -299,7 +299,7 @@ def _rank_as_time(name: str, sample: pa.Table) -> int:
     if len(np.unique(numbers)) < 3:
         return 0
     is_sorted, is_named = bool((np.diff(numbers) >= 0).all()), bool(_TIME_NAME.search(name))
-    if is_date(sample[name].type) or _are_unix_times(name, numbers):
+    if is_date(sample[name].type) or _find_unix_unit(name, numbers):
         return 3 + is_named + 4 * is_sorted
     are_years = _YEARS[0] <= numbers.min() and numbers.max() <= _YEARS[1] and _are_whole(numbers)
     are_years |= name.lower() == "year"
@@ -308,16 +308,17 @@ def _rank_as_time(name: str, sample: pa.Table) -> int:
     return 0
 
 
-def _are_unix_times(name: str, numbers: np.ndarray) -> bool:
-    """Whether the numbers count seconds since 1970, or thousandths of them down to nanoseconds."""
+def _find_unix_unit(name: str, numbers: np.ndarray) -> str | None:
+    """The unit, from seconds to nanoseconds, in which the numbers count from 1970, if they do."""
     if len(numbers) == 0 or _ID_NAME.search(name):
-        return False
+        return None
     low, high = _UNIX_SECONDS
-    units = 1000.0 ** np.arange(4)
-    if not ((low * units <= numbers.min()) & (numbers.max() <= high * units)).any():
-        return False
-    # Long ids can lie in that range too, but they recur far more often than moments do.
-    return bool(_TIME_NAME.search(name)) or len(np.unique(numbers)) > len(numbers) / 4
+    for unit, ticks in TICKS_PER_SECOND.items():
+        if low * ticks <= numbers.min() and numbers.max() <= high * ticks:
+            # Long ids can lie in that range too, but they recur far more often than moments do.
+            is_time = _TIME_NAME.search(name) or len(np.unique(numbers)) > len(numbers) / 4
+            return unit if is_time else None
+    return None
 
 
 def holds_unix_times(name: str, cells: pa.ChunkedArray) -> bool:
@@ -326,13 +327,7 @@ def holds_unix_times(name: str, cells: pa.ChunkedArray) -> bool:
         return False
     numbers = read_numbers("number", as_contiguous(cells), name)
     finite = numbers[np.isfinite(numbers)]
-    return _are_unix_times(name, finite[sample_evenly(len(finite), SAMPLE_ROWS)])
-
-
-def _find_unix_unit(times: np.ndarray) -> str:
-    """The unit that puts the times nearest to 2001, which is 10⁹ seconds from 1970."""
-    ticks = np.median(times) / 1e9
-    return min(TICKS_PER_SECOND, key=lambda unit: abs(np.log(ticks / TICKS_PER_SECOND[unit])))
+    return _find_unix_unit(name, finite[sample_evenly(len(finite), SAMPLE_ROWS)]) is not None
 
 
 def _fit_calendar_units(
@@ -364,9 +359,7 @@ def _is_row_counter(numbers: np.ndarray) -> bool:
     return len(numbers) > N_BINS and np.ptp(numbers) + 1 == len(numbers) == len(np.unique(numbers))
 
 
-def _read_whole_numbers(
-    name: str, numbers: np.ndarray, targets: np.ndarray, settings: EncodingSettings
-) -> _Reading:
+def _read_whole_numbers(name: str, numbers: np.ndarray, targets: np.ndarray) -> _Reading:
     """Whole numbers are a quantity if the target follows their size, and ids if it follows their
     identity. Where the rows show neither, those that recur are ids.
     """
@@ -391,8 +384,6 @@ def _read_whole_numbers(
     if is_by_chance or by_size < by_identity:
         is_id = by_identity or is_named or typical_count > 3 or len(distinct) <= N_BINS
         return _Reading.IDS if is_id else _Reading.QUANTITY
-    if by_identity > by_size and settings.basis != "stacked":
-        return _Reading.IDS  # in one FM, a weak trend costs more than it tells
     is_id = by_identity or is_named or len(distinct) <= N_BINS
     return _Reading.BOTH if is_id else _Reading.QUANTITY
 

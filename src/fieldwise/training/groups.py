@@ -5,9 +5,9 @@ evidence learns them by heart, and a holdout that shares copies with the trainin
 
 A *key* is a hash of some columns. It *decides the target* if rows with the same key have the same
 target far more often than other rows do. The candidates are all columns but up to two, which finds
-copies and near copies; each column alone, which finds an entity's id; and the columns of fractions
-together, which identify an entity that has no id. Rows that repeat no more often than chance would
-have them are no copies, but the cells of a noise-free table, which new rows will repeat too.
+copies and near copies; each column alone, which finds an entity's id; and the float columns together,
+which identify an entity that has no id. Rows that repeat no more often than chance would have them
+are no copies, but the cells of a noise-free table, which new rows will repeat too.
 """
 
 from collections.abc import Callable, Iterator
@@ -82,7 +82,7 @@ def find_groups(data: Any, targets: np.ndarray) -> Groups | None:
     rows = _sample_whole_groups(columns, len(targets))
     hashes = {name: hash_rows(rows) for name, hash_rows in columns.items()}
     sample_targets = _Targets(targets[rows])
-    candidates = _find_keys(hashes, sample_targets, _list_fractions(data))
+    candidates = _find_keys(hashes, sample_targets, _list_float_columns(data))
     if (best := max(candidates, key=lambda key: key.n_repeats, default=None)) is None:
         return None
     if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
@@ -163,7 +163,7 @@ def _list_columns(data: Any) -> dict[str, _Hasher]:
     return {name: create_hasher(salt, name) for salt, name in enumerate(data.column_names)}
 
 
-def _list_fractions(data: Any) -> list[str]:
+def _list_float_columns(data: Any) -> list[str]:
     fields = data.schema if isinstance(data, pa.Table) else []
     return [field.name for field in fields if pa.types.is_floating(field.type)]
 
@@ -275,7 +275,7 @@ class _Key(NamedTuple):
 
 
 def _find_keys(
-    hashes: dict[str, np.ndarray], targets: _Targets, fractions: list[str]
+    hashes: dict[str, np.ndarray], targets: _Targets, float_columns: list[str]
 ) -> Iterator[_Key]:
     """Yield the candidates that decide the target."""
     n_rows = len(targets.values)
@@ -288,12 +288,12 @@ def _find_keys(
         if targets.are_decided_by(hashes[name]):
             description = f"groups of {name!r}" if len(hashes) > 1 else "copies of a row"
             yield _Key([name], description, n_rows - sizes[name])
-    fractions = [name for name in varied if name in fractions]
-    if len(fractions) > 1:
-        keys = np.sum([hashes[name] for name in fractions], axis=0)
+    float_columns = [name for name in varied if name in float_columns]
+    if len(float_columns) > 1:
+        keys = np.sum([hashes[name] for name in float_columns], axis=0)
         if targets.are_decided_by(keys):
-            description = f"groups of {format_names(fractions)}"
-            yield _Key(fractions, description, n_rows - _count_distinct(keys))
+            description = f"groups of {format_names(float_columns)}"
+            yield _Key(float_columns, description, n_rows - _count_distinct(keys))
     if len(names) > 1:
         yield from _find_near_copies({name: hashes[name] for name in names}, targets)
 

@@ -1,5 +1,5 @@
-"""The holdout of every solver, which stands for new rows and so must differ from them no more than
-the training rows do.
+"""The holdout of every solver. It stands in for new rows, so it must differ from the training rows
+as much as new rows will.
 
 Groups stay on one side. If the rows have a time, the holdout is the latest rows as well as random
 ones. A log in the order of its time, or one whose time the user named, is for predicting the
