@@ -111,6 +111,15 @@ def test_the_recurring_cells_of_a_noise_free_table_are_no_copies(rng, form):
     assert find(*np.tile(rng.integers(200, size=(2, N_ROWS // 2)), 2)) is not None
 
 
+def test_equal_answers_to_a_survey_are_no_copies(rng):
+    opinion = rng.normal(size=20_000)
+    answers = np.clip(2.5 + opinion + rng.normal(0, 0.8, (14, 20_000)), 1, 4).round()
+    table = pa.table({f"q{at}": answer.astype(int) for at, answer in enumerate(answers)})
+    table = table.append_column("age", pa.array(rng.integers(20, size=20_000)))
+    table = table.append_column("state", pa.array(rng.integers(5, size=20_000)))
+    assert find_groups(table, (rng.logistic(size=20_000) < 3 * opinion) * 1.0) is None
+
+
 def test_many_copies_are_found_even_in_a_small_design(rng):
     source = np.repeat(rng.permutation(900)[:300], 20)
     table = pa.table({"a": source // 30, "b": source % 30})

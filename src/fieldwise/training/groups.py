@@ -32,6 +32,7 @@ _MIN_GROUPS = 100
 _MAX_MEAN_GROUP_SIZE = 30
 """Fewer or larger groups are the cells of a design, and new rows will fall into them too."""
 _MIN_REPEAT_SHARE = 0.01
+_MAX_CORRELATED_SHARE = 0.1
 _MIN_ODDS_RATIO = 30
 """Of two rows having one target, within a group against between groups."""
 _UNIQUE_SHARE = 0.98
@@ -303,11 +304,16 @@ def _find_near_copies(hashes: dict[str, np.ndarray], targets: _Targets) -> Itera
     names, n_rows = list(hashes), len(targets.values)
     keys = np.sum(list(hashes.values()), axis=0)
     looser_keys = hashes[names[0]] + hashes[names[1]] * (len(names) > 2)
+    half_keys = np.sum([hashes[name] for name in names[: len(names) // 2]], axis=0)
     for n_dropped in range(_MAX_VARYING_COLUMNS + 1):
         n_repeats = n_rows - _count_distinct(keys)
+        # Correlated columns, such as a survey's answers, make a few rows equal, and rows that share
+        # half of them agree as well. Among many repeats, those may be copies that differ more.
+        are_few = n_repeats < _MAX_CORRELATED_SHARE * n_rows
         if (
             n_repeats > _MIN_REPEAT_SHARE * n_rows
             and targets.are_decided_by(keys, looser_keys)
+            and (not are_few or targets.are_decided_by(keys, half_keys))
             and not _are_repeats_by_chance([hashes[name] for name in names])
         ):
             yield _Key(list(names), "near " * bool(n_dropped) + "copies of a row", n_repeats)
