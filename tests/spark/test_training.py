@@ -7,6 +7,7 @@ import pytest
 from pyspark.sql import functions as sql
 from support import samples, zoo
 from support.frames import IN_ROUNDS, classifier, frame_of, regressor
+from support.logs import make_log, repeat_rows, validation_loss_of
 from support.quality import constant_loss, loss_of
 
 from fieldwise.spark import encoding
@@ -85,6 +86,25 @@ def test_validation_rows_choose_the_epoch_and_teach_nothing(spark, n_workers):
     assert local.best_iteration_ == best["epoch"] < local.n_iter_ < 20
     assert best["validation_loss"] == pytest.approx(loss_of(local, table[held], y[held]), abs=1e-6)
     assert "city=only held" not in local.encoded_names_
+    assert "the 600 rows that 'held' marks" in local.summary()
+
+
+@pytest.mark.parametrize(("kind", "n_workers"), [("near copies", 1), ("entity", 2)])
+def test_groups_stay_on_one_side(spark, kind, n_workers):
+    """The targets are coin flips, so only a leak beats log 2."""
+    settings = {"early_stopping": True, "max_iter": 3, "rounds_per_epoch": 1}
+    estimator = classifier(labelCol="y", n_workers=n_workers, **settings)
+    local = estimator.fit(frame_of(spark, repeat_rows(kind, 2000))).to_local()
+    assert validation_loss_of(local) > 0.67
+    assert "kept together" in local.summary()
+
+
+def test_a_mistyped_target_and_a_huge_weight_spoil_nothing(spark):
+    table = make_log(5000).assign(w=1.0)
+    faulty = table.copy()
+    faulty.loc[5, "y"], faulty.loc[7, "w"] = 99_999, 1e12
+    local = regressor(labelCol="y", weightCol="w").fit(frame_of(spark, faulty)).to_local()
+    assert np.mean((local.predict(table) - table["y"]) ** 2) < 0.3
 
 
 def test_rows_are_held_out_and_then_trained_on(spark):

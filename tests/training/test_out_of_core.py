@@ -1,5 +1,6 @@
 """Out-of-core training, on files whose rows do not fit in memory."""
 
+import re
 import tempfile
 
 import numpy as np
@@ -8,10 +9,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import dump_svmlight_file
 from sklearn.metrics import log_loss, mean_squared_error
+from support.logs import make_log, repeat_rows, validation_loss_of
 from support.processes import run_python
 from support.samples import TASKS, classifier, clicks, with_tags
 
-from fieldwise import DataFileError, Files, FMClassifier
+from fieldwise import DataFileError, Files, FMClassifier, FMRegressor
 from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.training.examples import Examples, ShuffledWindows
 
@@ -122,28 +124,133 @@ def test_no_temporary_file_outlives_a_fit_or_an_error(tmp_path, monkeypatch):
     assert list(scratch.iterdir()) == []
 
 
+def fit_stream(make, table, folder, params=None, **arguments):
+    estimator = make(n_factors=4, max_iter=8, random_state=0, **params or {})
+    return estimator.fit(write_files(table, folder, "parquet"), "y", **arguments)
+
+
+@pytest.mark.parametrize("kind", ["copies", "near copies", "entity", "coarse copies"])
+def test_a_stream_keeps_the_groups_that_it_finds_on_one_side(kind, tmp_path):
+    """The targets are coin flips, so only a leak beats log 2. The sample has few pairs."""
+    table = repeat_rows(kind, 10_000)
+    fitted = fit_stream(FMClassifier, table, tmp_path)
+    assert validation_loss_of(fitted) > 0.66
+    assert "kept together" in fitted.summary()
+
+
+def test_a_libsvm_stream_keeps_copies_on_one_side(tmp_path):
+    rng = np.random.default_rng(0)
+    lines = [
+        f"{rng.integers(2)} {a}:1 {5000 + b}:1\n" for a, b in rng.integers(5000, size=(10_000, 2))
+    ]
+    (tmp_path / "rows.svm").write_text("".join(rng.permutation(lines * 4)))
+    fitted = FMClassifier(max_iter=8, random_state=0).fit(
+        Files(tmp_path / "rows.svm", memory="1MB")
+    )
+    assert validation_loss_of(fitted) > 0.66
+    assert "copies of a row kept together" in fitted.summary()
+
+
+def test_a_stream_of_independent_rows_holds_out_random_ones(tmp_path):
+    fitted = fit_stream(FMRegressor, make_log(N_ROWS), tmp_path)
+    n_rows = re.search(r"([\d,]+) random rows(?!,| and)", fitted.summary())[1]
+    assert int(n_rows.replace(",", "")) == pytest.approx(N_ROWS / 10, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "shares",
+    [[0.01] * 100, [0.25] * 4, [0.7, 0.1, 0.1, 0.1]],
+    ids=["many", "few", "one has most rows"],
+)
+def test_named_groups_are_validated_as_new_ones(shares, tmp_path):
+    table = make_log(N_ROWS)
+    shop = np.random.default_rng(1).choice(len(shares), N_ROWS, p=shares)
+    table = table.assign(shop=[f"s{at}" for at in shop], y=table["y"] + 4 * (shop % 2))
+    fitted = fit_stream(FMRegressor, table, tmp_path, {"model": "linear"}, groups="shop")
+    assert validation_loss_of(fitted) > 1  # the noise has a variance of 0.25
+    assert "with groups of 'shop' kept together" in fitted.summary()
+    assert loss_of(fitted, table, table["y"]) < 0.5  # the holdout was learnt too
+
+
+@pytest.mark.parametrize(
+    ("groups", "message"), [("shop", "groups names 'shop'"), ([0] * N_ROWS, "name their column")]
+)
+def test_groups_that_a_stream_cannot_read_are_refused(groups, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        fit_stream(FMRegressor, make_log(N_ROWS), tmp_path, groups=groups)
+
+
+@pytest.mark.parametrize(
+    ("is_sorted", "time", "is_forecast"),
+    [(True, None, True), (False, "day", True), (False, None, False), (True, False, False)],
+)
+def test_a_streamed_forecast_is_validated_on_the_last_day(is_sorted, time, is_forecast, tmp_path):
+    table, rng = make_log(N_ROWS), np.random.default_rng(1)
+    day = rng.integers(5, size=N_ROWS)
+    ad = 20 * day + rng.integers(20, size=N_ROWS)  # each day has new ones
+    table = table.assign(day=day, ad=[f"a{at}" for at in ad], y=table["y"] + 4 * (ad % 2))
+    table = table.sort_values("day") if is_sorted else table
+    fitted = fit_stream(FMRegressor, table, tmp_path, {"time": time})
+    assert (validation_loss_of(fitted) > 1) == is_forecast
+    assert (f"the latest {np.sum(day == 4):,} by 'day'" in fitted.summary()) == is_forecast
+    assert loss_of(fitted, table, table["y"]) < 0.35
+
+
+def test_the_latest_rows_take_their_groups_along(tmp_path):
+    table = make_log(N_ROWS).assign(step=np.arange(N_ROWS) // 300)
+    table["visit"] = (np.arange(N_ROWS) + np.tile([0, 900], N_ROWS // 2)) // 30
+    summary = fit_stream(FMRegressor, table, tmp_path, {"time": "step"}, groups="visit").summary()
+    n_latest = int(re.search(r"the latest ([\d,]+) by 'step'", summary)[1].replace(",", ""))
+    visits = [table["visit"][table["step"] >= step] for step in range(80, 100)]
+    assert n_latest in [table["visit"].isin(latest).sum() for latest in visits]
+
+
+@pytest.mark.parametrize("fault", ["target", "weight"])
+def test_extreme_rows_do_not_spoil_a_stream(fault, tmp_path):
+    table = make_log(N_ROWS).assign(w=1.0)
+    faulty = table.copy()
+    if fault == "target":  # so many that some are in the sample, and most are not
+        faulty.loc[::1000, "y"] = 99_999
+    else:
+        faulty.loc[7, "w"] = 1e12
+    fitted = fit_stream(FMRegressor, faulty, tmp_path, {"model": "fm"}, sample_weight="w")
+    assert loss_of(fitted, table, table["y"]) < 0.28
+
+
+def test_many_heavy_rows_keep_their_weight_in_a_stream(tmp_path):
+    y = np.arange(60_000) % 100 == 0
+    table = pd.DataFrame({"same": "a", "y": y, "w": np.where(y, 99.0, 1)})
+    fitted = classifier(model="linear", **SHORT).fit(write_files(table, tmp_path), "y", "w")
+    assert fitted.predict_proba(table[:1])[0, 1] == pytest.approx(0.5, abs=0.07)
+
+
 @pytest.mark.parametrize("max_buckets", [64, 3], ids=["at once", "in passes"])
 def test_every_row_lands_in_one_window_and_each_window_is_an_even_sample(max_buckets, monkeypatch):
     monkeypatch.setattr("fieldwise.training.examples._MAX_BUCKETS", max_buckets)
 
-    def batch(first):
-        numbers = np.arange(first, first + 100)
-        return Examples(
-            Rows(np.arange(101), np.int32(numbers), None, NO_FIELDS), 1.0 * numbers, np.ones(100)
-        )
+    def batch(numbers):
+        rows = Rows(np.arange(len(numbers) + 1), np.int32(numbers), None, NO_FIELDS)
+        return Examples(rows, 1.0 * numbers, np.ones(len(numbers)))
 
-    shuffled = ShuffledWindows(
-        map(batch, range(0, 10_000, 100)), 10_000, n_holdout=500, window_rows=1000
+    # Of each hundred rows, the first 35 are held out, which is more than one window takes.
+    pairs = (
+        tuple(map(batch, np.split(numbers, [35])[::-1]))
+        for numbers in np.arange(10_000).reshape(-1, 100)
     )
-    windows = [shuffled.load(index) for index in range(len(shuffled.sizes))]
-    assert list(map(len, windows)) == shuffled.sizes.tolist()
-    assert_allclose(shuffled.sizes, [500] + [950] * 10, atol=10)
-    assert_array_equal(
-        np.sort(np.concatenate([window.targets for window in windows])), range(10_000)
-    )
-    for window in windows:
-        assert_array_equal(window.rows.features, window.targets)
-        assert window.targets.mean() == pytest.approx(5000, abs=150)
+    shuffled = ShuffledWindows(pairs, n_rows=10_000, window_rows=1000)
+    numbers = np.arange(10_000)
+    for side, expected, sizes in [
+        (shuffled, numbers, [1000] * 10),
+        (shuffled.train, numbers[numbers % 100 >= 35], [650] * 10),
+        (shuffled.holdout, numbers[numbers % 100 < 35], [1750] * 2),
+    ]:
+        windows = [side.load(index) for index in range(len(side.sizes))]
+        assert list(map(len, windows)) == side.sizes.tolist()
+        assert_allclose(side.sizes, sizes, atol=10)
+        assert_array_equal(np.sort(np.concatenate([rows.targets for rows in windows])), expected)
+        for window in windows:
+            assert_array_equal(window.rows.features, window.targets)
+            assert window.targets.mean() == pytest.approx(5000, abs=250)
 
 
 @pytest.mark.parametrize("suffix", ["csv", "ffm"])

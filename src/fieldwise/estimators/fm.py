@@ -59,7 +59,8 @@ class FMEstimator(Predictor):
         groups : array or str, optional
             Each row's group, such as its customer, or the name of that column, which stays a
             feature. Give it if new rows come from new groups: a group stays on one side of every
-            holdout. By default, copies of a row and ids that decide the target are found.
+            holdout. By default, copies of a row and ids that decide the target are found. Files
+            that do not fit in memory need the name.
         side_tables : dict, optional
             For a column of ids, a table or file with that column and what is known of each id. The
             model keeps them, so later rows need only the ids.

@@ -174,7 +174,7 @@ class Reader:
             targets = self.extract_targets(batch)
             if batch.separator:
                 totals.check(batch, targets)
-            self._extract_sample_weight(batch)
+            self.extract_sample_weight(batch)
 
     def _parse_file(
         self, file: DataFile, selection: ColumnSelection, n_threads: int
@@ -221,7 +221,7 @@ class Reader:
         if not self.request.with_targets:
             return LabelledRows(self._extract_data(batch), None, None)
         y = self.extract_targets(batch).to_numpy(zero_copy_only=False)
-        return LabelledRows(self._extract_data(batch), y, self._extract_sample_weight(batch))
+        return LabelledRows(self._extract_data(batch), y, self.extract_sample_weight(batch))
 
     def _extract_data(self, batch: Batch) -> Any:
         encoder = self.request.encoder
@@ -275,7 +275,7 @@ class Reader:
             raise batch.make_error(row, problem, column)
         return y
 
-    def _extract_sample_weight(self, batch: Batch) -> np.ndarray | None:
+    def extract_sample_weight(self, batch: Batch) -> np.ndarray | None:
         if (column := self._weight_column) is None:
             return batch.sample_weight
         cells = as_contiguous(self.type_inference.convert_column(batch, column))

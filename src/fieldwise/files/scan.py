@@ -32,19 +32,22 @@ _MAX_UNMERGED_BATCHES = 16
 """A batch of a row or two costs far more than its cells, so a sample merges its batches."""
 _MAX_DISTINCT_TARGETS = 10_001
 """One more than the number of classes that a classifier accepts."""
+_MAX_EXPONENT = 1075
+"""The binary exponent of any float64 is nearer to 0."""
 
 
 class Scan:
     """One pass over a reader's files. It spools them if a fit in memory would exceed `memory`.
 
     If the data `fits_in_memory`, `rows` holds all of it. Otherwise the batches go to a temporary
-    file, from which `batches` reads them back, and `rows` is a uniform sample.
+    file, from which `batches` reads them back, and `rows` is a uniform sample in their order.
     """
 
     def __init__(self, reader: Reader, progress: Progress, n_threads: int, memory: float) -> None:
         self.reader, self.n_rows = reader, 0
         self._spool: Spool | None = None
         self._distinct_targets = _DistinctTargets(reader.request.target)
+        self.weight_histogram = WeightHistogram()
         sample = UniformSample(reader.files.memory_bytes // 8)
         in_memory: list[Batch] = []
         n_parsed_bytes = 0
@@ -69,6 +72,8 @@ class Scan:
             self._spool.append(batch)
             sample.add(batch)
             self._distinct_targets.add(batch)
+            if (weights := self.reader.extract_sample_weight(batch)) is not None:
+                self.weight_histogram.add(weights)
 
     @property
     def fits_in_memory(self) -> bool:
@@ -148,6 +153,24 @@ def _merge_batches(batches: list[Batch]) -> Batch:
     labels = concatenate_optional([batch.labels for batch in batches])
     sample_weight = concatenate_optional([batch.sample_weight for batch in batches])
     return replace(first, data=data, labels=labels, sample_weight=sample_weight)
+
+
+class WeightHistogram:
+    """Counts positive sample weights in a bin for each power of two."""
+
+    def __init__(self) -> None:
+        self._counts, self._mantissa_sums = np.zeros((2, 2 * _MAX_EXPONENT))
+
+    def add(self, weights: np.ndarray) -> None:
+        mantissas, exponents = np.frexp(weights[weights > 0])
+        self._counts += np.bincount(exponents + _MAX_EXPONENT, minlength=len(self._counts))
+        self._mantissa_sums += np.bincount(exponents + _MAX_EXPONENT, mantissas, len(self._counts))
+
+    def summarise(self) -> tuple[np.ndarray, np.ndarray]:
+        """The mean weight and the count of each bin that has any, ascending."""
+        bins = np.flatnonzero(self._counts)
+        counts = self._counts[bins]
+        return np.ldexp(self._mantissa_sums[bins] / counts, bins - _MAX_EXPONENT), counts
 
 
 class _DistinctTargets:

@@ -4,8 +4,11 @@ The driver gets only knots and value counts, and never a row.
 """
 
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -24,8 +27,12 @@ from fieldwise.encoding.column_encoders import (
 from fieldwise.encoding.ids import IdCounts, concat_ids
 from fieldwise.encoding.roles import SAMPLE_ROWS, EncodingSettings, fit_column, may_be_numeric
 from fieldwise.encoding.table_encoder import TableEncoder
-from fieldwise.encoding.tables import as_contiguous
-from fieldwise.solvers.sgd.rounds import ShardPiece, ShuffleKeyGenerator, hash_rows
+from fieldwise.encoding.tables import as_contiguous, as_table
+from fieldwise.solvers.sgd.rounds import (
+    ShardPiece,
+    ShuffleKeyGenerator,
+    hash_rows,
+)
 from fieldwise.spark.frames import IS_VALIDATION, LABEL, LabelledFrame, get_column
 from fieldwise.spark.transport import (
     LargeBroadcast,
@@ -34,6 +41,7 @@ from fieldwise.spark.transport import (
     tag_user_errors,
 )
 from fieldwise.training.examples import Examples, concatenate_examples
+from fieldwise.training.groups import GroupKey, GroupSampling, to_unit_interval
 from fieldwise.training.holdout import choose_validation_fraction
 
 _ROW_KEY = "(content)"
@@ -152,7 +160,7 @@ def _count_values(
                 counts.clear()
         yield from split_by_reducer(counts)
 
-    def reduce(messages: Iterable[list[ValueCounts]]) -> Iterator[ValueCounts]:
+    def add_up(messages: Iterable[list[ValueCounts]]) -> Iterator[ValueCounts]:
         totals: dict[int, IdCounts] = defaultdict(IdCounts)
         for piece in (piece for message in messages for piece in message):
             totals[piece.vocabulary].add(piece.keys, ids=piece.ids, times=piece.counts)
@@ -164,7 +172,7 @@ def _count_values(
 
     columns = [get_column(data.frame, vocabulary.column) for vocabulary in vocabularies.values()]
     shuffled = map_and_shuffle(data.training.select(*columns), count, n_reducers)
-    return collect_in_pieces(shuffled.mapPartitions(reduce))
+    return collect_in_pieces(shuffled.mapPartitions(add_up))
 
 
 def _concatenate_counts(pieces: list[ValueCounts]) -> IdCounts:
@@ -175,6 +183,44 @@ def _concatenate_counts(pieces: list[ValueCounts]) -> IdCounts:
     order, id_counts = np.argsort(keys), IdCounts()
     id_counts.add(keys[order], ids=ids.take(order), times=counts[order])
     return id_counts
+
+
+# Finding groups
+
+
+def find_group_key(data: LabelledFrame) -> GroupKey | None:
+    """One pass counts each column's values, and one brings samples of groups to an executor."""
+    inputs, task = data.inputs, data.label_encoder.task
+    columns = {name: get_column(data.frame, name) for name in [*inputs, LABEL]}
+    counts = (sql.approx_count_distinct(columns[name], rsd=0.1) for name in inputs)
+    [sizes] = data.training.agg(*counts).collect()
+    sampling = GroupSampling.plan(dict(zip(inputs, sizes, strict=True)), data.n_rows)
+    is_sampled = [
+        sql.xxhash64(*(columns[name] for name in names)) / 2.0**64 + 0.5 <= sampling.rate
+        for names in sampling.keys
+    ]
+    frame = (
+        data.training.where(reduce(operator.or_, is_sampled))
+        .orderBy(sql.xxhash64(*columns.values()))  # or the partitions' order would matter
+        .limit(len(is_sampled) * sampling.max_rows)
+        .select(
+            *columns.values(), *(flag.alias(f"(sample {at})") for at, flag in enumerate(is_sampled))
+        )
+    )
+
+    def find(tables: Iterator[pa.Table], _: int) -> Iterator[tuple[int, GroupKey | None]]:
+        if batches := list(tables):
+            table = pa.concat_tables(batches)
+            samples = (table.filter(flags) for flags in table.columns[len(inputs) + 1 :])
+            yield (
+                0,
+                sampling.find_key(
+                    (as_table(sample, inputs), task.encode_targets(sample[LABEL].to_numpy()))
+                    for sample in samples
+                ),
+            )
+
+    return next(iter(map_and_shuffle(frame, find, 1).collect()), None)
 
 
 # Shuffling rows into shards
@@ -232,6 +278,12 @@ class ShardLayout(NamedTuple):
     def first_validation_shard(self) -> int:
         return [*self.training, *self.holdout][-1].stop
 
+    def keep_groups_together(self, shuffle_keys: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+        """Shuffle keys that put rows on the side that their groups' `hashes` decide."""
+        share = self.holdout_fraction
+        is_held_out = to_unit_interval(hashes) < share
+        return np.where(is_held_out, 1 - share * shuffle_keys, (1 - share) * shuffle_keys)
+
     def assign_shards(self, shuffle_keys: np.ndarray, is_validation: bool) -> np.ndarray:
         """Return each row's shard. Ascending keys give ascending shards."""
         first_holdout, first_validation = sum(map(len, self.training)), self.first_validation_shard
@@ -247,10 +299,12 @@ def shuffle_into_shards(
     encoder: LargeBroadcast[TableEncoder],
     with_fields: bool,
     layout: ShardLayout,
+    group_key: GroupKey | None,
     seed: int,
 ) -> RDD:
     """Encode the rows, and return an RDD with a partition of `ShardPiece`s for each shard."""
     label_encoder, buffer_rows = data.label_encoder, int(_BUFFERED_ENTRIES / data.row_length)
+    inputs = data.inputs
 
     def encode(tables: Iterator[pa.Table]) -> Iterator[tuple[bool, Examples]]:
         for table in tables:
@@ -259,12 +313,18 @@ def shuffle_into_shards(
                 if (mask := flags == is_validation).any():
                     subset = table if mask.all() else table.filter(mask)
                     rows = encoder.value.encode(encoder.value.prepare(subset), with_fields)
-                    yield is_validation, Examples(rows, *label_encoder.encode(subset))
+                    examples = Examples(rows, *label_encoder.encode(subset))
+                    if group_key:
+                        hashes = group_key.hash_rows(as_table(subset, inputs))
+                        examples = replace(examples, group_hashes=hashes)
+                    yield is_validation, examples
 
     def split(tables: Iterator[pa.Table], partition: int) -> Iterator[tuple[int, ShardPiece]]:
         generators = {flag: ShuffleKeyGenerator(seed, partition) for flag in (False, True)}
         for is_validation, examples in _rebatch_by_flag(encode(tables), buffer_rows):
             keys = generators[is_validation].draw(hash_rows(examples))
+            if examples.group_hashes is not None:
+                keys = layout.keep_groups_together(keys, examples.group_hashes)
             order = np.argsort(keys)
             examples, keys = examples.take(order), keys[order]
             shards, starts = np.unique(layout.assign_shards(keys, is_validation), return_index=True)

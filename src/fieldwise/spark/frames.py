@@ -1,6 +1,7 @@
 """Read a Spark data frame: select its raw columns, and check and summarise labels and weights."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,8 +10,11 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, types
 from pyspark.sql import functions as sql
 
-from fieldwise.encoding.roles import EncodingSettings
+from fieldwise.encoding.roles import SAMPLE_ROWS, EncodingSettings
 from fieldwise.encoding.tables import format_names
+from fieldwise.solvers.sgd.rounds import ShuffleKeyGenerator
+from fieldwise.spark.transport import map_and_shuffle
+from fieldwise.training.outliers import find_fences, find_weight_cap
 from fieldwise.training.settings import Settings
 from fieldwise.training.task import MAX_CLASSES, Task, apply_class_weights, compute_class_weights
 
@@ -103,10 +107,12 @@ class LabelledFrame(NamedTuple):
 
 
 def read_labelled_frame(frame: DataFrame, names: ColumnNames, settings: Settings) -> LabelledFrame:
-    """Check the labels and weights, and find the task, in one pass over the frame."""
+    """Check the labels and weights, bound their outliers, and find the task."""
     is_regression = settings.loss is not None
     frame = _select_columns(frame, names, is_regression)
     groups = _aggregate_groups(frame, names, settings)
+    if (bounded := _bound_outliers(frame, groups, is_regression)) is not frame:
+        frame, groups = bounded, _aggregate_groups(bounded, names, settings)
     is_training, weights, class_weights = ~groups["is_validation"], groups["weight_sum"], None
     if not len(is_training):
         raise ValueError("the data frame is empty: it has no rows")
@@ -184,9 +190,12 @@ def _aggregate_groups(
         "n_rows": sql.count("*"),
         "n_weighted_rows": sql.count_if(weight > 0),
         "weight_sum": sql.sum(weight),
+        "weight_min": sql.min(weight),
+        "weight_max": sql.max(weight),
         "n_list_items": sql.sum(_count_list_items(frame, names.inputs, settings.encoding)),
     }
     if loss:
+        sums["label_min"], sums["label_max"] = sql.min(label), sql.max(label)
         sums["label_sum"] = sql.sum(weight * label)
         sums["label_std"] = sql.stddev_pop(sql.when(weight > 0, label))
     keys = [flag.alias("is_validation"), *([] if loss else [label.alias("label")])]
@@ -200,6 +209,45 @@ def _aggregate_groups(
         name: np.array([row[name] for row in rows], bool if name == "is_validation" else None)
         for name in grouped.columns
     }
+
+
+def _bound_outliers(
+    frame: DataFrame, groups: dict[str, np.ndarray], is_regression: bool
+) -> DataFrame:
+    """Cap the training rows' weights, and give outliers none. Returns `frame` if it has neither."""
+    label, weight, flag = (get_column(frame, name) for name in (LABEL, WEIGHT, IS_VALIDATION))
+    sums = {name: values[~groups["is_validation"]] for name, values in groups.items()}
+    if not (n_rows := int(sums["n_weighted_rows"].sum())):
+        return frame
+    training, bounded = frame.where(~flag & (weight > 0)), weight
+    if sums["weight_min"].min() < (max_weight := sums["weight_max"].max()):
+        bins = training.groupBy(sql.floor(sql.log2(weight))).agg(sql.avg(weight), sql.count("*"))
+        _, means, counts = np.array(sorted(bins.collect())).T
+        if (cap := find_weight_cap(means, counts)) < max_weight:
+            bounded = sql.least(weight, sql.lit(cap))
+    if is_regression:
+        low, high = _find_fences(training.select(label), n_rows)
+        if sums["label_min"].min() < low or sums["label_max"].max() > high:
+            bounded = sql.when(label.between(low, high), bounded).otherwise(0.0)
+    if bounded is weight:
+        return frame
+    return frame.withColumn(WEIGHT, sql.when(flag, weight).otherwise(bounded))
+
+
+def _find_fences(labels: DataFrame, n_rows: int) -> tuple[float, float]:
+    """One executor finds them on a uniform sample."""
+
+    def sample(tables: Iterator[pa.Table], partition: int) -> Iterator[tuple[int, np.ndarray]]:
+        generator = ShuffleKeyGenerator(0, partition)
+        for table in tables:
+            y = table[LABEL].to_numpy()
+            yield 0, y[generator.draw(y.view(np.int64).copy()) < SAMPLE_ROWS / n_rows]
+
+    def find(samples: Iterable[np.ndarray]) -> Iterator[tuple[float, float]]:
+        yield find_fences(np.concatenate(list(samples)))
+
+    [fences] = map_and_shuffle(labels, sample, 1).mapPartitions(find).collect()
+    return fences
 
 
 def _count_list_items(frame: DataFrame, inputs: list[str], encoding: EncodingSettings) -> Column:

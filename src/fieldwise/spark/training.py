@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 from pyspark import RDD, StorageLevel
 from pyspark.sql import DataFrame
 
@@ -27,7 +28,13 @@ from fieldwise.solvers.sgd.workspace import (
     create_term,
     init_weights,
 )
-from fieldwise.spark.encoding import ShardLayout, choose_n_workers, fit_encoder, shuffle_into_shards
+from fieldwise.spark.encoding import (
+    ShardLayout,
+    choose_n_workers,
+    find_group_key,
+    fit_encoder,
+    shuffle_into_shards,
+)
 from fieldwise.spark.frames import ColumnNames, read_labelled_frame
 from fieldwise.spark.rounds import SparkRound
 from fieldwise.spark.transport import (
@@ -41,7 +48,8 @@ from fieldwise.spark.transport import (
 )
 from fieldwise.training.background import attach_background
 from fieldwise.training.examples import Examples
-from fieldwise.training.holdout import has_enough_for_holdout
+from fieldwise.training.groups import GroupKey, Groups
+from fieldwise.training.holdout import RowStructure, describe_holdout, has_enough_for_holdout
 from fieldwise.training.job import Fit, Job
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver_choice import select_solver
@@ -72,17 +80,24 @@ def fit_on_spark(
         fraction = settings.validation_fraction if may_hold_out else 0
         n_workers = n_workers or choose_n_workers(data)
         layout = ShardLayout.plan(data, n_workers, n_rounds, fraction)
+        group_key = find_group_key(data) if may_hold_out else None
         with LargeBroadcast(context, encoder) as broadcast:
             require_task_memory(context, 4 * broadcast.n_bytes, "The vocabulary", _SIZE_REMEDY)
-            pieces = shuffle_into_shards(data, broadcast, settings.uses_fields, layout, job.seed)
+            pieces = shuffle_into_shards(
+                data, broadcast, settings.uses_fields, layout, group_key, job.seed
+            )
             if n_workers == 1:
                 model_bytes = 4 * n_features * n_outputs * (term.stride + 5)  # a cell, and a weight
                 n_rows = data.n_rows + data.n_validation_rows
                 n_bytes = 4 * model_bytes + int(n_rows * (80 + 16 * data.row_length))
                 require_task_memory(context, n_bytes, "Training with n_workers=1", _SIZE_REMEDY)
-                fit = _fit_on_one_worker(pieces, job, broadcast)
+                fit, holdout = _fit_on_one_worker(pieces, job, broadcast, group_key)
             else:
-                fit = _fit_in_rounds(pieces, job, layout)
+                fit, holdout = _fit_in_rounds(pieces, job, layout, group_key)
+    if "validation_loss" in fit.history[fit.best_iteration - 1]:
+        flagged = f"the {data.n_validation_rows:,} rows that {names.is_validation!r} marks"
+        description = flagged if data.n_validation_rows else holdout
+        fit = replace(fit, chosen=fit.chosen | {"validation": description})
     estimator._fit, estimator._task = fit, task
 
 
@@ -95,30 +110,40 @@ def _resolve_settings(settings: Settings) -> Settings:
     return replace(settings, model=model, solver=select_solver(settings).solver)
 
 
-def _fit_on_one_worker(pieces: RDD, job: Job, encoder: LargeBroadcast[TableEncoder]) -> Fit:
-    """Fit on one executor. It has the encoder, so that travels with neither the job nor the fit."""
+def _fit_on_one_worker(
+    pieces: RDD, job: Job, encoder: LargeBroadcast[TableEncoder], group_key: GroupKey | None
+) -> tuple[Fit, str]:
+    """Fit on one executor, and describe the holdout.
+
+    The executor has the encoder, so that travels with neither the job nor the fit.
+    """
     light_job = replace(job, encoder=TableEncoder([]), progress=Progress())
 
     def fit_shards(shards: Iterable[list[ShardPiece]]) -> Iterator[tuple[Any, ...]]:
         train, *validation = map(concatenate_pieces, shards)
+        groups = None
+        if group_key:
+            groups = Groups.from_labels(pa.array(train.group_hashes), None, train.targets)
+            groups = replace(groups, description=group_key.description)
         local_job = replace(
             light_job,
             encoder=encoder.value,
             train=replace(train, mean_weight=light_job.train.mean_weight),
             validation=validation[0] if validation else None,
+            structure=RowStructure(groups),
         )
         with tag_user_errors():
             fit = attach_background(solver.fit(local_job), local_job)
         record = fit.solver, fit.history, fit.best_iteration, fit.chosen, fit.state
-        yield fit.model.weights, fit.model.background, record
+        yield fit.model.weights, fit.model.background, record, local_job.describe_validation()
 
     job.progress.start("Training on one worker", 1)
     result = pieces.glom().coalesce(1).mapPartitions(fit_shards)
-    [(weights, background, record)] = collect_in_pieces(result)
+    [(weights, background, record, holdout)] = collect_in_pieces(result)
     fit = Fit(Model(job.encoder, weights, job.link, background=background), *record)
     for metrics in fit.history:
         job.progress.report(metrics)
-    return fit
+    return fit, holdout
 
 
 class _ShardSummary(NamedTuple):
@@ -142,7 +167,10 @@ class _ShardSummary(NamedTuple):
         return cls(*sizes, rows.sum_of_squares(), targets, counts, weights)
 
 
-def _fit_in_rounds(pieces: RDD, job: Job, layout: ShardLayout) -> Fit:
+def _fit_in_rounds(
+    pieces: RDD, job: Job, layout: ShardLayout, group_key: GroupKey | None
+) -> tuple[Fit, str]:
+    """Fit on several executors, and describe the holdout."""
     shards = pieces.mapPartitionsWithIndex(_assemble_shard).persist(StorageLevel.MEMORY_AND_DISK)
     try:
         summaries = dict(collect_in_pieces(shards.mapValues(_ShardSummary.from_shard)))
@@ -173,7 +201,8 @@ def _fit_in_rounds(pieces: RDD, job: Job, layout: ShardLayout) -> Fit:
             DistributedDataset(validation, columns, is_eval_set=True) if validation else None,
         )
         background = (train + holdout)[0].compute_background(fit.model, initial.n_rows)
-        return replace(fit, model=replace(fit.model, background=background))
+        description = describe_holdout(sum(round_.n_rows for round_ in holdout), group_key)
+        return replace(fit, model=replace(fit.model, background=background)), description
     finally:
         shards.unpersist()
 

@@ -23,20 +23,20 @@ from fieldwise.training.holdout import RowStructure
 from fieldwise.training.inputs import (
     Data,
     FitArguments,
+    filter_labelled_rows,
     filter_rows,
     fit_encoder,
     open_eval_set,
     open_training_rows,
 )
 from fieldwise.training.job import MIN_ROWS_PER_KEY, Fit, Job, WarmStart
-from fieldwise.training.out_of_core import run_first_pass, shuffle_into_windows
-from fieldwise.training.outliers import find_wild_targets, trim_weights
+from fieldwise.training.out_of_core import Stream, run_first_pass, shuffle_into_windows
+from fieldwise.training.outliers import Bounds
 from fieldwise.training.settings import Settings
 from fieldwise.training.solver_choice import DataSize, continue_settings, select_solver
 from fieldwise.training.task import (
     Task,
     apply_class_weights,
-    as_regression_targets,
     as_vector,
     compute_class_weights,
 )
@@ -58,13 +58,14 @@ def build_job(
         arguments = arguments._replace(side_tables=side_tables)
     previous_fit = previous.fit if previous else None
     with open_training_rows(arguments, settings, previous, progress) as (rows, eval_set):
-        if not isinstance(rows, Scan):
-            rows = _bound_outliers(rows, settings)
-        task = _create_task(rows, arguments, settings, previous)
         if isinstance(rows, Scan):
             _refuse_out_of_core(settings, arguments, previous_fit)
-            job, class_weights = _build_out_of_core(rows, task, settings, progress, previous_fit)
+            job, class_weights = _build_out_of_core(
+                rows, settings, progress, previous, arguments, is_incremental
+            )
         else:
+            rows = _bound_outliers(rows, settings)
+            task = _create_task(rows, arguments, settings, previous)
             job, class_weights = _build_in_memory(
                 rows, task, settings, progress, previous_fit, arguments, is_incremental
             )
@@ -80,18 +81,9 @@ def _allow_new_indices(previous: WarmStart) -> WarmStart:
 
 
 def _bound_outliers(rows: LabelledRows, settings: Settings) -> LabelledRows:
-    """Trim huge weights, and leave out the rows of wild targets.
-
-    Such a target may be right, if its row's values are extreme too. Clipped, it would be a wrong
-    label on the row with the most leverage.
-    """
     assert rows.weights is not None
-    weights = rows.weights
-    if settings.loss:
-        targets, used = as_regression_targets(settings.loss, rows.y), np.flatnonzero(weights)
-        weights = weights.copy()
-        weights[used[find_wild_targets(targets[used])]] = 0
-    return rows._replace(weights=trim_weights(weights))
+    histogram = np.unique(rows.weights[rows.weights > 0], return_counts=True)
+    return Bounds.find(rows, settings.loss, histogram).apply(rows)
 
 
 def _create_task(
@@ -122,8 +114,11 @@ def _choose_solver(settings: Settings, size: DataSize | None, progress: Progress
 
 
 def _refuse_out_of_core(settings: Settings, arguments: FitArguments, previous: Fit | None) -> None:
-    if arguments.groups is not None:
-        raise ValueError("groups needs rows that fit in memory: raise the files' memory")
+    if not isinstance(arguments.groups, str | None):
+        raise ValueError(
+            "an array of groups needs rows that fit in memory: name their column instead, or raise "
+            "the files' memory"
+        )
     has_sides = arguments.side_tables is not None or (previous and previous.model.encoder.sides)
     if has_sides or settings.user_history:
         raise ValueError(
@@ -133,18 +128,29 @@ def _refuse_out_of_core(settings: Settings, arguments: FitArguments, previous: F
 
 
 def _build_out_of_core(
-    scan: Scan, task: Task, settings: Settings, progress: Progress, previous: Fit | None
+    scan: Scan,
+    settings: Settings,
+    progress: Progress,
+    previous: WarmStart | None,
+    arguments: FitArguments,
+    is_incremental: bool,
 ) -> tuple[Job, np.ndarray | None]:
     """The job, and the weight of each class."""
-    previous_encoder = previous.model.encoder if previous else None
+    bounds = Bounds.find(scan.rows, settings.loss, scan.weight_histogram.summarise())
+    scan.rows = filter_labelled_rows(scan.rows, bounds.contain(scan.rows.y))
+    task = _create_task(scan, arguments, settings, previous)
     settings = _choose_solver(settings, None, progress)
-    first_pass = run_first_pass(scan, task, previous_encoder, settings, progress)
-    windows = shuffle_into_windows(scan, task, first_pass, settings, progress)
+    holds_out = not is_incremental and settings.early_stopping is not False
+    stream = Stream(scan, task, bounds, settings, progress)
+    previous_encoder = previous.fit.model.encoder if previous else None
+    first_pass = run_first_pass(stream, previous_encoder, arguments.groups, holds_out)
+    windows, description = shuffle_into_windows(stream, first_pass, holds_out)
     pa.default_memory_pool().release_unused()  # training does without Arrow
     largest = windows.load(int(np.argmax(windows.sizes)))
     sample = replace(largest, mean_weight=first_pass.mean_weight)
     job = Job.create(settings, task, first_pass.encoder, sample, progress)
-    return replace(job, windows=windows, new_to_old=first_pass.new_to_old), first_pass.class_weights
+    job = replace(job, windows=windows, windows_holdout=description)
+    return replace(job, new_to_old=first_pass.new_to_old), first_pass.class_weights
 
 
 def _build_in_memory(

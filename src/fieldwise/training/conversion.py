@@ -12,7 +12,8 @@ from fieldwise.files.writing import format_sparse_text
 from fieldwise.kernels.threads import map_in_order, split_range
 from fieldwise.progress import Progress
 from fieldwise.training.inputs import request_labelled_rows
-from fieldwise.training.out_of_core import run_first_pass
+from fieldwise.training.out_of_core import Stream, run_first_pass
+from fieldwise.training.outliers import Bounds
 from fieldwise.training.settings import Settings
 from fieldwise.training.task import Task
 
@@ -42,7 +43,8 @@ class Converter:
             self.task = Task.regression("squared", y, np.ones(len(y)))
         else:
             self.task = Task.classification(self.scan.targets)
-        self.encoder = run_first_pass(self.scan, self.task, None, settings, progress).encoder
+        stream = Stream(self.scan, self.task, Bounds(), settings, progress)
+        self.encoder = run_first_pass(stream, None, groups=None, holds_out=False).encoder
         self.fields = self.encoder.fields if with_fields else None
 
     def convert_training_files(self) -> Iterator[pa.Buffer]:

@@ -1,16 +1,18 @@
 """Encoded rows with their targets and weights: in memory, or on disk for out-of-core SGD."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import NamedTuple, Self
+from itertools import batched, pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from fieldwise.kernels.rows import Rows, concatenate_rows
 from fieldwise.spool import Spool
 
+HOLDOUT_WINDOW_SCALE = 2
+"""The holdout's windows may be this many times as large as the others."""
 _MAX_BUCKETS = 64
 """With more buckets in one pass, their pieces would be tiny and their number quadratic."""
 
@@ -24,6 +26,8 @@ class Examples:
     """float64, with a mean of 1."""
     mean_weight: float = 1.0
     """What the user's weights were divided by, so that `partial_fit` can weigh calls together."""
+    group_hashes: np.ndarray | None = None
+    """int64: each row's group, where rows are shuffled before they can be compared."""
 
     @classmethod
     def from_raw_weights(cls, rows: Rows, targets: np.ndarray, weights: np.ndarray) -> Self:
@@ -34,24 +38,29 @@ class Examples:
         return len(self.targets)
 
     def take(self, indices: np.ndarray) -> Examples:
-        return Examples(self.rows.take(indices), self.targets[indices], self.sample_weight[indices])
+        return self._select(self.rows.take(indices), indices)
 
     def take_targets(self, indices: np.ndarray) -> Examples:
         """As `take` but with no rows, for measuring scores that are known already."""
-        return Examples(Rows.empty(), self.targets[indices], self.sample_weight[indices])
+        return self._select(Rows.empty(), indices)
 
     def slice(self, start: int, stop: int) -> Examples:
         """A view of consecutive examples."""
-        rows = self.rows.slice(start, stop)
-        return Examples(rows, self.targets[start:stop], self.sample_weight[start:stop])
+        return self._select(self.rows.slice(start, stop), np.s_[start:stop])
+
+    def _select(self, rows: Rows, index: Any) -> Examples:
+        hashes = None if self.group_hashes is None else self.group_hashes[index]
+        return Examples(rows, self.targets[index], self.sample_weight[index], group_hashes=hashes)
 
 
 def concatenate_examples(batches: list[Examples]) -> Examples:
     batches = [batch for batch in batches if len(batch)] or batches[:1]
+    hashes = [batch.group_hashes for batch in batches if batch.group_hashes is not None]
     return Examples(
         concatenate_rows((batch.rows for batch in batches), sum(map(len, batches))),
         np.concatenate([batch.targets for batch in batches]),
         np.concatenate([batch.sample_weight for batch in batches]),
+        group_hashes=np.concatenate(hashes) if len(hashes) == len(batches) else None,
     )
 
 
@@ -75,30 +84,48 @@ class _Bucket(NamedTuple):
     n_rows: int
 
 
-class ShuffledWindows:
-    """An external shuffle: examples on disk, scattered into *windows* that each fit in memory.
+class Windows:
+    """Examples on disk, in *windows* that each fit in memory and are a uniform sample of all."""
 
-    Rows are buffered, shuffled, and cut into one piece per window. So every window is a uniform
-    sample of the whole file, however that was sorted. Window 0 has a size of its own: it is the
-    holdout, if the solver wants one.
-    """
-
-    def __init__(
-        self, batches: Iterable[Examples], n_rows: int, n_holdout: int, window_rows: int
-    ) -> None:
-        """`batches` hold `n_rows` in all."""
-        n_windows = -(-(n_rows - n_holdout) // window_rows)
-        edges = np.append(0, np.linspace(n_holdout / n_rows, 1, n_windows + 1))
-        self._spool, self._window_rows = Spool(), window_rows
-        self._rng = np.random.default_rng(0)  # each epoch shuffles again, by the fit's seed
-        self._windows = self._scatter_in_passes(batches, edges)
-        self.sizes = np.array([window.n_rows for window in self._windows])
+    def __init__(self, spool: Spool, windows: list[Sequence[_Bucket]]) -> None:
+        self._spool, self._windows = spool, windows
+        self.sizes = np.array([sum(bucket.n_rows for bucket in window) for window in windows])
 
     def __len__(self) -> int:
         return int(self.sizes.sum())
 
     def load(self, index: int) -> Examples:
-        return concatenate_examples([self._spool[at] for at in self._windows[index].pieces])
+        pieces = [self._spool[at] for bucket in self._windows[index] for at in bucket.pieces]
+        return concatenate_examples(pieces)
+
+
+class ShuffledWindows(Windows):
+    """An external shuffle. Rows are buffered, shuffled, and cut into one piece per window.
+
+    So it does not matter how the file was sorted. The two sides are cut on their own, which gives
+    windows of `train`, of `holdout`, and of all rows. A fit validates on the holdout's first.
+    """
+
+    def __init__(
+        self, batches: Iterable[tuple[Examples, Examples]], n_rows: int, window_rows: int
+    ) -> None:
+        """Each of `batches` has rows to train on and rows to hold out, `n_rows` in all."""
+        self._spool, self._window_rows, set_aside = Spool(), window_rows, Spool()
+        self._rng = np.random.default_rng(0)  # each epoch shuffles again, by the fit's seed
+        edges = np.linspace(0, 1, math.ceil(n_rows / window_rows) + 1)
+
+        def set_holdout_aside() -> Iterator[Examples]:
+            for train, holdout in batches:
+                set_aside.append(holdout)
+                yield train
+
+        train = self._scatter_in_passes(set_holdout_aside(), edges)
+        holdout = self._scatter_in_passes((set_aside.pop() for _ in range(len(set_aside))), edges)
+        super().__init__(self._spool, list(zip(train, holdout, strict=True)))
+        n_holdout = max(1, sum(bucket.n_rows for bucket in holdout))
+        n_joined = HOLDOUT_WINDOW_SCALE * window_rows * len(holdout) // n_holdout
+        self.train = Windows(self._spool, [[bucket] for bucket in train])
+        self.holdout = Windows(self._spool, list(batched(holdout, n_joined, strict=False)))
 
     def _scatter_in_passes(self, batches: Iterable[Examples], edges: np.ndarray) -> list[_Bucket]:
         """Many buckets take several passes: first into groups of them, then within each group."""

@@ -5,14 +5,17 @@ evidence learns them by heart, and a holdout that shares copies with the trainin
 
 A *key* is a hash of some columns. It *decides the target* if rows with the same key have the same
 target far more often than other rows do. The candidates are all columns but up to two, which finds
-copies and near copies; each column alone, which finds an entity's id; and the float columns together,
-which identify an entity that has no id. Rows that repeat no more often than chance would have them
-are no copies, but the cells of a noise-free table, which new rows will repeat too.
+copies and near copies; each column alone, which finds an entity's id; and the float columns
+together, which identify an entity that has no id. Rows that repeat no more often than chance would
+have them are no copies, but the cells of a noise-free table, which new rows will repeat too.
 """
 
-from collections.abc import Callable, Iterator
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -27,6 +30,7 @@ from fieldwise.encoding.tables import as_contiguous, format_names, is_list
 from fieldwise.kernels.key_index import KeyIndex
 
 _SAMPLE_ROWS, _SAMPLE_CELLS = 30_000, 1_000_000
+_N_SAMPLES = 3
 _MAX_VARYING_COLUMNS = 2
 _MIN_GROUPS = 100
 _MAX_MEAN_GROUP_SIZE = 30
@@ -64,8 +68,7 @@ class Groups:
         codes = KeyIndex().insert(keys)
         codes[~is_present] = codes.max() + 1 + np.arange(np.count_nonzero(~is_present))
         codes = KeyIndex().insert(codes.astype(np.int64))  # close the gap that nulls left
-        description = f"groups of {column!r}" if column else "the given groups"
-        groups = cls(codes, description, column)
+        groups = cls(codes, _describe_given_groups(column), column)
         return groups.with_copies(targets) if _Targets(targets).are_decided_by(codes) else groups
 
     def with_copies(self, targets: np.ndarray) -> Self:
@@ -75,6 +78,42 @@ class Groups:
         return replace(self, originals=np.flatnonzero(sizes), shares=shares)
 
 
+class GroupKey(NamedTuple):
+    """Rows that are equal in these columns are a group. It tells any batch's groups on its own."""
+
+    columns: list[str]
+    description: str
+    is_given: bool = False
+    """Whether the user named the column. A row without a label is then a group of its own."""
+
+    @classmethod
+    def from_name(cls, data: Any, name: str) -> Self:
+        get_group_labels(data, name)  # refuses a wrong name
+        return cls([name], _describe_given_groups(name), is_given=True)
+
+    def hash_rows(self, data: Any, seed: int = 0) -> np.ndarray:
+        """A uniform int64 hash of each row's group. Rows without a label draw theirs by `seed`."""
+        if not self.is_given:
+            return _mix(hash_columns(data, self.columns))
+        [name] = self.columns
+        keys, is_present = to_keys(as_ids(get_group_labels(data, name), name))
+        return np.where(is_present, _mix(keys), draw_hashes(len(keys), seed))
+
+
+def get_group_labels(data: Any, name: str) -> pa.Array:
+    if not isinstance(data, pa.Table):
+        raise ValueError(f"groups is the name {name!r}, but X has no named columns")
+    if name not in data.column_names:
+        raise ValueError(
+            f"groups names {name!r}; the columns are {format_names(data.column_names)}"
+        )
+    return as_contiguous(data[name])
+
+
+def _describe_given_groups(column: str | None) -> str:
+    return f"groups of {column!r}" if column else "the given groups"
+
+
 def find_groups(data: Any, targets: np.ndarray) -> Groups | None:
     """The largest groups that decide the target, if there are any."""
     if len(targets) < 2 * _MIN_GROUPS:
@@ -82,11 +121,7 @@ def find_groups(data: Any, targets: np.ndarray) -> Groups | None:
     columns = _list_columns(data)
     rows = _sample_whole_groups(columns, len(targets))
     hashes = {name: hash_rows(rows) for name, hash_rows in columns.items()}
-    sample_targets = _Targets(targets[rows])
-    candidates = _find_keys(hashes, sample_targets, _list_float_columns(data))
-    if (best := max(candidates, key=lambda key: key.n_repeats, default=None)) is None:
-        return None
-    if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
+    if (best := _select_key(data, rows, hashes, targets)) is None:
         return None
     keys = np.sum([columns[name](None) for name in best.columns], axis=0)
     column = best.columns[0] if len(best.columns) == 1 and isinstance(data, pa.Table) else None
@@ -95,6 +130,18 @@ def find_groups(data: Any, targets: np.ndarray) -> Groups | None:
     if any(_tells_members_apart(ids, groups.codes[rows], targets[rows]) for ids in others):
         return groups
     return groups.with_copies(targets)
+
+
+def _select_key(
+    data: Any, rows: np.ndarray, hashes: dict[str, np.ndarray], targets: np.ndarray
+) -> GroupKey | None:
+    """The key of the largest groups among `rows`, whose columns have these `hashes`."""
+    candidates = _find_keys(hashes, _Targets(targets[rows]), _list_float_columns(data))
+    if (best := max(candidates, key=lambda key: key.n_repeats, default=None)) is None:
+        return None
+    if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
+        return None
+    return GroupKey(best.columns, best.description)
 
 
 def _tells_members_apart(ids: np.ndarray, codes: np.ndarray, targets: np.ndarray) -> bool:
@@ -164,6 +211,22 @@ def _list_columns(data: Any) -> dict[str, _Hasher]:
     return {name: create_hasher(salt, name) for salt, name in enumerate(data.column_names)}
 
 
+def hash_columns(data: Any, names: list[str]) -> np.ndarray:
+    """An int64 hash of each row's cells in these columns."""
+    columns = _list_columns(data)
+    return reduce(np.add, (columns[name](None) for name in names))
+
+
+def draw_hashes(n_rows: int, seed: int) -> np.ndarray:
+    """The hashes of rows that are each a group of their own."""
+    return np.random.default_rng(seed).integers(-(2**63), 2**63, n_rows)
+
+
+def to_unit_interval(hashes: np.ndarray) -> np.ndarray:
+    """A uniform number from 0 to below 1 for each of the int64 `hashes`."""
+    return (hashes.view(np.uint64) >> 11) * 2.0**-53
+
+
 def _list_float_columns(data: Any) -> list[str]:
     fields = data.schema if isinstance(data, pa.Table) else []
     return [field.name for field in fields if pa.types.is_floating(field.type)]
@@ -186,7 +249,8 @@ def _hash_matrix_rows(data: Any) -> np.ndarray:
     if isinstance(data, SparseRows):
         sums = []
         for chunk in data.chunks:
-            values = 0 if chunk.values is None else _hash_numbers(chunk.values)
+            # A chunk whose values are all 1 has none, and must hash as if it had them.
+            values = _hash_numbers(np.ones(1) if chunk.values is None else chunk.values)
             running = np.cumsum(np.append(0, _mix(chunk.features + values)))
             sums.append(np.diff(running[chunk.starts]))
         return np.concatenate(sums)
@@ -217,19 +281,73 @@ def _count_distinct(hashes: np.ndarray) -> int:
     return KeyIndex(hashes).n_keys
 
 
+# Sampling whole groups. A uniform sample of a long log would hold hardly two rows of any one.
+
+
+def _choose_sample_size(n_columns: int) -> int:
+    return max(2000, min(_SAMPLE_ROWS, _SAMPLE_CELLS // n_columns))
+
+
+def _has_repeats(hashes: np.ndarray) -> bool:
+    return _MIN_GROUPS <= _count_distinct(hashes) < _UNIQUE_SHARE * len(hashes)
+
+
 def _sample_whole_groups(columns: dict[str, _Hasher], n_rows: int) -> np.ndarray:
     """Sample by the hash of the most varied column that repeats, which a row's copies share."""
-    n_samples = max(2000, min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(columns)))
-    if n_rows <= n_samples:
+    if n_rows <= (n_samples := _choose_sample_size(len(columns))):
         return np.arange(n_rows)
     probe = sample_evenly(n_rows, n_samples // 4)
     sizes = {name: _count_distinct(hash_rows(probe)) for name, hash_rows in columns.items()}
-    for name in sorted(sizes, key=lambda name: -sizes[name])[:3]:
+    for name in sorted(sizes, key=lambda name: -sizes[name])[:_N_SAMPLES]:
         hashes = columns[name](None)
         rows = np.flatnonzero((hashes >> 20) % n_rows < n_samples)[: 4 * n_samples]
-        if _MIN_GROUPS <= _count_distinct(hashes[rows]) < _UNIQUE_SHARE * len(rows):
+        if _has_repeats(hashes[rows]):
             return rows
     return np.arange(n_samples)  # copies often lie side by side
+
+
+class GroupSampling(NamedTuple):
+    """A plan for such samples in one pass over rows that are not in memory.
+
+    Only the samples show which column repeats, so there is one for each of the most varied.
+    """
+
+    keys: list[list[str]]
+    """For each sample, the columns whose hash selects its rows."""
+    rate: float
+    max_rows: int
+    """A sample that has caught a very frequent value stops here."""
+
+    @classmethod
+    def plan(cls, sizes: dict[str, int], n_rows: int, max_samples: float = math.inf) -> Self:
+        """`sizes` estimates each column's number of distinct values."""
+        n_samples = int(min(_choose_sample_size(len(sizes)), max_samples))
+        rate, names = n_samples / n_rows, sorted(sizes, key=lambda name: -sizes[name])
+        keys = []
+        for first in range(min(_N_SAMPLES, len(names))):
+            # A column with too few values to sample from is joined by the next ones.
+            n_values = accumulate((sizes[name] for name in names[first:]), operator.mul)
+            n_short = sum(1 for _ in takewhile(lambda n: n < 2 * _MIN_GROUPS / rate, n_values))
+            keys.append(names[first : first + n_short + 1])
+        return cls(keys, rate, 4 * n_samples)
+
+    def find_key(self, samples: Iterable[tuple[Any, np.ndarray]]) -> GroupKey | None:
+        """Look in the first of the `samples`, each of rows and their targets, whose key repeats."""
+        for names, (data, targets) in zip(self.keys, samples, strict=True):
+            if len(targets) >= 2 * _MIN_GROUPS and _has_repeats(hash_columns(data, names)):
+                hashes = {name: hash_rows(None) for name, hash_rows in _list_columns(data).items()}
+                return _select_key(data, np.arange(len(targets)), hashes, targets)
+        return None
+
+
+def estimate_column_sizes(sample: Any, n_rows: int) -> dict[str, int]:
+    """Each column's distinct values among `n_rows`, roughly: those seen once stand for more."""
+    sizes = {}
+    for name, hash_rows in _list_columns(sample).items():
+        counts = np.bincount(KeyIndex().insert(hash_rows(None)))
+        n_singletons = np.count_nonzero(counts == 1)
+        sizes[name] = len(counts) + int(n_singletons * (math.sqrt(n_rows / counts.sum()) - 1))
+    return sizes
 
 
 # Testing keys

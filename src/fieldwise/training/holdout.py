@@ -6,16 +6,24 @@ ones. A log in the order of its time, or one whose time the user named, is for p
 future, so there the latest rows count most. A shuffled table was likely split at random.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
 from fieldwise.encoding.roles import EncodingSettings, find_time_column, read_times
-from fieldwise.encoding.tables import as_contiguous, format_names
+from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.training.examples import Examples
-from fieldwise.training.groups import Groups, find_groups
+from fieldwise.training.groups import (
+    GroupKey,
+    Groups,
+    draw_hashes,
+    find_groups,
+    get_group_labels,
+    to_unit_interval,
+)
 
 _MAX_HOLDOUT_ROWS = 50_000
 _LATEST_WEIGHTS = {True: 0.8, False: 0.02}
@@ -70,15 +78,20 @@ class RowStructure:
         if groups is None:
             found = find_groups(data, targets)
         elif isinstance(groups, str):
-            found = Groups.from_labels(_get_group_column(data, groups), groups, targets)
+            found = Groups.from_labels(get_group_labels(data, groups), groups, targets)
         else:
             found = Groups.from_labels(groups, None, targets)
+        return replace(cls.find_times(data, encoding), groups=found)
+
+    @classmethod
+    def find_times(cls, data: Any, encoding: EncodingSettings) -> Self:
+        """The structure without groups. `data` may be a sample, in the order of the rows."""
         if not isinstance(data, pa.Table) or not (time := find_time_column(data, encoding)):
-            return cls(found)
+            return cls()
         times = read_times(data, time)
         steps = np.diff(times[np.isfinite(times)])
         is_sorted = np.count_nonzero(steps < 0) < _MAX_STEPS_BACK * len(steps)
-        return cls(found, times, time, bool(is_sorted or encoding.time))
+        return cls(None, times, time, bool(is_sorted or encoding.time))
 
     @property
     def shares(self) -> np.ndarray | None:
@@ -112,13 +125,8 @@ class RowStructure:
         if self.groups and not (has_latest or is_random.any()):
             is_random = _select_smallest_group(group_of)
         is_held_out = is_latest | is_random
-        parts = [f"{np.count_nonzero(is_random & ~is_latest):,} random rows"]
-        if has_latest:
-            parts.append(f" and the latest {np.count_nonzero(is_latest):,} by {self.time_column!r}")
-        if self.groups:
-            parts.append(f", with {self.groups.description} kept together")
         train, rows = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
-        weights, n_latest = np.ones(len(rows)), np.count_nonzero(is_latest)
+        weights, n_latest = np.ones(len(rows)), int(np.count_nonzero(is_latest))
         if 0 < n_latest < len(rows):
             weights = np.where(
                 is_latest[rows],
@@ -126,26 +134,133 @@ class RowStructure:
                 (1 - latest_share) / (len(rows) - n_latest),
             )
         weights *= len(rows) / max(weights.sum(), 1)
-        return Holdout(train, rows, weights, is_latest[rows], "".join(parts))
+        description = describe_holdout(
+            len(rows) - n_latest, self.groups, n_latest, self.time_column
+        )
+        return Holdout(train, rows, weights, is_latest[rows], description)
 
     def _select_latest(self, fraction: float, group_of: np.ndarray) -> np.ndarray:
         """A mask of the latest rows and their groups."""
-        if self.times is not None and (is_known := np.isfinite(self.times)).any():
-            start_time = float(np.quantile(self.times[is_known], 1 - fraction, method="higher"))
-            is_latest = np.isin(group_of, group_of[is_known & (self.times >= start_time)])
-            if is_latest.mean() <= max(_MAX_LATEST_SHARE, 1.5 * fraction):
+        if self.times is not None:
+            is_late = _is_since(self.times, _find_start_time(self.times, fraction))
+            if _can_spare(is_latest := np.isin(group_of, group_of[is_late]), fraction):
                 return is_latest
         return np.zeros(len(group_of), bool)
 
 
-def _get_group_column(data: Any, name: str) -> pa.Array:
-    if not isinstance(data, pa.Table):
-        raise ValueError(f"groups is the name {name!r}, but X has no named columns")
-    if name not in data.column_names:
-        raise ValueError(
-            f"groups names {name!r}; the columns are {format_names(data.column_names)}"
+@dataclass(frozen=True, eq=False)
+class HoldoutRule:
+    """The holdout of rows that come in batches: a rule that tells each row's side on its own.
+
+    A group's side follows from the hash of its key. There are no weights, so the latest rows are
+    held out only for a forecast, where they are most of the holdout anyway.
+    """
+
+    key: GroupKey | None = None
+    threshold: float = 0
+    """The groups whose hash, from 0 to 1, lies below this are held out at random."""
+    largest_group: int | None = None
+    """The hash of one that has most of the rows, and so must be trained on."""
+    time_column: str | None = None
+    start_time: float = np.inf
+    """The rows from this time on are the latest."""
+    latest_groups: KeyIndex | None = None
+    """The hashes of the groups that have such a row."""
+
+    @classmethod
+    def fit(
+        cls,
+        sample: Any,
+        batches: Iterable[Any],
+        encoding: EncodingSettings,
+        fraction: float,
+        key: GroupKey | None,
+    ) -> HoldoutRule:
+        """Hold out about `fraction` of the rows of `batches`, judging by a uniform `sample`.
+
+        The `batches` are read only to list the latest groups, if groups can span several times.
+        """
+        rule, structure = HoldoutRule(key), RowStructure.find_times(sample, encoding)
+        hashes, latest_fraction = rule.hash_rows(sample, seed=1), fraction * _LATEST_WEIGHTS[True]
+        if structure.is_forecast and (times := structure.times) is not None:
+            start_time = _find_start_time(times, latest_fraction)
+            timed = replace(rule, time_column=structure.time_column, start_time=start_time)
+            spans_times = key is not None and structure.time_column not in key.columns
+            if key and spans_times and _can_spare(_is_since(times, start_time), latest_fraction):
+                index = KeyIndex()
+                for data in batches:
+                    index.insert(key.hash_rows(data.filter(timed._select_late(data))))
+                timed = replace(timed, latest_groups=index)
+            if _can_spare(timed.select(sample, hashes)[1], latest_fraction):
+                rule, fraction = timed, fraction - latest_fraction * np.isfinite(times).mean()
+        if key is None:
+            return replace(rule, threshold=fraction)
+        return rule._fit_threshold(hashes, fraction)
+
+    def _fit_threshold(self, hashes: np.ndarray, fraction: float) -> Self:
+        """Take a quantile of a sample's `hashes`, since groups may be few and uneven."""
+        groups, sizes = np.unique(hashes, return_counts=True)
+        largest = int(groups[sizes.argmax()]) if sizes.max() > len(hashes) / 2 else None
+        positions, n_wanted = (
+            np.sort(to_unit_interval(hashes[hashes != largest])),
+            fraction * len(hashes),
         )
-    return as_contiguous(data[name])
+        if len(positions) == 0:
+            return self
+        last = positions[min(int(n_wanted), len(positions) - 1)]
+        # Stop before that group or after it, whichever comes nearer, but hold out at least one.
+        n_before, n_after = np.count_nonzero(positions < last), np.count_nonzero(positions <= last)
+        takes_last = n_before == 0 or n_after - n_wanted < n_wanted - n_before
+        threshold = float(np.nextafter(last, 1) if takes_last else last)
+        return replace(self, threshold=threshold, largest_group=largest)
+
+    def _select_late(self, data: Any) -> np.ndarray:
+        if self.time_column is None:
+            return np.zeros(data.shape[0], bool)
+        return _is_since(read_times(data, self.time_column), self.start_time)
+
+    def hash_rows(self, data: Any, seed: int) -> np.ndarray:
+        """Each row's group. Each batch needs a `seed` of its own; `fit` has taken 0 and 1."""
+        return self.key.hash_rows(data, seed) if self.key else draw_hashes(data.shape[0], seed)
+
+    def select(self, data: Any, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Masks of the rows that are held out at random, and of those held out for their time."""
+        is_latest = self._select_late(data)
+        if self.latest_groups:
+            is_latest |= self.latest_groups.find(hashes) >= 0
+        is_random = (to_unit_interval(hashes) < self.threshold) & ~is_latest
+        if self.largest_group is not None:
+            is_random &= hashes != self.largest_group
+        return is_random, is_latest
+
+    def describe(self, n_random: int, n_latest: int) -> str:
+        return describe_holdout(n_random, self.key, n_latest, self.time_column)
+
+
+def describe_holdout(
+    n_random: int,
+    groups: Groups | GroupKey | None,
+    n_latest: int = 0,
+    time_column: str | None = None,
+) -> str:
+    description = f"{n_random:,} random rows"
+    if n_latest:
+        description += f" and the latest {n_latest:,} by {time_column!r}"
+    return f"{description}, with {groups.description} kept together" if groups else description
+
+
+def _find_start_time(times: np.ndarray, fraction: float) -> float:
+    """The time from which on `fraction` of the known `times` lie, or infinity."""
+    known = times[np.isfinite(times)]
+    return float(np.quantile(known, 1 - fraction, method="higher")) if len(known) else np.inf
+
+
+def _is_since(times: np.ndarray, start_time: float) -> np.ndarray:
+    return np.isfinite(times) & (times >= start_time)
+
+
+def _can_spare(is_latest: np.ndarray, fraction: float) -> bool:
+    return bool(0 < is_latest.mean() <= max(_MAX_LATEST_SHARE, 1.5 * fraction))
 
 
 def _sample_groups(

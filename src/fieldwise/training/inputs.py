@@ -128,6 +128,13 @@ def filter_rows(data: Data, mask: np.ndarray) -> Data:
     return data.filter(mask) if isinstance(data, pa.Table | SparseRows) else data[mask]
 
 
+def filter_labelled_rows(rows: LabelledRows, mask: np.ndarray) -> LabelledRows:
+    if mask.all():
+        return rows
+    weights = None if rows.weights is None else rows.weights[mask]
+    return LabelledRows(filter_rows(rows.data, mask), rows.y[mask], weights)
+
+
 def _as_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     return as_counts(as_vector(sample_weight, n_rows, "sample_weight"), "sample_weight")
 

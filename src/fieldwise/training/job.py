@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 
 from fieldwise.archive import ModelFileError
 from fieldwise.encoding.encoder import Encoder
@@ -14,6 +15,7 @@ from fieldwise.model.losses import Link
 from fieldwise.model.model import Model
 from fieldwise.progress import Progress
 from fieldwise.training.examples import Examples, ShuffledWindows
+from fieldwise.training.groups import Groups
 from fieldwise.training.holdout import Holdout, RowStructure, ValidationSet, check_holdout
 from fieldwise.training.settings import Settings, draw_seed
 from fieldwise.training.task import Task
@@ -79,6 +81,8 @@ class Job:
     structure: RowStructure = field(default_factory=RowStructure)
     windows: ShuffledWindows | None = None
     """All training rows, if they do not fit in memory; `train` is then the largest window."""
+    windows_holdout: str = ""
+    """How the holdout of `windows` was made, for the summary."""
     unjoined_sides: tuple[str, ...] = ()
     """The side tables that `train` lacks, since the solver reads them by id."""
     is_incremental: bool = False
@@ -121,12 +125,22 @@ class Job:
         examples = self.train.take(self.holdout.rows)
         return replace(examples, sample_weight=examples.sample_weight * self.holdout.weights)
 
+    def merge_copies(self, holdout: Examples) -> Examples:
+        """One row for each observation in the `holdout`, weighted by its number of copies."""
+        groups, rows = self.structure.groups, np.arange(len(holdout))
+        if groups:
+            rows = self.holdout.rows
+        elif holdout.group_hashes is not None:
+            groups = Groups.from_labels(pa.array(holdout.group_hashes), None, holdout.targets)
+        if groups is None or groups.shares is None or groups.originals is None:
+            return holdout
+        holdout = replace(holdout, sample_weight=holdout.sample_weight / groups.shares[rows])
+        return holdout.take(np.flatnonzero(np.isin(rows, groups.originals)))
+
     def describe_validation(self) -> str:
         if self.validation is not None:
             return f"the {len(self.validation):,} rows of eval_set"
-        if self.windows is not None:
-            return f"{self.windows.sizes[0]:,} random rows"
-        return self.holdout.description
+        return self.holdout.description if self.windows is None else self.windows_holdout
 
     @cached_property
     def evidence_weight(self) -> np.ndarray:

@@ -23,7 +23,7 @@ from fieldwise.progress import Progress
 from fieldwise.solvers.sgd.kernel import shuffle
 from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
 from fieldwise.solvers.sgd.workspace import InitialState, OptimiserState, Workspace
-from fieldwise.training.examples import Examples, ShuffledWindows
+from fieldwise.training.examples import Examples, Windows
 from fieldwise.training.job import Job
 from fieldwise.training.validation import UNMEASURED, EarlyStopping, Measure
 
@@ -98,7 +98,7 @@ class LocalDataset(Dataset):
     @property
     @abstractmethod
     def examples(self) -> Examples:
-        """All rows, which must be one window. They are loaded on first use, and then kept."""
+        """The rows of the first window. They are loaded on first use, and then kept."""
 
     def train_epoch(self, trainer: Trainer) -> float:
         job, workspace, schedule, rng, progress = trainer
@@ -144,35 +144,33 @@ class InMemoryDataset(LocalDataset):
 
 @dataclass(frozen=True)
 class OutOfCoreDataset(LocalDataset):
-    windows: ShuffledWindows
-    indices: np.ndarray
-    """The windows that belong to the dataset."""
+    windows: Windows
 
     def __len__(self) -> int:
-        return int(self.windows.sizes[self.indices].sum())
+        return len(self.windows)
 
     def shuffle_windows(self, rng: np.random.Generator) -> Iterator[tuple[Examples, np.ndarray]]:
-        for examples in map_in_order(self.windows.load, rng.permutation(self.indices), 1, ahead=1):
+        order = rng.permutation(len(self.windows.sizes))
+        for examples in map_in_order(self.windows.load, order, 1, ahead=1):
             if len(examples):
                 yield examples, shuffle(np.arange(len(examples)), rng)
 
     @cached_property
     def examples(self) -> Examples:
-        return self.windows.load(self.indices.item())
+        return self.windows.load(0)
 
 
 def get_dataset(job: Job) -> LocalDataset:
     """Return all of the job's training rows."""
     if job.windows is None:
         return InMemoryDataset(job.train, np.arange(len(job.train)))
-    return OutOfCoreDataset(job.windows, np.arange(len(job.windows.sizes)))
+    return OutOfCoreDataset(job.windows)
 
 
 def split_dataset(job: Job) -> tuple[LocalDataset, LocalDataset]:
     """Split the job's training rows into rows to train on and a holdout."""
     if job.windows is not None:
-        holdout, train = np.split(np.arange(len(job.windows.sizes)), [1])
-        return OutOfCoreDataset(job.windows, train), OutOfCoreDataset(job.windows, holdout)
+        return OutOfCoreDataset(job.windows.train), OutOfCoreDataset(job.windows.holdout)
     train, holdout = job.holdout.train, job.holdout.rows
     return InMemoryDataset(job.train, train), InMemoryDataset(
         job.train, holdout, row_weights=job.holdout.weights

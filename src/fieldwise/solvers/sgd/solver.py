@@ -101,7 +101,7 @@ def _fit_stacked(initial: InitialState, train: LocalDataset, holdout: LocalDatas
             model = stack.add_to(Model(job.encoder, best.weights, job.link))
             best.history[best.best_epoch - 1] |= _compute_metrics(job, model, holdout_rows)
             del model  # a copy of the weights, which the refit has no room for
-        stack.add_rows(job, best.weights, holdout_rows, np.arange(len(holdout_rows)))
+        stack.add_dataset(job, best.weights, holdout)
     return _attach_stack(job, _learn_holdout(initial, best, get_dataset(job), holdout), stack)
 
 

@@ -76,11 +76,7 @@ def fit_stack(job: Job, fm: Weights, train: LocalDataset, holdout: Examples) -> 
     mean = float(np.average(job.train.targets, weights=job.train.sample_weight))
     stack = Stack(statistics, np.zeros(0), mean if job.link.is_classifier else None)
     stack.add_dataset(job, fm, train)
-    shares, originals = job.structure.shares, job.structure.originals
-    if shares is not None and originals is not None:  # a row's copies become its weight
-        rows = job.holdout.rows
-        holdout = replace(holdout, sample_weight=holdout.sample_weight / shares[rows])
-        holdout = holdout.take(np.flatnonzero(np.isin(rows, originals)))
+    holdout = job.merge_copies(holdout)
     stride = -(-len(holdout) // (_MAX_REGRESSION_ROWS + 1))
     return stack if stack.fit(job, fm, holdout.take(np.arange(0, len(holdout), stride))) else None
 
