@@ -6,7 +6,7 @@ from scipy import sparse
 
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.kernels.rows import Rows
-from fieldwise.training.groups import Groups, find_groups
+from fieldwise.training.groups import Groups, GroupSampling, find_groups
 
 N_ROWS = 1500
 
@@ -118,6 +118,15 @@ def test_equal_answers_to_a_survey_are_no_copies(rng):
     table = table.append_column("age", pa.array(rng.integers(20, size=20_000)))
     table = table.append_column("state", pa.array(rng.integers(5, size=20_000)))
     assert find_groups(table, (rng.logistic(size=20_000) < 3 * opinion) * 1.0) is None
+
+
+def test_an_id_does_not_stand_in_for_the_copies_in_a_sparse_sample(rng):
+    table, targets = make_log(rng)
+    table = table.append_column("ad", pa.array(rng.integers(40_000, size=N_ROWS)))
+    source = np.repeat(np.arange(N_ROWS), 3)
+    sample = table.take(source), targets[source]
+    key = GroupSampling([["user"]], rate=0.001, max_rows=10_000).find_key([sample])
+    assert key.description.endswith("copies of a row")
 
 
 def test_many_copies_are_found_even_in_a_small_design(rng):

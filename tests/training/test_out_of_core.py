@@ -135,7 +135,8 @@ def test_a_stream_keeps_the_groups_that_it_finds_on_one_side(kind, tmp_path):
     table = repeat_rows(kind, 10_000)
     fitted = fit_stream(FMClassifier, table, tmp_path)
     assert validation_loss_of(fitted) > 0.66
-    assert "kept together" in fitted.summary()
+    groups = "groups of 'customer'" if kind == "entity" else "copies of a row"
+    assert f"{groups} kept together" in fitted.summary()
 
 
 def test_a_libsvm_stream_keeps_copies_on_one_side(tmp_path):

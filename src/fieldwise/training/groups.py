@@ -121,7 +121,10 @@ def find_groups(data: Any, targets: np.ndarray) -> Groups | None:
     columns = _list_columns(data)
     rows = _sample_whole_groups(columns, len(targets))
     hashes = {name: hash_rows(rows) for name, hash_rows in columns.items()}
-    if (best := _select_key(data, rows, hashes, targets)) is None:
+    candidates = _find_keys(hashes, _Targets(targets[rows]), _list_float_columns(data))
+    if (best := max(candidates, key=lambda key: key.n_repeats, default=None)) is None:
+        return None
+    if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
         return None
     keys = np.sum([columns[name](None) for name in best.columns], axis=0)
     column = best.columns[0] if len(best.columns) == 1 and isinstance(data, pa.Table) else None
@@ -130,18 +133,6 @@ def find_groups(data: Any, targets: np.ndarray) -> Groups | None:
     if any(_tells_members_apart(ids, groups.codes[rows], targets[rows]) for ids in others):
         return groups
     return groups.with_copies(targets)
-
-
-def _select_key(
-    data: Any, rows: np.ndarray, hashes: dict[str, np.ndarray], targets: np.ndarray
-) -> GroupKey | None:
-    """The key of the largest groups among `rows`, whose columns have these `hashes`."""
-    candidates = _find_keys(hashes, _Targets(targets[rows]), _list_float_columns(data))
-    if (best := max(candidates, key=lambda key: key.n_repeats, default=None)) is None:
-        return None
-    if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
-        return None
-    return GroupKey(best.columns, best.description)
 
 
 def _tells_members_apart(ids: np.ndarray, codes: np.ndarray, targets: np.ndarray) -> bool:
@@ -335,9 +326,26 @@ class GroupSampling(NamedTuple):
         """Look in the first of the `samples`, each of rows and their targets, whose key repeats."""
         for names, (data, targets) in zip(self.keys, samples, strict=True):
             if len(targets) >= 2 * _MIN_GROUPS and _has_repeats(hash_columns(data, names)):
-                hashes = {name: hash_rows(None) for name, hash_rows in _list_columns(data).items()}
-                return _select_key(data, np.arange(len(targets)), hashes, targets)
+                return _find_sample_key(data, _Targets(targets))
         return None
+
+
+def _find_sample_key(data: Any, targets: _Targets) -> GroupKey | None:
+    hashes = {name: hash_rows(None) for name, hash_rows in _list_columns(data).items()}
+
+    def score_key(key: _Key) -> float:
+        # In a sparse sample of copies, any id's rows are mostly copies too, so it seems to decide
+        # the target. It must join more rows than the odds ratio lets chance add.
+        _, n_agreeing = targets.count_agreements(np.sum([hashes[name] for name in key.columns], 0))
+        return n_agreeing * (1 + key.are_copies * 2 / _MIN_ODDS_RATIO)
+
+    candidates = _find_keys(hashes, targets, _list_float_columns(data))
+    if (best := max(candidates, key=score_key, default=None)) is None:
+        return None
+    rows = np.arange(len(targets.values))
+    if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
+        return None
+    return GroupKey(best.columns, best.description)
 
 
 def estimate_column_sizes(sample: Any, n_rows: int) -> dict[str, int]:
@@ -391,6 +399,7 @@ class _Key(NamedTuple):
     columns: list[str]
     description: str
     n_repeats: int
+    are_copies: bool = False
 
 
 def _find_keys(
@@ -434,7 +443,8 @@ def _find_near_copies(hashes: dict[str, np.ndarray], targets: _Targets) -> Itera
             and (not are_few or targets.are_decided_by(keys, half_keys))
             and not _are_repeats_by_chance([hashes[name] for name in names])
         ):
-            yield _Key(list(names), "near " * bool(n_dropped) + "copies of a row", n_repeats)
+            description = "near " * bool(n_dropped) + "copies of a row"
+            yield _Key(list(names), description, n_repeats, are_copies=True)
         if len(names) <= 3 or n_dropped == _MAX_VARYING_COLUMNS:
             return
         # The column without which the most further rows agree, and the fewest disagree.
