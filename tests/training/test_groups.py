@@ -6,7 +6,7 @@ from scipy import sparse
 
 from fieldwise.encoding.sparse_rows import SparseRows
 from fieldwise.kernels.rows import Rows
-from fieldwise.training.groups import Groups, find_groups
+from fieldwise.training.groups import Groups, GroupSampling, find_groups
 
 N_ROWS = 1500
 
@@ -71,7 +71,7 @@ def test_an_id_that_decides_the_target_names_the_groups(rng):
     assert_same_partition(groups.codes, users)
 
 
-def test_fractions_identify_an_entity_without_an_id(rng):
+def test_float_columns_identify_an_entity_without_an_id(rng):
     entity, traits = rng.integers(500, size=N_ROWS), rng.normal(size=(3, 500)).round(2)
     table = pa.table({"a": traits[0, entity], "b": traits[1, entity], "c": traits[2, entity]})
     table = table.append_column("amount", pa.array(rng.normal(size=N_ROWS)))
@@ -109,6 +109,24 @@ def test_the_recurring_cells_of_a_noise_free_table_are_no_copies(rng, form):
 
     assert find(*rng.integers(25, size=(2, N_ROWS))) is None
     assert find(*np.tile(rng.integers(200, size=(2, N_ROWS // 2)), 2)) is not None
+
+
+def test_equal_answers_to_a_survey_are_no_copies(rng):
+    opinion = rng.normal(size=20_000)
+    answers = np.clip(2.5 + opinion + rng.normal(0, 0.8, (14, 20_000)), 1, 4).round()
+    table = pa.table({f"q{at}": answer.astype(int) for at, answer in enumerate(answers)})
+    table = table.append_column("age", pa.array(rng.integers(20, size=20_000)))
+    table = table.append_column("state", pa.array(rng.integers(5, size=20_000)))
+    assert find_groups(table, (rng.logistic(size=20_000) < 3 * opinion) * 1.0) is None
+
+
+def test_an_id_does_not_stand_in_for_the_copies_in_a_sparse_sample(rng):
+    table, targets = make_log(rng)
+    table = table.append_column("ad", pa.array(rng.integers(40_000, size=N_ROWS)))
+    source = np.repeat(np.arange(N_ROWS), 3)
+    sample = table.take(source), targets[source]
+    key = GroupSampling([["user"]], rate=0.001, max_rows=10_000).find_key([sample])
+    assert key.description.endswith("copies of a row")
 
 
 def test_many_copies_are_found_even_in_a_small_design(rng):
