@@ -8,6 +8,7 @@ future, so there the latest rows count most. A shuffled table was likely split a
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -26,9 +27,10 @@ from fieldwise.training.groups import (
 )
 
 _MAX_HOLDOUT_ROWS = 50_000
-_LATEST_WEIGHTS = {True: 0.8, False: 0.02}
+_LATEST_WEIGHTS = {True: 0.8, False: 0.005}
 """The latest rows' share of the holdout, by whether the model is for forecasts."""
 _MAX_STEPS_BACK = 0.05
+_N_PERIODS = 10
 _MAX_LATEST_SHARE = 0.3
 """A last time that has more of the rows, as one of three years does, is too dear to hold out."""
 
@@ -104,9 +106,35 @@ class RowStructure:
         return self.groups.originals if self.groups else None
 
     def assign_folds(self, n_rows: int, n_folds: int, rng: np.random.Generator) -> np.ndarray:
-        """A random fold for each row, and one for all rows of a group."""
+        """A fold for each row, and one for all rows of a group. A forecast's are spans of time."""
         folds = rng.integers(n_folds, size=n_rows)
-        return folds[self.groups.codes] if self.groups else folds
+        if (spans := self._split_times(n_folds)) is not None:
+            folds = np.where(spans < 0, folds, spans)
+        if not self.groups:
+            return folds
+        by_group = np.zeros_like(folds)
+        by_group[self.groups.codes] = folds
+        return by_group[self.groups.codes]
+
+    @cached_property
+    def periods(self) -> np.ndarray | None:
+        """For a forecast, each row's span of time, from 1; 0 for a row that has no time.
+
+        A new row lies in a period of its own, so it cannot know the other rows of its period.
+        """
+        spans = self._split_times(_N_PERIODS)
+        return None if spans is None else (spans + 1).astype(np.int8)
+
+    def _split_times(self, n_spans: int) -> np.ndarray | None:
+        """Cut a forecast's time into spans of about equally many rows. No time gives -1."""
+        if (
+            self.times is None
+            or not self.is_forecast
+            or not (known := np.isfinite(self.times)).any()
+        ):
+            return None
+        edges = np.quantile(self.times[known], np.arange(1, n_spans) / n_spans)
+        return np.where(known, np.searchsorted(edges, self.times, "right"), -1)
 
     def split(
         self, strata: np.ndarray, fraction: float | None, rng: np.random.Generator

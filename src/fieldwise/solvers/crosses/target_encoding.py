@@ -25,7 +25,7 @@ from fieldwise.training.job import Job
 from fieldwise.training.stacking import fit_logistic_ridge
 
 FEW_INPUTS, ALL_INPUTS = 4, 8
-"""How many inputs `encode_binary_target` can make of a key."""
+"""How many inputs `encode_binary_target` makes of a key. Few are for a model of format 1."""
 _MAX_FIT_ROWS = 60_000
 _MIN_EVENTS = 300
 _N_FOLDS = 30
@@ -94,14 +94,17 @@ class TargetStatistics(NamedTuple):
         folds: np.ndarray,
         examples: Examples,
         base_rate: float,
-        n_inputs: int,
+        periods: np.ndarray | None,
     ) -> np.ndarray:
         """The inputs of training `rows`, which must not see their own fold's targets."""
         codes = self.keys.codes
         key_folds = KeyIndex().insert(codes.astype(np.int64) * (_N_FOLDS + 1) + folds)
         in_fold = _sum_targets(key_folds, 0, examples)[key_folds[rows]]
-        sums, counts = self.sums[codes[rows]] - in_fold, self.keys.counts[codes[rows]] - 1
-        return self._encode(sums, counts, base_rate, n_inputs)
+        sums, counts = (
+            self.sums[codes[rows]] - in_fold,
+            self.keys.count_others(periods)[codes[rows]],
+        )
+        return self._encode(sums, counts, base_rate, ALL_INPUTS)
 
     def _encode(
         self, sums: np.ndarray, counts: np.ndarray, base_rate: float, n_inputs: int
@@ -212,7 +215,7 @@ def fit_target_encoding(
     has_many_events = n_events >= _EVENTS_PER_COEFFICIENT * ALL_INPUTS * len(statistics)
 
     def encode(cross: TargetStatistics) -> np.ndarray:
-        return cross.encode_out_of_fold(rows, folds, examples, base_rate, ALL_INPUTS)
+        return cross.encode_out_of_fold(rows, folds, examples, base_rate, job.structure.periods)
 
     blocks = run_all(encode, statistics.values(), job.n_threads)
     inputs = np.hstack([np.ones((len(rows), 1), np.float32), *blocks])

@@ -105,7 +105,7 @@ def build_column_covariates(design: Design, column: Column, with_trends: bool) -
     keys, groups = column.keys, [_build_constant(column.keys, 1.0)]
     if with_trends:
         if not column.is_binned and keys.n_keys >= _MIN_KEYS_FOR_COUNT_TREND:
-            groups.append(_build_count_trend(keys))
+            groups.append(_build_count_trend(keys, design.structure.periods))
         if (values := _find_key_values(design, column)) is not None:
             groups.append(_build_value_trend(keys, values))
         if column.svd is not None:
@@ -117,8 +117,9 @@ def build_column_covariates(design: Design, column: Column, with_trends: bool) -
     return PriorCovariates(groups)
 
 
-def build_cross_covariates(keys: Keys) -> PriorCovariates:
-    return PriorCovariates([_build_constant(keys, 0.1), _build_count_trend(keys)])
+def build_cross_covariates(design: Design, keys: Keys) -> PriorCovariates:
+    count_trend = _build_count_trend(keys, design.structure.periods)
+    return PriorCovariates([_build_constant(keys, 0.1), count_trend])
 
 
 def _build_constant(keys: Keys, variance: float) -> CovariateGroup:
@@ -142,12 +143,9 @@ def _compute_odds_against_trend(keys: Keys) -> float:
     return 1 + 4000 / keys.counts.sum()
 
 
-def _build_count_trend(keys: Keys) -> CovariateGroup:
-    """Count encoding: a linear spline in the log of a key's count, with a ramp from knot to knot.
-
-    Counts are leave-one-out: a training row does not count itself, so it looks as a new row would.
-    """
-    other_rows = np.append(keys.counts - 1, 0)
+def _build_count_trend(keys: Keys, periods: np.ndarray | None) -> CovariateGroup:
+    """Count encoding: a linear spline in the log of a key's count, with a ramp from knot to knot."""
+    other_rows = np.append(keys.count_others(periods), 0)
     # A ramp needs keys on both sides of it, or it is one more constant.
     n_above = len(other_rows) - np.cumsum(np.bincount(np.minimum(other_rows, _COUNT_KNOTS[-1])))
     lows, highs = _COUNT_KNOTS[:-1], _COUNT_KNOTS[1:]

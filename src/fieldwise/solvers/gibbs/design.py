@@ -30,6 +30,7 @@ from fieldwise.kernels.memory import require_memory
 from fieldwise.kernels.rows import Rows, unsigned, value_at
 from fieldwise.model.terms.poly2 import pair_keys, split_keys
 from fieldwise.solvers.crosses.keys import Cross, Keys, group_rows_by_key
+from fieldwise.training.holdout import RowStructure
 from fieldwise.training.job import MIN_ROWS_PER_KEY, Job
 
 _MAX_DENSE_FEATURES = 200
@@ -102,8 +103,7 @@ class Design:
     """One-hot columns that became side features of an id. They still take part in crosses."""
     is_seen: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     """Whether some row has held each feature, in this fit or a previous one."""
-    shares: np.ndarray | None = None
-    """As `RowStructure` has them."""
+    structure: RowStructure = field(default_factory=RowStructure)
 
     @classmethod
     def from_rows(
@@ -143,7 +143,7 @@ class Design:
             columns,
             matrix,
             np.arange(len(group_of)),
-            shares=shares,
+            structure=job.structure,
         )
 
     @property
@@ -179,7 +179,7 @@ class Design:
     def build_cross_keys(self, cross: Cross, previous: Keys | None = None) -> Keys:
         keys = {column.group: column.keys for column in self.all_columns}
         features = [keys[group].features.take(keys[group].codes) for group in cross]
-        return Keys.from_features(features, previous, self.shares)
+        return Keys.from_features(features, previous, self.structure.shares)
 
     def select_real_features(self, dense: np.ndarray, previous: np.ndarray, job: Job) -> None:
         """Narrow `real_matrix` from all features to those in some row or in `previous`."""
@@ -190,7 +190,7 @@ class Design:
             if column.side is not None:
                 self.is_seen[column.side.indices] = True
         knots = {}
-        if job.settings.solver == "mcmc" and job.settings.l2 is None:
+        if _learns_priors(job):
             for group, encoder in enumerate(self.column_encoders):
                 if isinstance(encoder, SplineEncoder) and len(encoder.knots) > 1:
                     knots[group] = self.find_features(group)[1:]
@@ -225,6 +225,10 @@ def build_design(job: Job, is_auto: bool) -> Design:
     return design
 
 
+def _learns_priors(job: Job) -> bool:
+    return job.settings.solver == "mcmc" and job.settings.l2 is None
+
+
 def attach_side_tables(design: Design, job: Job) -> None:
     """Make side features of the side tables that the job's rows lack."""
     encoder, columns = job.encoder, {column.group: column for column in design.columns}
@@ -237,7 +241,7 @@ def attach_side_tables(design: Design, job: Job) -> None:
 
 def mark_row_ids(design: Design, job: Job) -> None:
     """A ridge penalty needs no such mark, since it cannot mistake the noise for signal."""
-    if job.settings.solver == "mcmc" and job.settings.l2 is None:
+    if _learns_priors(job):
         for column in design.columns:
             n_observations = column.keys.counts.sum()
             is_unique = column.keys.n_keys >= ROW_ID_SHARE * n_observations

@@ -272,7 +272,7 @@ class GibbsSampler:
 
     def add_cross(self, cross: Cross, previous: Keys | None = None) -> None:
         keys = self.cross_keys[cross] = self.design.build_cross_keys(cross, previous)
-        covariates = build_cross_covariates(keys)
+        covariates = build_cross_covariates(self.design, keys)
         for output in self.outputs:
             output.crosses[cross] = RandomEffect(keys, covariates, l2=None)
 
