@@ -12,6 +12,7 @@ import re
 import struct
 import sys
 from bisect import bisect_right
+from compression import zstd
 from datetime import datetime, timedelta
 from itertools import accumulate, combinations, pairwise
 from pathlib import Path
@@ -32,6 +33,10 @@ def read(path):
             start, stop = entry["data_offsets"]
             flat = data[first + start : first + stop]
             return flat.cast(CODES[entry["dtype"]], entry["shape"]).tolist() if flat else []
+        if packed := item.get("$compressed"):
+            planes, n_rows = zstd.decompress(bytes(packed["zstd"])), packed["shape"][0]
+            flat = b"".join(planes[row::n_rows] for row in range(n_rows))
+            return memoryview(flat).cast(CODES[packed["dtype"]], packed["shape"]).tolist()
         if texts := item.get("$texts"):
             spans = pairwise(texts["offsets"])
             return [bytes(texts["utf8"][start:stop]).decode() for start, stop in spans]

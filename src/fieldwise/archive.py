@@ -8,9 +8,11 @@ align large arrays to a cache line, and it cannot give NumPy a memory map.
 """
 
 import json
+import math
 import mmap
 import os
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from fieldwise.atomic import atomic_write
 
 FORMAT_VERSION = 2
 _ALIGNMENT = 64
+_MIN_COMPRESSED_BYTES = 1 << 16
 _DTYPES = {
     code: np.dtype(f"{code[0].lower()}{int(code[1:]) // 8}")
     for code in ("F16", "F32", "F64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64")
@@ -38,10 +41,13 @@ class ModelFileError(ValueError):
     """A file that is not a model, or is damaged."""
 
 
-def write_archive(path: FilePath, content: Content) -> None:
-    """Atomically save dicts, lists, JSON's scalars, NumPy arrays and Arrow arrays of ids."""
+def write_archive(path: FilePath, content: Content, compressed: Sequence[str] = ()) -> None:
+    """Atomically save dicts, lists, JSON's scalars, NumPy arrays and Arrow arrays of ids.
+
+    Large arrays are compressed if their path in `content` starts with one of `compressed`.
+    """
     tensors: Tensors = {}
-    text = json.dumps(_extract_tensors(content, "", tensors))
+    text = json.dumps(_extract_tensors(content, "", tensors, tuple(compressed)))
     metadata = {
         "fieldwise_format": str(FORMAT_VERSION),
         "content": text,
@@ -86,12 +92,15 @@ def _migrate_format_1(content: Content) -> None:
         model["background"]["leaf_counts"] = None
 
 
-def _extract_tensors(value: Any, name: str, tensors: Tensors) -> Any:
+def _extract_tensors(
+    value: Any, name: str, tensors: Tensors, compressed: tuple[str, ...] = ()
+) -> Any:
     """Return `value` as JSON, and move its arrays into `tensors`, named by their paths."""
     if isinstance(value, dict | list | tuple):
         items = value.items() if isinstance(value, dict) else enumerate(value)
         children = {
-            key: _extract_tensors(item, f"{name}/{key}".lstrip("/"), tensors) for key, item in items
+            key: _extract_tensors(item, f"{name}/{key}".lstrip("/"), tensors, compressed)
+            for key, item in items
         }
         return children if isinstance(value, dict) else list(children.values())
     if isinstance(value, pa.Array):
@@ -102,6 +111,8 @@ def _extract_tensors(value: Any, name: str, tensors: Tensors) -> Any:
         buffers = {"offsets": offsets - offsets[0], "utf8": utf8}
         return {"$texts": _extract_tensors(buffers, name, tensors)}
     if isinstance(value, np.ndarray):
+        if name.startswith(compressed) and value.nbytes >= _MIN_COMPRESSED_BYTES:
+            return {"$compressed": _extract_tensors(_compress(value), name, tensors)}
         tensors[name] = np.ascontiguousarray(value)
         return {"$tensor": name}
     return value.item() if isinstance(value, np.generic) else value
@@ -116,6 +127,8 @@ def _insert_tensors(value: Any, tensors: Tensors) -> Any:
     items = {key: _insert_tensors(item, tensors) for key, item in value.items()}
     if "$tensor" in items:
         return tensors[items["$tensor"]]
+    if "$compressed" in items:
+        return _decompress(**items["$compressed"])
     if "$integers" in items:
         # `pa.array` would import pandas, which would double a scorer's start-up time.
         integers = items["$integers"].astype(np.int64, casting="safe", copy=False)
@@ -127,6 +140,22 @@ def _insert_tensors(value: Any, tensors: Tensors) -> Any:
         texts.validate(full=True)
         return texts
     return items
+
+
+def _compress(array: np.ndarray) -> Content:
+    """The rows' first bytes come first, and so on, since like bytes side by side shrink most."""
+    planes = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8).T.copy()
+    zstd = np.frombuffer(pa.Codec("zstd").compress(planes), np.uint8)
+    return {"dtype": _CODES[array.dtype], "shape": array.shape, "zstd": zstd}
+
+
+def _decompress(dtype: str, shape: list[int], zstd: np.ndarray) -> np.ndarray:
+    n_bytes = math.prod(shape) * _DTYPES[dtype].itemsize
+    try:
+        planes = np.frombuffer(pa.Codec("zstd").decompress(zstd, n_bytes), np.uint8)
+    except (OSError, MemoryError) as error:
+        raise ValueError(f"an array does not decompress: {error}") from None
+    return planes.reshape(-1, shape[0]).T.copy().view(_DTYPES[dtype]).reshape(shape)
 
 
 def _compute_checksum(text: str, tensors: Tensors) -> str:

@@ -90,6 +90,7 @@ def test_an_interrupted_run_leaves_only_its_checkpoint_and_resumes(run, tmp_path
     command = [
         *TRAIN,
         *["-", "--checkpoint", "epochs", "--max-iter", "300", "--no-early-stopping", "-v"],
+        *["--solver", "adagrad"],
     ]
     settings = {
         "env": os.environ | {"TMPDIR": str(scratch)},

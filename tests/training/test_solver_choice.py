@@ -20,7 +20,7 @@ SMALL = DataSize(n_rows=1000, n_entries=10_000, n_outputs=1, is_incremental=Fals
         ({"model": "ffm"}, SMALL, "adagrad", "not 'ffm'"),
         ({"loss": "poisson"}, SMALL, "adagrad", "poisson"),
         ({"learning_rate": 0.1}, SMALL, "adagrad", "learning_rate"),
-        ({"checkpoint": Path("folder")}, SMALL, "adagrad", "checkpoints"),
+        ({"checkpoint": Path("folder")}, SMALL, "mcmc", "most accurate"),
         ({"eval_metric": "auc"}, SMALL, "mcmc", "most accurate"),
         ({"early_stopping": False}, SMALL, "mcmc", "most accurate"),
         ({}, None, "adagrad", "not in memory"),

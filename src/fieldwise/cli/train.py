@@ -122,7 +122,7 @@ def train(
     ] = None,
     checkpoint: Annotated[
         Path | None,
-        typer.Option(help="Save each epoch here: the same command then resumes.", metavar="FOLDER"),
+        typer.Option(help="Save progress here: the same command then resumes.", metavar="FOLDER"),
     ] = None,
     n_jobs: options.Threads = None,
     as_json: options.AsJson = False,
@@ -148,7 +148,7 @@ def train(
     if params.pop("no_time", None):
         _refuse("--no-time", params, ("time",))
         params["time"] = False
-    from fieldwise.solvers.sgd.epochs import clear_checkpoints
+    from fieldwise.solvers.checkpoints import clear_checkpoints
     from fieldwise.training.inputs import FitArguments
     from fieldwise.training.settings import prepare_checkpoint_folder
 

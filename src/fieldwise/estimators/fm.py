@@ -65,7 +65,7 @@ class FMEstimator(Predictor):
             For a column of ids, a table or file with that column and what is known of each id. The
             model keeps them, so later rows need only the ids.
         checkpoint : path, optional
-            A folder to save each epoch in. The same fit then goes on where a killed one stopped.
+            A folder to save progress in. The same fit then goes on where a killed one stopped.
         """
         arguments = FitArguments(X, y, sample_weight, eval_set, side_tables, groups=groups)
         settings = self._get_settings()

@@ -25,6 +25,16 @@ from fieldwise.training.settings import (
 )
 from fieldwise.training.task import Task
 
+_BY_COMBINATION = (
+    "crosses/",
+    "spread/crosses",
+    "background/counts",
+    "fit/state/cross_",
+    "fit/state/encoding_sums",
+)
+"""The arrays that make a model with crosses large. Scoring reads an index of them, and not the
+file's memory map."""
+
 
 class EstimatorRecord(NamedTuple):
     """All that it takes to rebuild a fitted estimator."""
@@ -57,7 +67,7 @@ def save_estimator(path: FilePath, record: EstimatorRecord, training_state: bool
             "state": fit.state if training_state else {},
         },
     }
-    write_archive(path, content)
+    write_archive(path, content, compressed=_BY_COMBINATION)
 
 
 def restore_estimator(content: Content) -> EstimatorRecord:

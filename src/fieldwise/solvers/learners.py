@@ -21,6 +21,7 @@ from fieldwise.training.stacking import Stack, fit_correction, fit_stack, match_
 from fieldwise.training.validation import Measure
 
 _MAX_WEAK_KEYS = 100_000
+"""Or a quarter of the rows, if that is more."""
 
 
 class SamplerPredictions(NamedTuple):
@@ -67,7 +68,8 @@ def encode_targets(
     weak, room = {}, max(_MAX_WEAK_KEYS, design.n_rows // 4)
     for cross in weak_crosses:
         weak[cross] = design.build_cross_keys(cross)
-        if (room := room - np.count_nonzero(weak[cross].counts > 1)) < 0:
+        room -= int(np.count_nonzero(weak[cross].counts > 1))
+        if room < 0:
             break
     regression = fit_target_encoding(job, validation, design.group_of, columns | crosses, weak)
     return Learner.from_regression(regression)

@@ -1,10 +1,10 @@
 """The plan of a fit by MCMC, which is the default fit.
 
-1. Burn in a Gibbs sampler without the validation rows, and select its crosses.
-2. Predict the validation rows by each learner: the sampler, with factors and without; boosted
-   trees; and for two classes a regression on target encodings.
-3. Stack each sampler with the other learners, and keep the better stack.
-4. Train its learners on all rows, and add them up to one model.
+1. Burn in a Gibbs sampler without the validation rows, and select its crosses. Predict those rows
+   by each learner: the sampler, with factors and without; boosted trees; and for two classes a
+   regression on target encodings.
+2. Stack each sampler with the other learners, and keep the better stack.
+3. Train its learners on all rows, and add them up to one model.
 
 The learners of each step run side by side. A named model is the sampler alone, for which stacking
 is calibration. So is a batch of `partial_fit`, unless it is far larger than all before it.
@@ -22,6 +22,7 @@ from fieldwise.model.model import Model, add_models, scale_model
 from fieldwise.solvers.crosses.target_encoding import can_encode_targets
 from fieldwise.solvers.gibbs import chain
 from fieldwise.solvers.gibbs.chain import Schedule
+from fieldwise.solvers.gibbs.checkpoint import ChainCheckpoint
 from fieldwise.solvers.gibbs.design import build_design
 from fieldwise.solvers.gibbs.extrapolation import TimeAxis, centre_unseen_values, memorise_entities
 from fieldwise.solvers.gibbs.posterior import (
@@ -68,10 +69,12 @@ def fit(job: Job) -> Fit:
     job.progress.start("Sampling", schedule.total)
     with limit_blas_threads():
         sampler, parts = _create_sampler(job, is_auto)
-        is_open = is_auto and sampler.can_add_effects
+        chooses_terms = is_auto and sampler.can_add_effects
         validation = job.take_validation_set() if schedule.validation > 1 else None
-        axis = TimeAxis.find(job, sampler.design) if is_open else None
-        plan = _Plan(job, schedule, is_open, validation, axis, parts)
+        axis = TimeAxis.find(job, sampler.design) if chooses_terms else None
+        plan = _Plan(
+            job, schedule, chooses_terms, validation, axis, parts, ChainCheckpoint.from_job(job)
+        )
         candidates, learners = plan.predict_validation_rows(sampler)
         best, stack = plan.select_stack(candidates, learners)
         del sampler, candidates
@@ -106,11 +109,12 @@ class _Plan:
 
     job: Job
     schedule: Schedule
-    is_open: bool
-    """Whether the fit may choose its terms."""
+    chooses_terms: bool
+    """False for a named model, and for a batch that only updates a model."""
     validation: ValidationSet | None
     axis: TimeAxis | None
     previous_parts: StackedParts
+    checkpoint: ChainCheckpoint
 
     # 1. Predict the validation rows
 
@@ -120,26 +124,34 @@ class _Plan:
         """Returns the samplers to choose from, and the other learners."""
         job, validation = self.job, self.validation
         tasks: list[Callable[[], Any]] = [partial(self._run_samplers, sampler)]
-        if self.is_open and validation and can_boost(job):
+        if self.chooses_terms and validation and can_boost(job):
             tasks.append(partial(fit_trees, job, validation))
         (candidates, encodings), *trees = run_concurrently(tasks, job.n_threads)
         return candidates, [learner for learner in trees if learner] + encodings
 
-    def _run_samplers(self, sampler: GibbsSampler) -> tuple[list[_Candidate], list[Learner]]:
-        """Returns the sampler, a rival without factors if it needs one, and any target encoding."""
+    def _select_crosses(self, sampler: GibbsSampler) -> None:
         sampler.hold_out(self.validation.held_out if self.validation else NO_ROWS)
         sampler.run(self.schedule.initial)
-        if self.is_open and sampler.design.column_encoders:
+        if self.chooses_terms and sampler.design.column_encoders:
             chain.select_crosses(sampler, self.schedule.cross_rounds)
+
+    def _run_samplers(self, sampler: GibbsSampler) -> tuple[list[_Candidate], list[Learner]]:
+        """Returns the sampler, a baseline without factors if it needs one, and any encoding."""
+        self.checkpoint.run("crosses", sampler, [partial(self._select_crosses, sampler)])
         job, design, model = self.job, sampler.design, self.job.settings.model
         may_have_factors = model == "auto" and sampler.can_add_effects and chain.has_pairs(design)
         adds_factors = (model == "fm" or may_have_factors) and not sampler.factors
-        needs_rival = not (job.settings.n_factors or chain.are_factors_harmless(design))
+        needs_baseline = not (job.settings.n_factors or chain.are_factors_harmless(design))
         tasks: list[Callable[[], Any]] = [partial(self._validate, sampler, adds_factors)]
-        if self.is_open and self.validation and adds_factors and needs_rival:
+        if self.chooses_terms and self.validation and adds_factors and needs_baseline:
             tasks.append(partial(self._validate, sampler.fork(), adds_factors=False))
         n_samplers = len(tasks)
-        if self.is_open and self.validation and design.all_columns and can_encode_targets(job):
+        if (
+            self.chooses_terms
+            and self.validation
+            and design.all_columns
+            and can_encode_targets(job)
+        ):
             crosses = dict(sampler.cross_keys)  # which the sampler changes meanwhile
             weak = chain.select_weak_crosses(sampler) if design.column_encoders else []
             tasks.append(partial(encode_targets, job, self.validation, design, crosses, weak))
@@ -147,6 +159,16 @@ class _Plan:
         return results[:n_samplers], results[n_samplers:]
 
     def _validate(self, sampler: GibbsSampler, adds_factors: bool) -> _Candidate:
+        def step() -> tuple[Any, ...]:
+            return self._burn_in_and_predict(sampler, adds_factors)[1:]
+
+        scales, excess_loss, predictions, error = self.checkpoint.run(
+            "factors" if adds_factors else "linear", sampler, [step]
+        )
+        predictions = predictions and SamplerPredictions(*predictions)
+        return _Candidate(sampler, scales, excess_loss, predictions, error)
+
+    def _burn_in_and_predict(self, sampler: GibbsSampler, adds_factors: bool) -> _Candidate:
         job, schedule, validation = self.job, self.schedule, self.validation
         if adds_factors:
             chain.start_factors(sampler, schedule.burn_in)
@@ -166,14 +188,14 @@ class _Plan:
             chain.drop_negligible_crosses(sampler, protected=set())
         if validation is None:
             return _Candidate(sampler, variance_scales)
-        trend = self.axis.extrapolate(moments.model, validation) if self.axis else None
-        predictions = SamplerPredictions(moments.scores, moments.means, trend)
-        if not len(validation.held_out):
-            predictions = self._predict_eval_set(sampler, moments.model, trend)
-        variance = None
-        if len(validation.held_out):
-            variance = float(moments.variances.mean()) + sampler.likelihood.noise_variance
-        return _Candidate(sampler, variance_scales, moments.excess_loss, predictions, variance)
+        candidate, model = _Candidate(sampler, variance_scales, moments.excess_loss), moments.model
+        trend = self.axis.extrapolate(model, validation) if self.axis and model else None
+        if model and not len(validation.held_out):
+            return candidate._replace(predictions=self._predict_eval_set(sampler, model, trend))
+        return candidate._replace(
+            predictions=SamplerPredictions(moments.scores, moments.means, trend),
+            expected_error=float(moments.variances.mean()) + sampler.likelihood.noise_variance,
+        )
 
     def _predict_eval_set(
         self, sampler: GibbsSampler, posterior_mean: Model, trend: np.ndarray | None
@@ -185,12 +207,12 @@ class _Plan:
         scores = model.score_rows(self.validation.examples.rows)
         return SamplerPredictions(scores, self.job.link.predictions(scores), trend)
 
-    # 3. Stack
+    # 2. Stack
 
     def select_stack(
         self, candidates: list[_Candidate], learners: list[Learner]
     ) -> tuple[_Candidate, LearnerStack | None]:
-        """Factors are slow, so the first candidate must clearly beat its rival."""
+        """Factors are slow, so the first candidate must clearly beat the baseline without them."""
         stacks = [
             stack_learners(self.job, self.validation, candidate.predictions, learners)
             for candidate in candidates
@@ -201,14 +223,16 @@ class _Plan:
         best = 0 if stacks[0].measure.clearly_beats(stacks[-1].measure) else -1
         return candidates[best], stacks[best]
 
-    # 4. Train on all rows
+    # 3. Train on all rows
 
     def finish(self, best: _Candidate, stack: LearnerStack | None) -> Fit:
         job, sampler = self.job, best.sampler
         sampler.progress = job.progress
         n_sweeps = self._count_kept_sweeps(best, stack)
         twins = chain.TwinChains(sampler, self.schedule)
-        tasks: list[Callable[[], Any]] = [partial(twins.average_all_rows, n_sweeps)]
+        tasks: list[Callable[[], Any]] = [
+            partial(twins.average_all_rows, n_sweeps, self.checkpoint)
+        ]
         tasks += [learner.finish for learner in stack.kept if learner.finish] if stack else []
         posterior = run_concurrently(tasks, job.n_threads)[0]
         state = save_state(sampler, posterior.factors)
@@ -237,7 +261,7 @@ class _Plan:
 
     def _compute_variance_ratio(self, best: _Candidate, stack: LearnerStack) -> float:
         """The stack's squared error over what the sampler expects, as far as the holdout tells."""
-        if not (self.is_open and self.validation and best.expected_error):
+        if not (self.chooses_terms and self.validation and best.expected_error):
             return stack.error_ratio
         n_rows = len(self.validation.held_out)
         trust = n_rows / (n_rows + _ROWS_FOR_EQUAL_TRUST)

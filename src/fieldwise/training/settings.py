@@ -51,7 +51,7 @@ class Settings:
     n_jobs: int | None = None
     random_state: Any = None
     checkpoint: Path | None = None
-    """A folder to save each epoch in."""
+    """A folder to save progress in."""
 
     @classmethod
     def from_params(cls, params: dict[str, Any], estimator_name: str = "") -> Self:

@@ -79,7 +79,7 @@ def _find_conflict(settings: Settings, solver: str) -> str | None:
         return f"solver={solver!r} cannot fit loss='poisson':"
     if settings.user_history and settings.user_history.past_only:
         return f"solver={solver!r} takes one history for each user, not past_only:"
-    if settings.checkpoint:
+    if settings.checkpoint and solver == "als":
         return f"solver={solver!r} keeps no checkpoints:"
     if settings.learning_rate:
         return f"learning_rate does not apply to solver={solver!r}: leave it unset, or"

@@ -15,6 +15,7 @@ ALS is the same sweep with each draw replaced by its conditional mode. `als.py` 
     random_numbers.py  counter-based random numbers for the kernels
     posterior.py       the posterior mean and variance as an ordinary `Model`
     extrapolation.py   the weights of values that no training row had
+    checkpoint.py      saving a chain, for a killed fit to resume
     warm_start.py      the state that `partial_fit` goes on from
 
 Terms used throughout:

@@ -7,10 +7,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from fieldwise.kernels.threads import run_concurrently
+from fieldwise.kernels.threads import run_concurrently, split_range
 from fieldwise.model.model import Model
 from fieldwise.solvers.crosses.keys import Cross
 from fieldwise.solvers.crosses.screening import CrossScreen
+from fieldwise.solvers.gibbs.checkpoint import ChainCheckpoint
 from fieldwise.solvers.gibbs.design import Design
 from fieldwise.solvers.gibbs.factors import choose_n_factors
 from fieldwise.solvers.gibbs.posterior import FactorSketch, ProcrustesMean, build_model
@@ -19,10 +20,11 @@ from fieldwise.training.job import NO_ROWS, Job
 
 _MIN_KEPT_SWEEPS = 30
 _NEGLIGIBLE_EXCESS_LOSS = 1e-3
-_SWEEPS_PER_ROUND = 5
+_SWEEPS_PER_ROUND, _SWEEPS_PER_CHECKPOINT = 5, 10
 _CROSSES_PER_ROUND = 9
 _MAX_CROSS_KEYS, _MAX_KEYS_PER_ROW = 500_000, 2
-"""Crosses are added until their keys exceed both."""
+"""Crosses are added until their keys exceed both. Several classes need more weights in all, so keys
+count by the root of the outputs."""
 _MAX_CROSS_CODES = 300_000_000
 """Rows times crosses times outputs."""
 _MAX_WEAK_CROSSES = 25
@@ -124,7 +126,7 @@ def _compute_gradients(sampler: GibbsSampler, output: int) -> tuple[np.ndarray, 
 
 def _has_room_for_cross(sampler: GibbsSampler) -> bool:
     n_rows, n_outputs = sampler.design.n_rows, len(sampler.outputs)
-    n_keys = sum(keys.n_keys for keys in sampler.cross_keys.values()) * n_outputs
+    n_keys = sum(keys.n_keys for keys in sampler.cross_keys.values()) * n_outputs**0.5
     n_codes = len(sampler.cross_keys) * n_rows * n_outputs
     return n_keys < max(_MAX_CROSS_KEYS, _MAX_KEYS_PER_ROW * n_rows) and n_codes < _MAX_CROSS_CODES
 
@@ -286,18 +288,25 @@ class TwinChains:
                 for factors in chain.factors:
                     factors.n_threads = 1
 
-    def average_all_rows(self, n_sweeps: int) -> Posterior:
+    def average_all_rows(self, n_sweeps: int, checkpoint: ChainCheckpoint) -> Posterior:
         """Put the held-out rows back, and average `n_sweeps`."""
 
         def average(chain: GibbsSampler, n_sweeps: int) -> _FactorMeans:
-            chain.reset_sums()
             factor_means = _FactorMeans(chain)
-            for _ in range(n_sweeps):
-                chain.sweep(keep=True)
-                factor_means.add_draw()
+
+            def keep(start: int, stop: int) -> None:
+                for _ in range(start, stop):
+                    chain.sweep(keep=True)
+                    factor_means.add_draw()
+
+            steps = [partial(self._adapt, chain, NO_ROWS)]
+            steps += [
+                partial(keep, *span) for span in split_range(n_sweeps, _SWEEPS_PER_CHECKPOINT)
+            ]
+            checkpoint.run(f"kept-{self.chains.index(chain)}", chain, steps, factor_means)
             return factor_means
 
-        first, *others = self._share_sweeps(average, NO_ROWS, n_sweeps)
+        first, *others = self._share_sweeps(average, n_sweeps)
         for other in others:
             first.merge(other)
         return first.build_posterior()
@@ -306,24 +315,24 @@ class TwinChains:
         """Hold `rows` out again, and return their mean scores and their mean predictions."""
 
         def average(chain: GibbsSampler, n_sweeps: int) -> Predictions:
+            self._adapt(chain, rows)
             return average_predictions(chain, rows, n_sweeps)
 
-        by_chain = self._share_sweeps(average, rows, self.schedule.validation)
+        by_chain = self._share_sweeps(average, self.schedule.validation)
         scores = np.mean([moments.scores for moments in by_chain], axis=0)
         return scores, np.mean([moments.means for moments in by_chain], axis=0)
 
-    def _share_sweeps[R](
-        self, average: Callable[[GibbsSampler, int], R], held_out: np.ndarray, n_sweeps: int
-    ) -> list[R]:
-        """Let each chain adapt to the rows, and `average` its share of the sweeps."""
+    def _adapt(self, chain: GibbsSampler, held_out: np.ndarray) -> None:
+        chain.hold_out(held_out)
+        chain.run(self.schedule.transition)
+        chain.reset_sums()
 
-        def run(index: int) -> R:
-            chain = self.chains[index]
-            chain.hold_out(held_out)
-            chain.run(self.schedule.transition)
-            return average(chain, len(range(index, n_sweeps, len(self.chains))))
-
-        tasks = [partial(run, index) for index in range(len(self.chains))]
+    def _share_sweeps[R](self, average: Callable[[GibbsSampler, int], R], n_sweeps: int) -> list[R]:
+        """Let each chain `average` its share of the sweeps, and count them all as the first's."""
+        tasks = [
+            partial(average, chain, len(range(index, n_sweeps, len(self.chains))))
+            for index, chain in enumerate(self.chains)
+        ]
         results = run_concurrently(tasks, self.sampler.job.n_threads)
         for twin in self.chains[1:]:
             self.sampler.add_kept_sweeps(twin)

@@ -144,7 +144,7 @@ def _compute_odds_against_trend(keys: Keys) -> float:
 
 
 def _build_count_trend(keys: Keys, periods: np.ndarray | None) -> CovariateGroup:
-    """Count encoding: a linear spline in the log of a key's count, with a ramp from knot to knot."""
+    """Count encoding: a linear spline in the log of a key's count, as ramps between knots."""
     other_rows = np.append(keys.count_others(periods), 0)
     # A ramp needs keys on both sides of it, or it is one more constant.
     n_above = len(other_rows) - np.cumsum(np.bincount(np.minimum(other_rows, _COUNT_KNOTS[-1])))

@@ -113,7 +113,7 @@ class ProcrustesMean:
 
     def __init__(self) -> None:
         self.n_draws = 0
-        self.vectors = self.precisions = np.zeros(1, np.float32)
+        self.vectors, self.precisions = np.zeros((2, 1), np.float32)
 
     def add(self, vectors: np.ndarray, precisions: np.ndarray, n_draws: int = 1) -> None:
         """Add a draw, or the mean of several."""

@@ -210,19 +210,24 @@ class GibbsSampler:
 
     # Several chains
 
-    def fork(self) -> GibbsSampler:
-        """A second chain from this one's state. It shares all that no sweep changes."""
+    def list_constants(self) -> list[object]:
+        """The large objects that no sweep changes."""
         columns = self.design.all_columns
-        shared = [self.job, self.design, *columns, *self.covariates.values()]
-        shared += [*self.cross_keys.values(), *(column.keys for column in columns)]
+        constants = [self.job, self.design, *columns, *self.covariates.values()]
+        constants += self.cross_keys.values()
+        for column in columns:
+            constants += [column.keys, column.keys.codes]
         for output in self.outputs:
-            shared += [output.dense.matrix, output.sparse.columns]
-            shared += [spline.basis for spline in output.splines]
-            shared += [effect.covariates for effect in output.crosses.values()]
+            constants += [output.dense.matrix, output.sparse.columns]
+            constants += [spline.basis for spline in output.splines]
+            constants += [effect.covariates for effect in output.crosses.values()]
         for factors in self.factors:
-            shared += [block.entities for block in factors.blocks]
-        shared += [column.keys.codes for column in columns]
-        memo = {id(item): item for item in shared} | {id(self.progress): Progress()}
+            constants += [block.entities for block in factors.blocks]
+        return constants
+
+    def fork(self) -> GibbsSampler:
+        """A second chain from this one's state."""
+        memo = {id(item): item for item in self.list_constants()} | {id(self.progress): Progress()}
         twin = deepcopy(self, memo)
         twin.rng = self.rng.spawn(1)[0]
         return twin

@@ -3,14 +3,11 @@
 Its rows come from a `Dataset`: in memory, out-of-core, or on many workers (see `rounds`).
 """
 
-import hashlib
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +17,7 @@ from fieldwise.kernels.threads import map_in_order
 from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights, aligned_copy
 from fieldwise.progress import Progress
+from fieldwise.solvers.checkpoints import name_checkpoint
 from fieldwise.solvers.sgd.kernel import shuffle
 from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
 from fieldwise.solvers.sgd.workspace import InitialState, OptimiserState, Workspace
@@ -30,8 +28,6 @@ from fieldwise.training.validation import UNMEASURED, EarlyStopping, Measure
 _PATIENCE = 3
 _MIN_HOGWILD_COST = 4e6
 """An epoch of fewer SIMD operations runs on one thread."""
-_CHECKPOINT_PATTERN = "*run-*.checkpoint"
-"""Also matches the temporary file that a kill in mid-write leaves."""
 
 
 class DivergenceError(ValueError):
@@ -309,13 +305,11 @@ def _create_divergence_error(schedule: Schedule, epoch: int) -> DivergenceError:
 class Checkpoint:
     """The file of a run's latest epoch, from which the same fit resumes after being killed.
 
-    Its name is a digest of the rows and the settings, so a fit never resumes another's work. The
-    digested text and the content's keys are spelled out, since they are a file format.
+    The digested text and the content's keys are spelled out, since they are a file format.
     """
 
     def __init__(self, initial: InitialState, run: Run, n_rows: int) -> None:
         job, settings, values = initial.job, initial.job.settings, run.schedule.hyperparameters
-        assert settings.checkpoint is not None
         model = (settings.model, settings.solver, settings.n_factors, job.link)
         description = (
             f"({(*model, job.seed, settings.eval_metric)!r}, (Tuning("
@@ -324,12 +318,7 @@ class Checkpoint:
             f"l2_multiplier={values.l2_multiplier!r}), "
             f"{n_rows}, {run.stopping.max_epochs}, {run.stopping.is_on}))"
         )
-        digest = hashlib.sha256(description.encode())
-        digest.update(initial.counts.data)
-        for examples in filter(None, (job.train, job.validation)):
-            for array in (*examples.rows, examples.targets, examples.sample_weight):
-                digest.update(b"" if array is None else np.ascontiguousarray(array).data)
-        self.path = settings.checkpoint / f"run-{digest.hexdigest()[:20]}.checkpoint"
+        self.path = name_checkpoint(job, description, [initial.counts])
 
     def save(self, trainer: Trainer, run: Run) -> None:
         # If the latest epoch is the best, its weights are the workspace's, and are written once.
@@ -372,10 +361,3 @@ class Checkpoint:
             copies: dict[str, Any] = {key: aligned_copy(array) for key, array in arrays.items()}
             run.weights = replace(run.weights, **copies)
         return True
-
-
-def clear_checkpoints(folder: Path) -> None:
-    for path in folder.glob(_CHECKPOINT_PATTERN):
-        path.unlink()
-    with suppress(OSError):  # it holds other files
-        folder.rmdir()
