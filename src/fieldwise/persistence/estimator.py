@@ -29,6 +29,7 @@ _BY_COMBINATION = (
     "crosses/",
     "spread/crosses",
     "background/counts",
+    "background/strays",
     "fit/state/cross_",
     "fit/state/encoding_sums",
 )

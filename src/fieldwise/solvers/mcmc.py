@@ -212,7 +212,7 @@ class _Plan:
     def select_stack(
         self, candidates: list[_Candidate], learners: list[Learner]
     ) -> tuple[_Candidate, LearnerStack | None]:
-        """Factors are slow, so the first candidate must clearly beat the baseline without them."""
+        """The candidate whose stack has the lowest validation loss, and that stack."""
         stacks = [
             stack_learners(self.job, self.validation, candidate.predictions, learners)
             for candidate in candidates
@@ -220,7 +220,7 @@ class _Plan:
         ]
         if not stacks:
             return candidates[0], None
-        best = 0 if stacks[0].measure.clearly_beats(stacks[-1].measure) else -1
+        best = int(np.argmin([stack.measure.loss for stack in stacks]))
         return candidates[best], stacks[best]
 
     # 3. Train on all rows

@@ -27,6 +27,8 @@ _MARGIN_OVER_CHANCE = 1.5
 _MIN_GAIN_PER_ROW = 2e-4
 """A cross must pay for its time and size too."""
 _MIN_GAIN_TO_RETEST = 1.0
+_MIN_KEY_GROWTH = 1.02
+"""A cross with hardly more keys than one of its parts is that part again."""
 _MAX_COLUMNS = 48
 _MAX_ROWS = 1_000_000
 _MAX_VISITS = 3e8
@@ -161,7 +163,7 @@ def _measure_gains(
     for other in others:
         scratch = np.zeros((other.n_keys, 4), np.float32), np.empty(other.n_keys + 1, np.int32)
         n_keys = _sum_by_key(starts, order, other.codes, ordered, *scratch, key_sums)
-        adds_keys = n_keys > max(int(np.count_nonzero(np.diff(starts))), other.n_keys) * 1.02
+        adds_keys = n_keys > max(int(np.count_nonzero(np.diff(starts))), other.n_keys) * _MIN_KEY_GROWTH
         gains.append(test(key_sums[:n_keys]) if adds_keys else 0.0)
     return gains
 

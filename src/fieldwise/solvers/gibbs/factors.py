@@ -40,20 +40,24 @@ _INITIAL_PAIR_SCORE_STD = 0.3
 _DRAWS_BEFORE_LEARNING_PRIORS = 6
 """Factors need to find some signal first, or their scale would collapse."""
 _MAX_COLUMNS_WITHOUT_CACHE = 6
+_MIN_ROWS_PER_VECTOR = 8
 _CHUNK_WORK = 3e6
 
 
 def choose_n_factors(job: Job, design: Design) -> int:
     """The user's `n_factors` or a default, checked against the available memory.
 
-    Longer rows get fewer, since a sweep costs more and each pair of columns tells less.
+    Longer rows get fewer, since a sweep costs more and each pair of columns tells less. So do ids
+    that have too few rows to tell many factors apart.
     """
     columns, real_matrix = design.factored_columns, design.real_matrix
     row_length = len(columns) + real_matrix.nnz / design.n_rows
     default = 32 if row_length <= 3 else 16 if row_length <= 12 else 8
-    n_factors = job.settings.n_factors or (8 if design.n_rows < 5000 else default)
-    n_entities = sum(column.keys.n_keys for column in columns) + real_matrix.shape[1]
-    n_floats = (16 * n_entities + 2 * design.n_rows + 4 * job.encoder.n_features) * n_factors
+    n_keys = sum(column.keys.n_keys for column in columns)
+    has_few_rows = design.n_rows < max(5000, _MIN_ROWS_PER_VECTOR * n_keys)
+    n_factors = job.settings.n_factors or (8 if has_few_rows else default)
+    n_entities = n_keys + real_matrix.shape[1]
+    n_floats = (32 * n_entities + 4 * design.n_rows + 4 * job.encoder.n_features) * n_factors
     purpose = f"{job.settings.solver} with {n_factors} factors for {n_entities:,} features"
     advice = "Lower n_factors, or use solver='adagrad'."
     require_memory(4 * n_floats * job.link.n_outputs, purpose, advice)

@@ -1,6 +1,7 @@
 """Boost trees with early stopping on the validation rows, then refit their leaves on all rows."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from fieldwise.training.validation import EarlyStopping
 
 _MIN_ROWS = 500
 _LEARNING_RATE = 0.25
+_N_REPLAYS, _REPLAY_RATE = 3, 0.125
+"""Several small steps on the same splits gain what a low learning rate does, at less cost."""
 _L2 = 10.0
 """On a leaf's value, in units of the hessian."""
 _TREES_PER_ROUND, _MAX_ROUNDS, _PATIENCE = 25, 60, 4
@@ -105,10 +108,12 @@ class BoostedTrees:
         rows = np.sort(self.rng.permutation(len(job.train))[:_MAX_LEAF_ROWS])
         ensemble = self._create_ensemble(rows, encoding.read_training_rows(rows))
         leaves = np.zeros((len(self.splits), N_LEAVES, job.link.n_outputs), np.float32)
-        for tree_splits, tree_leaves in zip(self.splits, leaves, strict=True):
+        step = np.zeros_like(leaves[0])
+        for _, tree in product(range(_N_REPLAYS), range(len(leaves))):
             raise_if_cancelled()
             compute_derivatives(ensemble, job.link.code)
-            add_tree(ensemble, tree_splits, _LEARNING_RATE, _L2, tree_leaves)
+            add_tree(ensemble, self.splits[tree], _REPLAY_RATE, _L2, step)
+            leaves[tree] += step
         inputs, bins = self.splits[..., 0], self.splits[..., 1]
         starts = np.cumsum([0, *map(len, self.thresholds)])
         thresholds = np.concatenate(self.thresholds)[starts[inputs] + bins]
