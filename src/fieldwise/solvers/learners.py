@@ -20,8 +20,8 @@ from fieldwise.training.job import Job
 from fieldwise.training.stacking import Stack, fit_correction, fit_stack, match_probabilities
 from fieldwise.training.validation import Measure
 
-_MAX_WEAK_KEYS = 100_000
-"""Or a quarter of the rows, if that is more."""
+_MAX_WEAK_KEYS = 250_000
+"""Of all weak crosses together; or half the rows, if that is more."""
 
 
 class SamplerPredictions(NamedTuple):
@@ -63,14 +63,12 @@ def encode_targets(
     crosses: dict[Cross, Keys],
     weak_crosses: list[Cross],
 ) -> Learner:
-    """Target-encode the columns, the sampler's `crosses`, and the first of the `weak_crosses`."""
+    """Target-encode the columns, the sampler's `crosses`, and the `weak_crosses` that fit."""
     columns: dict[Cross, Keys] = {(column.group,): column.keys for column in design.all_columns}
-    weak, room = {}, max(_MAX_WEAK_KEYS, design.n_rows // 4)
+    weak, room = {}, max(_MAX_WEAK_KEYS, design.n_rows // 2)
     for cross in weak_crosses:
-        weak[cross] = design.build_cross_keys(cross)
-        room -= int(np.count_nonzero(weak[cross].counts > 1))
-        if room < 0:
-            break
+        if (keys := design.build_cross_keys(cross)).n_keys <= room:
+            weak[cross], room = keys, room - keys.n_keys
     regression = fit_target_encoding(job, validation, design.group_of, columns | crosses, weak)
     return Learner.from_regression(regression)
 

@@ -23,8 +23,8 @@ _NEGLIGIBLE_EXCESS_LOSS = 1e-3
 _SWEEPS_PER_ROUND, _SWEEPS_PER_CHECKPOINT = 5, 10
 _CROSSES_PER_ROUND = 9
 _MAX_CROSS_KEYS, _MAX_KEYS_PER_ROW = 500_000, 2
-"""Crosses are added until their keys exceed both. Several classes need more weights in all, so keys
-count by the root of the outputs."""
+"""The keys of all crosses stay under the larger bound. They count by the root of the outputs, since
+several classes need more weights in all."""
 _MAX_CROSS_CODES = 300_000_000
 """Rows times crosses times outputs."""
 _MAX_WEAK_CROSSES = 25
@@ -90,8 +90,9 @@ def select_crosses(sampler: GibbsSampler, n_rounds: int) -> None:
         gradients, hessians = _compute_gradients(sampler, round_ % n_outputs)
         n_before = len(sampler.cross_keys)
         for cross in screen.select(sampler.cross_keys, gradients, hessians, _CROSSES_PER_ROUND):
-            if _has_room_for_cross(sampler):
-                sampler.add_cross(cross)
+            sampler.add_cross(cross)
+            if not _are_crosses_affordable(sampler):
+                sampler.drop_cross(cross)
         if len(sampler.cross_keys) == n_before and round_ + 1 >= n_outputs:
             break
         sampler.sweep()
@@ -124,7 +125,7 @@ def _compute_gradients(sampler: GibbsSampler, output: int) -> tuple[np.ndarray, 
     return sampler.likelihood.compute_gradients(output, sampler.responses, weights)
 
 
-def _has_room_for_cross(sampler: GibbsSampler) -> bool:
+def _are_crosses_affordable(sampler: GibbsSampler) -> bool:
     n_rows, n_outputs = sampler.design.n_rows, len(sampler.outputs)
     n_keys = sum(keys.n_keys for keys in sampler.cross_keys.values()) * n_outputs**0.5
     n_codes = len(sampler.cross_keys) * n_rows * n_outputs
