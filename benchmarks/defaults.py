@@ -6,15 +6,16 @@
 peers   Test loss and fit time beside the peers, each on all cores. Ours is the mean over --seeds.
 trust   Calibration error; or the share of targets inside the 90% interval, by how often the row's
         rarest id occurs in training.
-stages  The change in test loss when one stage of the fit is switched off.
+stages  The change in test loss, in percent, when one stage of the fit is switched off.
 
 `benchmarks.data.raw_tables` has the folder's layout, and `benchmarks.data.r_tables` writes more.
 """
 
 import argparse
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pkgutil import resolve_name
 from unittest.mock import patch
 
 import numpy as np
@@ -24,19 +25,32 @@ from benchmarks.measure import timed
 from benchmarks.options import add_data, new_parser
 from benchmarks.peers.tabular import PEERS
 from fieldwise import FMClassifier, FMRegressor
+from fieldwise.solvers.gibbs import covariates
+
+
+def _return(result):
+    return lambda *_, **__: result
+
 
 STAGES = {
-    "trees": ("mcmc.can_boost", False),
-    "crosses": ("gibbs.chain.select_crosses", {}),
-    "factors": ("gibbs.chain.has_pairs", False),
-    "target encoding": ("mcmc.can_encode_targets", False),
-    "weak crosses": ("learners.select_weak_crosses", []),
-    "trend": ("mcmc.TimeAxis.find", None),
-    "dependencies": ("gibbs.design._find_dependencies", {}),
-    "co-occurrence SVD": ("gibbs.design._add_cooccurrence_svd", None),
-    "value trends": ("gibbs.covariates._find_key_values", None),
+    "trees": ("mcmc.can_boost", _return(False)),
+    "crosses": ("gibbs.chain.select_crosses", _return(None)),
+    "factors": ("gibbs.chain.has_pairs", _return(False)),
+    "encoding": ("mcmc.can_encode_targets", _return(False)),
+    "weak crosses": ("gibbs.chain.select_weak_crosses", _return([])),
+    "refit": ("learners.fit_correction", _return(None)),
+    "restack": ("mcmc._Plan._restack", lambda plan, twins, best, stack, model: stack),
+    "trend": ("mcmc.TimeAxis.find", _return(None)),
+    "sides": ("gibbs.design._find_dependencies", _return({})),
+    "SVD": ("gibbs.design._add_cooccurrence_svd", _return(None)),
+    "values": ("gibbs.covariates._find_key_values", _return(None)),
+    "counts": ("gibbs.covariates._build_count_trend", lambda keys, _: _build_no_covariates(keys)),
 }
-"""For each stage, a function of `fieldwise.solvers`, and the result that switches it off."""
+"""For each stage, a function of `fieldwise.solvers`, and a stand-in that switches it off."""
+
+
+def _build_no_covariates(keys):
+    return covariates._build_dense(np.zeros((keys.n_keys, 0)), variance=1)
 
 
 def fit_default(table: RawTable, seed: int = 0):
@@ -114,26 +128,50 @@ def measure_coverage(table: RawTable, estimator) -> list[str]:
     return [f"{rows.mean():.1%} of {len(rows):,}" if len(rows) else "" for rows in by_group]
 
 
-@contextmanager
-def switch_off(stage: str) -> Iterator[None]:
-    function, result = STAGES[stage]
-    with patch(f"fieldwise.solvers.{function}", return_value=result):
-        yield
-
-
 def stages(tables: list[RawTable], options: argparse.Namespace) -> Iterator[list[str]]:
     yield ["", *STAGES]
+    all_ratios = []
     for table in tables:
 
         def compute_mean_loss(table: RawTable = table) -> float:
             fits = (fit_default(table, seed) for seed in options.seeds)
             return np.mean([compute_test_loss(table, estimator) for estimator in fits])
 
-        whole, changes = compute_mean_loss(), []
-        for stage in STAGES:
-            with switch_off(stage):
-                changes.append(f"{compute_mean_loss() / whole - 1:+.2%}")
-        yield [table.name, *changes]
+        with record_stages() as used:
+            whole, ratios = compute_mean_loss(), np.ones(len(STAGES))
+        for at, (stage, (function, stand_in)) in enumerate(STAGES.items()):
+            if stage in used:
+                with patch(f"fieldwise.solvers.{function}", stand_in):
+                    ratios[at] = compute_mean_loss() / whole
+        all_ratios.append(ratios)
+        yield [table.name, *map(format_change, ratios)]
+    yield ["geometric mean", *map(format_change, np.exp(np.log(all_ratios).mean(axis=0)))]
+
+
+@contextmanager
+def record_stages() -> Iterator[set[str]]:
+    """Collect the stages that do something, since switching off any other changes nothing."""
+    used = set()
+
+    def watch(stage: str, function):
+        def record(*arguments):
+            result = function(*arguments)
+            is_empty = result is None or (isinstance(result, bool | list | dict) and not result)
+            if not is_empty or stage in ("crosses", "SVD"):  # which work in place
+                used.add(stage)
+            return result
+
+        return record
+
+    with ExitStack() as stack:
+        for stage, (function, _) in STAGES.items():
+            name = f"fieldwise.solvers.{function}"
+            stack.enter_context(patch(name, watch(stage, resolve_name(name))))
+        yield used
+
+
+def format_change(ratio: float) -> str:
+    return "" if ratio == 1 else f"{100 * (ratio - 1):+.2f}"
 
 
 PARTS = {part.__name__: part for part in (peers, trust, stages)}

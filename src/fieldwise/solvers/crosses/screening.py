@@ -163,7 +163,9 @@ def _measure_gains(
     for other in others:
         scratch = np.zeros((other.n_keys, 4), np.float32), np.empty(other.n_keys + 1, np.int32)
         n_keys = _sum_by_key(starts, order, other.codes, ordered, *scratch, key_sums)
-        adds_keys = n_keys > max(int(np.count_nonzero(np.diff(starts))), other.n_keys) * _MIN_KEY_GROWTH
+        adds_keys = (
+            n_keys > max(int(np.count_nonzero(np.diff(starts))), other.n_keys) * _MIN_KEY_GROWTH
+        )
         gains.append(test(key_sums[:n_keys]) if adds_keys else 0.0)
     return gains
 

@@ -8,9 +8,11 @@ determination). `factor_kernels.py` explains entities, records and cached sums.
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
+from fieldwise.kernels.compiling import kernel
 from fieldwise.kernels.memory import aligned_zeros, require_memory
 from fieldwise.kernels.threads import run_all, split_range
 from fieldwise.kernels.vectors import padded_width
@@ -30,7 +32,7 @@ from fieldwise.solvers.gibbs.factor_kernels import (
     create_scratch,
 )
 from fieldwise.solvers.gibbs.likelihoods import WorkingResponse
-from fieldwise.solvers.gibbs.random_numbers import draw_kernel_seed
+from fieldwise.solvers.gibbs.random_numbers import draw_kernel_seed, gamma
 from fieldwise.training.job import Job
 
 _GAMMA_SHAPE = 3.0
@@ -79,12 +81,24 @@ class _PriorPrecisions:
 
     def draw(self, squares: np.ndarray, sizes: np.ndarray, rng: np.random.Generator) -> None:
         """`squares` (groups, width) sums the squared factors of `sizes` vectors each."""
-        rates = _GAMMA_SHAPE * self.scales[:, None] + squares[:, : self.n_factors] / 2
-        precisions = rng.standard_gamma(_GAMMA_SHAPE + sizes[:, None] / 2, rates.shape) / rates
-        self.values[:, : self.n_factors] = precisions
-        rates = _GAMMA_SHAPE * precisions.sum(axis=1) + 0.5 / _HALF_NORMAL_SCALE**2
-        scales = rng.standard_gamma(_GAMMA_SHAPE * self.n_factors + 0.5, len(rates)) / rates
-        self.scales = np.maximum(scales, 1e-8)
+        seed = draw_kernel_seed(rng)
+        _draw_precisions(squares, sizes, self.n_factors, seed, self.values, self.scales)
+
+
+@kernel
+def _draw_precisions(
+    squares: Any, sizes: Any, n_factors: int, seed: int, precisions: Any, scales: Any
+) -> None:
+    for group in range(len(scales)):
+        first, total = group * (n_factors + 1), 0.0
+        for factor in range(n_factors):
+            rate = _GAMMA_SHAPE * scales[group] + squares[group, factor] / 2
+            draw = gamma(_GAMMA_SHAPE + sizes[group] / 2, seed, first + factor)
+            precisions[group, factor] = draw / rate
+            total += draw / rate
+        rate = _GAMMA_SHAPE * total + 0.5 / _HALF_NORMAL_SCALE**2
+        draw = gamma(_GAMMA_SHAPE * n_factors + 0.5, seed, first + n_factors)
+        scales[group] = max(draw / rate, 1e-8)
 
 
 @dataclass
