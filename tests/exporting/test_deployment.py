@@ -14,6 +14,8 @@ from numpy.testing import assert_allclose
 from support import zoo
 from support.processes import run_python
 
+from fieldwise import archive
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -30,7 +32,8 @@ def as_json_lines(data):
 
 
 @pytest.mark.parametrize("name", zoo.ALL)
-def test_the_documented_formula_on_the_files_bytes(name, tmp_path):
+def test_the_documented_formula_on_the_files_bytes(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "_MIN_COMPRESSED_BYTES", 1)  # as a large model's crosses are
     estimator, _, new = zoo.case(name)
     estimator.save(tmp_path / "model.fm")
     # Isolated, and without any installed package.

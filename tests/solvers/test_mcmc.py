@@ -1,6 +1,7 @@
 """The default fit on the faults of real logs."""
 
 import tracemalloc
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from scipy.special import expit
 from sklearn.metrics import log_loss, root_mean_squared_error
 
 from fieldwise import FMClassifier, FMRegressor
+from fieldwise.solvers.gibbs import chain
 
 QUICK = {"random_state": 0, "max_iter": 80}
 
@@ -136,10 +138,14 @@ def test_an_unseen_id_or_a_first_null_moves_nothing_on_average(regressor, classi
         assert_allclose(changed.mean(axis=0), predict(TABLE).mean(axis=0), atol=0.005)
 
 
-def test_a_change_in_a_constant_column_of_a_matrix_moves_nothing(rng):
-    matrix = np.column_stack([rng.normal(size=(1000, 2)), np.full(1000, 7.0)])
-    model = FMRegressor(**QUICK).fit(matrix, 5 + matrix[:, 0] + rng.normal(size=1000))
-    assert_allclose(model.predict(matrix * [1, 1, 0]), model.predict(matrix), atol=0.05)
+@pytest.mark.parametrize("solver", ["mcmc", "als", "adagrad"])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_change_in_a_constant_column_of_a_matrix_moves_nothing(rng, solver, form):
+    matrix = np.column_stack([rng.normal(size=(1000, 2)), np.tile([7.1, 1, 0], (1000, 1))])
+    model = FMRegressor("fm", solver=solver, n_factors=3, **QUICK)
+    model.fit(form(matrix), 5 + matrix[:, 0] + rng.normal(size=1000))
+    changed = matrix + np.array([0, 0, -5, -1, 3])
+    assert_allclose(model.predict(form(changed)), model.predict(form(matrix)), atol=1e-4)
 
 
 # Time
@@ -160,6 +166,16 @@ def test_a_trend_is_followed_only_if_it_lasts_through_the_latest_rows(rng, last_
     assert later.mean() == pytest.approx(expected, abs=0.6)
 
 
+def test_a_forecast_does_not_read_the_time_from_how_often_an_id_occurs(rng):
+    """Sessions grow longer as the level rises, and each future session is unseen."""
+    lengths = np.repeat(np.arange(1, 13), 40)
+    session = np.repeat(np.arange(len(lengths)), lengths)
+    y = 3 * (lengths[session] > 4) + rng.normal(0, 0.5, len(session))
+    table = pd.DataFrame({"session": session.astype(str), "day": session // 4})
+    model = FMRegressor(time="day", **QUICK).fit(table, y)
+    assert model.predict({"session": ["new"], "day": [120]}) == pytest.approx([3], abs=0.3)
+
+
 def test_a_time_may_be_text(rng):
     dates = np.datetime64("2020-01-01") + np.sort(rng.integers(1000, size=600))
     y = np.linspace(0, 5, 600) + rng.normal(size=600)
@@ -168,6 +184,26 @@ def test_a_time_may_be_text(rng):
         for cells in (dates, dates.astype(str))
     )
     assert_allclose(from_text, from_dates, atol=0.01)
+
+
+# Crosses and chains
+
+
+def test_the_keys_of_the_crosses_stay_within_their_bound(rng, monkeypatch):
+    ids = rng.integers(40, size=(5, 4000))
+    y = sum(rng.normal(size=(40, 40))[pair] for pair in combinations(ids, 2))
+    table = pd.DataFrame(ids.T.astype(str)).add_prefix("id")
+    assert FMRegressor(**QUICK).fit(table, y)._fit.model.n_combinations > 2 * len(y)
+    monkeypatch.setattr(chain, "_MAX_CROSS_KEYS", 0)
+    assert len(y) < FMRegressor(**QUICK).fit(table, y)._fit.model.n_combinations <= 2 * len(y)
+
+
+def test_twin_chains_give_one_model_on_any_threads_and_it_is_as_good(regressor, monkeypatch):
+    monkeypatch.setattr(chain, "_MIN_SCORES_FOR_TWINS", 0)
+    first, second = (FMRegressor(n_jobs=n_jobs, **QUICK).fit(TABLE, Y) for n_jobs in (1, 3))
+    assert_array_equal(first.predict(NEW_TABLE), second.predict(NEW_TABLE))
+    assert first.n_iter_ == QUICK["max_iter"]
+    assert measure_error(first) == pytest.approx(measure_error(regressor), rel=0.01)
 
 
 # Settings and validation

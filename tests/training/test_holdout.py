@@ -31,13 +31,23 @@ def test_no_group_lies_on_both_sides(n_groups, fraction, has_times):
     assert not np.diff(folds)[np.diff(codes) == 0].any()
 
 
+def test_a_forecasts_folds_and_periods_are_spans_of_time(rng):
+    times = rng.permutation(N_ROWS).astype(float)
+    forecast = RowStructure(None, times, "day", is_forecast=True)
+    assert_array_equal(forecast.assign_folds(N_ROWS, 5, rng), times // (N_ROWS / 5))
+    assert_array_equal(forecast.periods, 1 + times // (N_ROWS / 10))
+    assert RowStructure(None, times, "day").periods is None
+    with_gaps = RowStructure(None, np.where(times < 9, np.nan, times), "day", is_forecast=True)
+    assert_array_equal(with_gaps.periods == 0, times < 9)
+
+
 def test_each_class_gives_its_share(rng):
     classes = rng.permutation(np.repeat([0, 1, 2], [1900, 90, 10]))
     holdout = RowStructure().split(classes, 0.2, rng)
     assert_array_equal(np.bincount(classes[holdout.rows]), [380, 18, 2])
 
 
-@pytest.mark.parametrize(("is_forecast", "latest_weight"), [(True, 0.8), (False, 0.02)])
+@pytest.mark.parametrize(("is_forecast", "latest_weight"), [(True, 0.8), (False, 0.005)])
 def test_the_latest_rows_count_most_in_a_forecast(rng, is_forecast, latest_weight):
     times = rng.permutation(N_ROWS).astype(float)
     holdout = RowStructure(None, times, "day", is_forecast).split(NO_STRATA, 0.2, rng)

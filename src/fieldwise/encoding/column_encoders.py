@@ -274,6 +274,10 @@ class NumericEncoder(ColumnEncoder):
         return self.reading.partition(" of ")[2]
 
     @property
+    def is_calendar_unit(self) -> bool:
+        return self.measure in CALENDAR
+
+    @property
     def takes_dates(self) -> bool:
         return self.measure != "number" and not self.source
 
@@ -320,7 +324,7 @@ class BinEncoder(NumericEncoder):
         return EncodedColumn((assign_bins(self.edges, numbers) + 1) * ~np.isnan(numbers))
 
     def describe(self) -> str:
-        if self.measure in CALENDAR:
+        if self.is_calendar_unit:
             return self.measure
         return f"{self._describe_cells()} in {len(self.edges) + 1} bins"
 

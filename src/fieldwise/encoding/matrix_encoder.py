@@ -35,6 +35,7 @@ CHUNK_ENTRIES = 1 << 18
 _MAX_CENTRED = 2048
 """Folding the centres into the weights takes memory in the square of their number."""
 _SAMPLE_ROWS = 20_000
+_MIN_ROWS_FOR_CONSTANTS = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +91,9 @@ class MatrixEncoder:
             raise ValueError(f"column {np.argmax(scales)} of X holds numbers too large to square")
         n_rows, centres = matrix.shape[0], self.centres.copy()
         # Sparse and binary columns stay as they are; the rest train far better when centred.
-        dense = np.flatnonzero((counts >= 0.9 * n_rows) & (counts != sums) & centre)
+        is_dense = (counts >= 0.9 * n_rows) & (counts != sums)
+        is_full = (counts == n_rows) & (n_rows >= _MIN_ROWS_FOR_CONSTANTS)
+        dense = np.flatnonzero((is_dense | is_full) & centre)
         if 0 < len(dense) <= _MAX_CENTRED:
             # Sums of squares lose the variance of a column such as a time stamp: use a sample.
             sample = matrix[:: -(-n_rows // _SAMPLE_ROWS)][:, dense].astype(np.float64)
@@ -98,9 +101,13 @@ class MatrixEncoder:
             means = sums[dense] / n_rows
             stds = np.sqrt(np.mean((sample - means) ** 2, axis=0))
             is_centred = (np.abs(means) > 0.3 * stds) & (stds > 1e-12 * scales[dense])
-            is_centred &= np.ptp(sample, axis=0) > 0
+            is_varied = np.ptp(sample, axis=0) > 0
+            is_centred &= is_varied
             centres[dense[is_centred]] = means[is_centred]
             scales[dense[is_centred]] = stds[is_centred]
+            # A constant becomes 0 and so learns no weight: a later change in it moves nothing.
+            is_constant = ~is_varied & is_full[dense]
+            centres[dense[is_constant]] = sample[0, is_constant]
         return replace(self, centres=centres, scales=np.where(self.scales > 0, self.scales, scales))
 
     def with_side_tables(self, side_tables: Any) -> Self:

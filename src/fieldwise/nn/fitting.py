@@ -131,7 +131,7 @@ def _select_holdout(
     if not early_stopping:
         return None
     rng = np.random.default_rng(settings.seed)
-    data = filter_rows(rows.data, rows.weights > 0)
+    data = rows.data if rows.weights.all() else filter_rows(rows.data, rows.weights > 0)
     structure = RowStructure.find(data, targets, fm_settings.encoding, groups=None)
     strata = targets * (not loss)
     train, holdout, *_ = structure.split(strata, settings.validation_fraction, rng)

@@ -35,7 +35,7 @@ def choose_weight_power(job: Job) -> float:
         return 1
     if (validation := job.take_validation_set()) is None:
         return 1
-    rows = np.setdiff1d(np.arange(len(train)), validation.held_out)
+    rows = validation.list_training_rows(len(train))
     rows = np.sort(np.random.default_rng(job.seed).permutation(rows)[:_MAX_TRIAL_ROWS])
     valid = InMemoryDataset(validation.examples, np.arange(len(validation.examples)))
     settings = Settings(model="fm", solver="adagrad", n_factors=8)

@@ -56,6 +56,10 @@ class ValidationSet(NamedTuple):
     is_latest: np.ndarray
     """Whether each is held out for its time, and so may have drifted in a way that is over."""
 
+    def list_training_rows(self, n_rows: int) -> np.ndarray:
+        """The indices of those among `n_rows` that are not held out."""
+        return np.delete(np.arange(n_rows), self.held_out)
+
 
 @dataclass(frozen=True, eq=False)
 class RowStructure:

@@ -38,6 +38,40 @@ def test_the_gain_of_a_cross_is_its_two_score_tests(tested):
     assert gains == pytest.approx([expected], 1e-3)
 
 
+def test_the_gain_of_an_encoding_is_its_score_test():
+    rng = np.random.default_rng(0)
+    first, second = rng.integers([[12], [9]], size=(2, N_ROWS), dtype=np.int32)
+    gradients, targets = rng.normal(size=(2, N_ROWS))
+    cells, terms = first * 9 + second, []
+    for cell in np.unique(cells):
+        rows = np.flatnonzero(cells == cell)
+        others = [targets[rows[rows != row]].sum() / (len(rows) + 6) for row in rows]
+        terms.append(gradients[rows] @ others)
+    statistics = np.float32([gradients, targets, gradients * targets, np.ones(N_ROWS)]).T.copy()
+    base, other = Keys.from_features([first]), Keys.from_features([second])
+    gains = screening._measure_gains(base, [other], statistics, None, screening._test_encoding)
+    assert gains == pytest.approx([np.sum(terms) ** 2 / np.sum(np.square(terms)) / 2], 1e-3)
+
+
+def test_screening_finds_the_triple_whose_rows_compete_for_a_click():
+    pages = np.indices((12, 6, 5)).reshape(3, -1).repeat(3, axis=1)
+    idle = np.random.default_rng(0).integers(8, size=(2, pages.shape[1]))
+    columns = {at: Keys.from_features([ids]) for at, ids in enumerate(np.int32([*idle, *pages]))}
+    centred = (np.arange(pages.shape[1]) % 3 == 0) - 1 / 3
+    screen = screening.CrossScreen(columns, centred, n_threads=1)
+    assert screen.rank_encodings({}, centred, centred)[0] == (2, 3, 4)
+
+
+def test_a_row_knows_the_rows_of_its_key_in_other_periods():
+    rng = np.random.default_rng(0)
+    ids, periods = rng.integers([[60], [3]], size=(2, N_ROWS), dtype=np.int32)
+    keys = Keys.from_features([ids])
+    is_known = (ids == ids[:, None]) & (periods != periods[:, None])
+    expected = np.bincount(keys.codes, is_known.sum(axis=1)) / keys.counts
+    assert_allclose(keys.count_others(periods), expected, atol=0.5)
+    assert_allclose(keys.count_others(None), keys.counts - 1)
+
+
 def test_crosses_add_the_weights_of_a_rows_combinations():
     rng = np.random.default_rng(0)
     offsets = np.array([0, 4, 8, 12])

@@ -17,7 +17,7 @@ from fieldwise.solvers.gibbs.covariates import (
     build_column_covariates,
 )
 from fieldwise.solvers.gibbs.design import Design, find_one_hot_groups
-from fieldwise.solvers.gibbs.factors import Factors
+from fieldwise.solvers.gibbs.factors import Factors, _PriorPrecisions
 from fieldwise.solvers.gibbs.likelihoods import Logistic, WorkingResponse
 from fieldwise.solvers.gibbs.posterior import FactorSketch
 from fieldwise.solvers.gibbs.random_effects import RandomEffect
@@ -151,10 +151,22 @@ def test_a_sweep_of_factors_solves_each_vector_in_turn(rng, n_columns, n_real, n
     assert_allclose(response.scores, pair_scores(), atol=3e-3)
 
 
-def test_a_sketch_is_the_mean_of_its_draws(rng):
-    common, sketch = rng.normal(size=(50, 6)), FactorSketch(rng.integers(9, size=50), 4, 6, 2)
+def test_prior_precisions_have_the_moments_of_their_gamma_posterior(rng):
+    n_groups, squares = 4000, np.array([0.5, 2, 8, 0])
+    priors = _PriorPrecisions(n_groups, n_factors=3, variance=0.2)
+    priors.draw(np.tile(squares, (n_groups, 1)), np.full(n_groups, 10), rng)
+    precisions, rates = priors.values[:, :3], 3 * 0.2 + squares[:3] / 2
+    assert_allclose(precisions.mean(axis=0), (3 + 10 / 2) / rates, rtol=0.03)
+    assert_allclose(precisions.var(axis=0), (3 + 10 / 2) / rates**2, rtol=0.1)
+    assert np.mean(priors.scales * (3 * precisions.sum(axis=1) + 2)) == pytest.approx(9.5, 0.03)
+
+
+def test_a_sketch_is_the_mean_of_the_draws_of_both_chains(rng):
+    common, counts = rng.normal(size=(50, 6)), rng.integers(9, size=50)
+    sketch, twin = FactorSketch(counts, 4, 6, 2), FactorSketch(counts, 4, 6, 2)
     draws = [common @ rng.normal(size=(6, 4)) for _ in range(30)]
-    for draw in draws:
-        sketch.add(draw)
+    for at, draw in enumerate(draws):
+        (sketch if at < 19 else twin).add(draw)
+    sketch.merge(twin)
     mean = sketch.compute_mean()
     assert_allclose(mean @ mean.T, np.mean([draw @ draw.T for draw in draws], axis=0), atol=1e-3)

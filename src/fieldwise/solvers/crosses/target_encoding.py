@@ -209,7 +209,7 @@ def fit_target_encoding(
     base_rate = _estimate_base_rate(statistics)
     held_out, folds = validation.held_out, job.structure.assign_folds(len(examples), _N_FOLDS, rng)
     folds[held_out[validation.is_latest[: len(held_out)]]] = _N_FOLDS  # they know only the past
-    train = rng.permutation(np.setdiff1d(np.arange(len(examples)), held_out))[:_MAX_FIT_ROWS]
+    train = rng.permutation(validation.list_training_rows(len(examples)))[:_MAX_FIT_ROWS]
     rows = np.concatenate([held_out, train])
     n_events = len(examples) * min(base_rate, 1 - base_rate)
     has_many_events = n_events >= _EVENTS_PER_COEFFICIENT * ALL_INPUTS * len(statistics)

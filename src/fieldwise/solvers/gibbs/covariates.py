@@ -12,7 +12,6 @@ import pyarrow as pa
 from scipy import sparse
 
 from fieldwise.encoding.column_encoders import FIRST_ID, BinEncoder, Vocabulary
-from fieldwise.encoding.tables import CALENDAR
 from fieldwise.solvers.crosses.keys import Keys
 from fieldwise.solvers.gibbs.design import Column, Design
 from fieldwise.solvers.gibbs.regression import (
@@ -193,7 +192,7 @@ def _find_key_values(design: Design, column: Column) -> np.ndarray | None:
         return None
     encoder = design.column_encoders[column.group]
     splined = {design.column_encoders[group].column for group in design.splines}
-    is_calendar_unit = isinstance(encoder, BinEncoder) and encoder.measure in CALENDAR
+    is_calendar_unit = isinstance(encoder, BinEncoder) and encoder.is_calendar_unit
     if encoder.column in splined and not is_calendar_unit:
         return None  # the spline has the trend
     codes = column.keys.features - design.find_features(column.group)[0]

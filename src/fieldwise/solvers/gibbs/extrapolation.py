@@ -218,7 +218,7 @@ class TimeAxis(NamedTuple):
     def extrapolate(self, model: Model, validation: ValidationSet) -> np.ndarray:
         """What the model's trend would add to each validation row past its training rows."""
         job, n_features = self.job, self.job.encoder.n_features
-        train = np.setdiff1d(np.arange(len(job.train)), validation.held_out)
+        train = validation.list_training_rows(len(job.train))
         assert job.structure.times is not None
         latest = train[[np.argmax(np.nan_to_num(job.structure.times[train], nan=-np.inf))]]
         last = self._read_times(job.train.rows.take(latest).to_matrix(n_features))

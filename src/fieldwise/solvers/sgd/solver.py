@@ -29,7 +29,7 @@ from fieldwise.solvers.sgd.epochs import (
     split_dataset,
 )
 from fieldwise.solvers.sgd.schedule import Hyperparameters
-from fieldwise.solvers.sgd.stacking import Stack, can_stack, fit_stack
+from fieldwise.solvers.sgd.stacking import CrossStack, can_stack, stack_crosses
 from fieldwise.solvers.sgd.warm_start import prepare_warm_start
 from fieldwise.solvers.sgd.workspace import NO_FEATURES, InitialState, require_training_memory
 from fieldwise.training.examples import Examples
@@ -95,7 +95,7 @@ def _fit_stacked(initial: InitialState, train: LocalDataset, holdout: LocalDatas
     job, eval_set, holdout_rows = initial.job, get_eval_set(initial.job), holdout.examples
     best = _tune(initial, train, holdout if eval_set is None else eval_set)
     with limit_blas_threads():
-        stack = fit_stack(job, best.weights, train, holdout_rows)
+        stack = stack_crosses(job, best.weights, train, holdout_rows)
     if stack:
         if eval_set is None:
             model = stack.add_to(Model(job.encoder, best.weights, job.link))
@@ -175,7 +175,7 @@ def _fit_incrementally(job: Job) -> Fit:
     if previous is None or previous.model.crosses is None:
         return _fit_one_epoch(job, previous)
     with report_damaged_state():
-        stack = Stack.from_state(previous.state, previous.model.crosses)
+        stack = CrossStack.from_state(previous.state, previous.model.crosses)
         previous = replace(previous, model=stack.remove_from(previous.model))
         stack = stack.reindex(invert_index_map(job.new_to_old))
     fit = _fit_one_epoch(job, previous)
@@ -211,7 +211,7 @@ def _to_fit(initial: InitialState, run: Run) -> Fit:
     return Fit(model, job.settings.solver, run.history, run.best_epoch, chosen, state)
 
 
-def _attach_stack(job: Job, fit: Fit, stack: Stack | None) -> Fit:
+def _attach_stack(job: Job, fit: Fit, stack: CrossStack | None) -> Fit:
     """Add the crosses to the fit, and put the whole model's `eval_set` metrics in its history."""
     if stack:
         fit = replace(fit, model=stack.add_to(fit.model), state=fit.state | stack.to_state())

@@ -69,12 +69,14 @@ def can_stack(job: Job) -> bool:
     )
 
 
-def fit_stack(job: Job, fm: Weights, train: LocalDataset, holdout: Examples) -> Stack | None:
+def stack_crosses(
+    job: Job, fm: Weights, train: LocalDataset, holdout: Examples
+) -> CrossStack | None:
     """Stack `fm`, which was trained on `train`. Returns None unless the holdout gains."""
     if not (statistics := _select_crosses(job, fm, _sample_rows(train, job.seed))):
         return None
     mean = float(np.average(job.train.targets, weights=job.train.sample_weight))
-    stack = Stack(statistics, np.zeros(0), mean if job.link.is_classifier else None)
+    stack = CrossStack(statistics, np.zeros(0), mean if job.link.is_classifier else None)
     stack.add_dataset(job, fm, train)
     holdout = job.merge_copies(holdout)
     stride = -(-len(holdout) // (_MAX_REGRESSION_ROWS + 1))
@@ -133,7 +135,7 @@ def _compute_row_statistics(
 
 
 @dataclass
-class Stack:
+class CrossStack:
     """Target statistics, and the regression that combines them with an FM's score."""
 
     statistics: list[StreamingTargetStatistics]
@@ -174,9 +176,12 @@ class Stack:
         squares = (targets - (expit(scores) if job.link.is_classifier else scores)) ** 2 + 1e-12
         sample_weight = sample_weight * (sample_weight @ squares) / (sample_weight**2 @ squares)
         correction = fit_correction(inputs, scores, scores, targets, sample_weight, noise_variance)
-        if correction is None or (fm_coefficient := 1 + correction[1]) < _MIN_FM_COEFFICIENT:
+        if (
+            correction is None
+            or (fm_coefficient := 1 + correction.base_coefficient) < _MIN_FM_COEFFICIENT
+        ):
             return False
-        self.coefficients = np.append(fm_coefficient, correction[0])
+        self.coefficients = np.append(fm_coefficient, correction.coefficients)
         return True
 
     def _encode(self, sums: np.ndarray) -> np.ndarray:
@@ -222,7 +227,7 @@ class Stack:
             weights.linear[column.members[:, 0], 0] -= effect
         return replace(model, weights=weights.rescale(1 / self.coefficients[0]), crosses=None)
 
-    def reindex(self, old_to_new: np.ndarray) -> Stack:
+    def reindex(self, old_to_new: np.ndarray) -> CrossStack:
         padded = np.append(old_to_new, -1).astype(np.int32)
         statistics = [
             StreamingTargetStatistics(old.columns, old.capacity, padded[old.members], old.sums)

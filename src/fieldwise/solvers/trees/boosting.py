@@ -6,7 +6,6 @@ from itertools import product
 import numpy as np
 
 from fieldwise.encoding.column_encoders import ColumnEncoder, NumericEncoder
-from fieldwise.encoding.tables import CALENDAR
 from fieldwise.interrupts import raise_if_cancelled
 from fieldwise.model.model import Model, create_linear_model
 from fieldwise.model.trees import DEPTH, N_LEAVES, Trees
@@ -43,7 +42,7 @@ def _may_split(encoder: ColumnEncoder, structure: RowStructure) -> bool:
     """Not on a forecast's time. Trees would put down to it what other columns explain, miss that
     when it recurs, and carry the noise of the last rows into the future.
     """
-    is_calendar_unit = isinstance(encoder, NumericEncoder) and encoder.measure in CALENDAR
+    is_calendar_unit = isinstance(encoder, NumericEncoder) and encoder.is_calendar_unit
     return is_calendar_unit or not structure.is_forecast or encoder.column != structure.time_column
 
 
