@@ -148,6 +148,16 @@ def test_a_change_in_a_constant_column_of_a_matrix_moves_nothing(rng, solver, fo
     assert_allclose(model.predict(form(changed)), model.predict(form(matrix)), atol=1e-4)
 
 
+@pytest.mark.parametrize("solver", ["mcmc", "als", "adagrad"])
+def test_a_matrix_of_constants_gives_the_mean(solver):
+    matrix, model = (
+        np.full((len(Y), 2), 3.0),
+        FMRegressor("fm", solver=solver, n_factors=3, **QUICK),
+    )
+    assert_allclose(model.fit(matrix, Y).predict(matrix + 1), Y.mean(), atol=0.1)
+    assert np.isfinite(model.partial_fit(matrix * 2, Y).predict(matrix)).all()
+
+
 # Time
 
 

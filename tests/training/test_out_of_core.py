@@ -197,6 +197,13 @@ def test_a_streamed_forecast_is_validated_on_the_last_day(is_sorted, time, is_fo
     assert loss_of(fitted, table, table["y"]) < 0.35
 
 
+def test_the_latest_rows_are_those_that_have_weight(tmp_path):
+    table = make_log(N_ROWS).assign(step=np.arange(N_ROWS) * 100 // N_ROWS)
+    table["w"] = 1.0 * (table["step"] < 85)
+    fitted = fit_stream(FMRegressor, table, tmp_path, {"time": "step"}, sample_weight="w")
+    assert "and the latest" in fitted.summary()
+
+
 def test_the_latest_rows_take_their_groups_along(tmp_path):
     table = make_log(N_ROWS).assign(step=np.arange(N_ROWS) // 300)
     table["visit"] = (np.arange(N_ROWS) + np.tile([0, 900], N_ROWS // 2)) // 30

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fieldwise.archive import Content, ModelFileError, read_archive
 from fieldwise.training.job import Job
 
 _PATTERN = "*run-*.checkpoint"
@@ -25,6 +26,14 @@ def name_checkpoint(job: Job, description: str, arrays: Iterable[np.ndarray | No
     for array in arrays:
         digest.update(b"" if array is None else np.ascontiguousarray(array).data)
     return job.settings.checkpoint / f"run-{digest.hexdigest()[:20]}.checkpoint"
+
+
+def read_checkpoint(path: Path) -> Content | None:
+    """None if there is no such file or it is damaged, since the work can be done again."""
+    try:
+        return read_archive(path)
+    except FileNotFoundError, ModelFileError:
+        return None
 
 
 def clear_checkpoints(folder: Path) -> None:

@@ -51,16 +51,22 @@ _ROWS_FOR_EQUAL_TRUST = 200
 """With so many held-out rows, their errors count as much as the sampler's own noise variance."""
 
 
-class _Candidate(NamedTuple):
-    """A sampler that has burnt in, and what its first averaged sweeps showed."""
+class _Trial(NamedTuple):
+    """What a sampler's first averaged sweeps showed."""
 
-    sampler: GibbsSampler
     variance_scales: np.ndarray
     excess_loss: float = np.inf
     """The share by which their Monte Carlo error raised its loss."""
     predictions: SamplerPredictions | None = None
     expected_error: float | None = None
     """The mean squared error that it expects of the held-out rows."""
+
+
+class _Candidate(NamedTuple):
+    """A sampler that has burnt in."""
+
+    sampler: GibbsSampler
+    trial: _Trial
 
 
 def fit(job: Job) -> Fit:
@@ -159,23 +165,21 @@ class _Plan:
         return results[:n_samplers], results[n_samplers:]
 
     def _validate(self, sampler: GibbsSampler, adds_factors: bool) -> _Candidate:
-        def step() -> tuple[Any, ...]:
-            return self._burn_in_and_predict(sampler, adds_factors)[1:]
+        name = "factors" if adds_factors else "linear"
+        step = partial(self._run_trial, sampler, adds_factors)
+        trial = _Trial(*self.checkpoint.run(name, sampler, [step]))
+        if trial.predictions:  # a list, if it comes from a file
+            trial = trial._replace(predictions=SamplerPredictions(*trial.predictions))
+        return _Candidate(sampler, trial)
 
-        scales, excess_loss, predictions, error = self.checkpoint.run(
-            "factors" if adds_factors else "linear", sampler, [step]
-        )
-        predictions = predictions and SamplerPredictions(*predictions)
-        return _Candidate(sampler, scales, excess_loss, predictions, error)
-
-    def _burn_in_and_predict(self, sampler: GibbsSampler, adds_factors: bool) -> _Candidate:
+    def _run_trial(self, sampler: GibbsSampler, adds_factors: bool) -> _Trial:
         job, schedule, validation = self.job, self.schedule, self.validation
         if adds_factors:
             chain.start_factors(sampler, schedule.burn_in)
         else:
             sampler.run(schedule.burn_in)
         if schedule.validation < 2:
-            return _Candidate(sampler, np.ones(job.link.n_outputs))
+            return _Trial(np.ones(job.link.n_outputs))
 
         # Without held-out rows, the spread of the training rows' scores has to do.
         rows = np.arange(min(len(job.train), MAX_VARIANCE_ROWS))
@@ -187,12 +191,12 @@ class _Plan:
         if not job.previous:
             chain.drop_negligible_crosses(sampler, protected=set())
         if validation is None:
-            return _Candidate(sampler, variance_scales)
-        candidate, model = _Candidate(sampler, variance_scales, moments.excess_loss), moments.model
+            return _Trial(variance_scales)
+        trial, model = _Trial(variance_scales, moments.excess_loss), moments.model
         trend = self.axis.extrapolate(model, validation) if self.axis and model else None
         if model and not len(validation.held_out):
-            return candidate._replace(predictions=self._predict_eval_set(sampler, model, trend))
-        return candidate._replace(
+            return trial._replace(predictions=self._predict_eval_set(sampler, model, trend))
+        return trial._replace(
             predictions=SamplerPredictions(moments.scores, moments.means, trend),
             expected_error=float(moments.variances.mean()) + sampler.likelihood.noise_variance,
         )
@@ -214,9 +218,9 @@ class _Plan:
     ) -> tuple[_Candidate, LearnerStack | None]:
         """The candidate whose stack has the lowest validation loss, and that stack."""
         stacks = [
-            stack_learners(self.job, self.validation, candidate.predictions, learners)
+            stack_learners(self.job, self.validation, candidate.trial.predictions, learners)
             for candidate in candidates
-            if self.validation and candidate.predictions
+            if self.validation and candidate.trial.predictions
         ]
         if not stacks:
             return candidates[0], None
@@ -237,7 +241,7 @@ class _Plan:
         posterior = run_concurrently(tasks, job.n_threads)[0]
         state = save_state(sampler, posterior.factors)
         variance = build_predictive_variance(
-            sampler, best.variance_scales, sampler.likelihood.noise_variance
+            sampler, best.trial.variance_scales, sampler.likelihood.noise_variance
         )
         if stack and job.link.is_classifier:
             stack = self._restack(twins, best, stack, posterior.model)
@@ -261,12 +265,13 @@ class _Plan:
 
     def _compute_variance_ratio(self, best: _Candidate, stack: LearnerStack) -> float:
         """The stack's squared error over what the sampler expects, as far as the holdout tells."""
-        if not (self.chooses_terms and self.validation and best.expected_error):
+        if not (self.chooses_terms and self.validation and best.trial.expected_error):
             return stack.error_ratio
         n_rows = len(self.validation.held_out)
         trust = n_rows / (n_rows + _ROWS_FOR_EQUAL_TRUST)
         return (
-            trust * 2 * stack.measure.loss / best.expected_error + (1 - trust) * stack.error_ratio
+            trust * 2 * stack.measure.loss / best.trial.expected_error
+            + (1 - trust) * stack.error_ratio
         )
 
     def _count_kept_sweeps(self, best: _Candidate, stack: LearnerStack | None) -> int:
@@ -278,7 +283,7 @@ class _Plan:
         if job.settings.max_iter or job.is_incremental or stack is None:
             return schedule.total - n_other_sweeps
         # The weight is not squared, since a few sweeps miss the errors that mix slowly.
-        excess_loss = best.excess_loss * stack.sampler_weight / stack.error_ratio
+        excess_loss = best.trial.excess_loss * stack.sampler_weight / stack.error_ratio
         return min(schedule.total - n_other_sweeps, schedule.count_enough_sweeps(excess_loss))
 
     def _restack(
@@ -288,7 +293,7 @@ class _Plan:
 
         For held-out rows, they are the mean of the scores before those sweeps and after them.
         """
-        sampler, early, validation = best.sampler, best.predictions, self.validation
+        sampler, early, validation = best.sampler, best.trial.predictions, self.validation
         assert early and validation
         if len(rows := validation.held_out):
             late_scores, late_means = twins.average_held_out(rows)

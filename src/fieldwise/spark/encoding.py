@@ -28,11 +28,7 @@ from fieldwise.encoding.ids import IdCounts, concat_ids
 from fieldwise.encoding.roles import SAMPLE_ROWS, EncodingSettings, fit_column, may_be_numeric
 from fieldwise.encoding.table_encoder import TableEncoder
 from fieldwise.encoding.tables import as_contiguous, as_table
-from fieldwise.solvers.sgd.rounds import (
-    ShardPiece,
-    ShuffleKeyGenerator,
-    hash_rows,
-)
+from fieldwise.solvers.sgd.rounds import ShardPiece, ShuffleKeyGenerator, hash_rows
 from fieldwise.spark.frames import IS_VALIDATION, LABEL, LabelledFrame, get_column
 from fieldwise.spark.transport import (
     LargeBroadcast,

@@ -149,7 +149,7 @@ def _build_out_of_core(
     largest = windows.load(int(np.argmax(windows.sizes)))
     sample = replace(largest, mean_weight=first_pass.mean_weight)
     job = Job.create(settings, task, first_pass.encoder, sample, progress)
-    job = replace(job, windows=windows, windows_holdout=description)
+    job = replace(job, windows=windows, holdout_description=description)
     return replace(job, new_to_old=first_pass.new_to_old), first_pass.class_weights
 
 

@@ -121,10 +121,7 @@ def find_groups(data: Any, targets: np.ndarray) -> Groups | None:
     columns = _list_columns(data)
     rows = _sample_whole_groups(columns, len(targets))
     hashes = {name: hash_rows(rows) for name, hash_rows in columns.items()}
-    candidates = _find_keys(hashes, _Targets(targets[rows]), _list_float_columns(data))
-    if (best := max(candidates, key=lambda key: key.n_repeats, default=None)) is None:
-        return None
-    if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
+    if (best := _select_key(data, rows, hashes, _Targets(targets[rows]))) is None:
         return None
     keys = np.sum([columns[name](None) for name in best.columns], axis=0)
     column = best.columns[0] if len(best.columns) == 1 and isinstance(data, pa.Table) else None
@@ -326,12 +323,15 @@ class GroupSampling(NamedTuple):
         """Look in the first of the `samples`, each of rows and their targets, whose key repeats."""
         for names, (data, targets) in zip(self.keys, samples, strict=True):
             if len(targets) >= 2 * _MIN_GROUPS and _has_repeats(hash_columns(data, names)):
-                return _find_sample_key(data, _Targets(targets))
+                hashes = {name: hash_rows(None) for name, hash_rows in _list_columns(data).items()}
+                return _select_key(data, np.arange(len(targets)), hashes, _Targets(targets))
         return None
 
 
-def _find_sample_key(data: Any, targets: _Targets) -> GroupKey | None:
-    hashes = {name: hash_rows(None) for name, hash_rows in _list_columns(data).items()}
+def _select_key(
+    data: Any, rows: np.ndarray, hashes: dict[str, np.ndarray], targets: _Targets
+) -> GroupKey | None:
+    """The key of the largest groups that decide the `targets` of a sample of `rows`."""
 
     def score_key(key: _Key) -> float:
         # In a sparse sample of copies, any id's rows are mostly copies too, so it seems to decide
@@ -342,7 +342,6 @@ def _find_sample_key(data: Any, targets: _Targets) -> GroupKey | None:
     candidates = _find_keys(hashes, targets, _list_float_columns(data))
     if (best := max(candidates, key=score_key, default=None)) is None:
         return None
-    rows = np.arange(len(targets.values))
     if not isinstance(data, pa.Table) and _are_matrix_repeats_by_chance(data, rows):
         return None
     return GroupKey(best.columns, best.description)
@@ -398,7 +397,6 @@ class _Targets:
 class _Key(NamedTuple):
     columns: list[str]
     description: str
-    n_repeats: int
     are_copies: bool = False
 
 
@@ -415,13 +413,13 @@ def _find_keys(
     for name in varied:
         if targets.are_decided_by(hashes[name]):
             description = f"groups of {name!r}" if len(hashes) > 1 else "copies of a row"
-            yield _Key([name], description, n_rows - sizes[name])
+            yield _Key([name], description)
     float_columns = [name for name in varied if name in float_columns]
     if len(float_columns) > 1:
         keys = np.sum([hashes[name] for name in float_columns], axis=0)
         if targets.are_decided_by(keys):
             description = f"groups of {format_names(float_columns)}"
-            yield _Key(float_columns, description, n_rows - _count_distinct(keys))
+            yield _Key(float_columns, description)
     if len(names) > 1:
         yield from _find_near_copies({name: hashes[name] for name in names}, targets)
 
@@ -444,7 +442,7 @@ def _find_near_copies(hashes: dict[str, np.ndarray], targets: _Targets) -> Itera
             and not _are_repeats_by_chance([hashes[name] for name in names])
         ):
             description = "near " * bool(n_dropped) + "copies of a row"
-            yield _Key(list(names), description, n_repeats, are_copies=True)
+            yield _Key(list(names), description, are_copies=True)
         if len(names) <= 3 or n_dropped == _MAX_VARYING_COLUMNS:
             return
         # The column without which the most further rows agree, and the fewest disagree.

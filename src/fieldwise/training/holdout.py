@@ -31,6 +31,8 @@ _LATEST_WEIGHTS = {True: 0.8, False: 0.005}
 """The latest rows' share of the holdout, by whether the model is for forecasts."""
 _MAX_STEPS_BACK = 0.05
 _N_PERIODS = 10
+_SAMPLE_SEED, FIRST_BATCH_SEED = 1, 2
+"""For the hashes of rows that belong to no group."""
 _MAX_LATEST_SHARE = 0.3
 """A last time that has more of the rows, as one of three years does, is too dear to hold out."""
 
@@ -213,7 +215,10 @@ class HoldoutRule:
         The `batches` are read only to list the latest groups, if groups can span several times.
         """
         rule, structure = HoldoutRule(key), RowStructure.find_times(sample, encoding)
-        hashes, latest_fraction = rule.hash_rows(sample, seed=1), fraction * _LATEST_WEIGHTS[True]
+        hashes, latest_fraction = (
+            rule.hash_rows(sample, _SAMPLE_SEED),
+            fraction * _LATEST_WEIGHTS[True],
+        )
         if structure.is_forecast and (times := structure.times) is not None:
             start_time = _find_start_time(times, latest_fraction)
             timed = replace(rule, time_column=structure.time_column, start_time=start_time)
@@ -252,7 +257,7 @@ class HoldoutRule:
         return _is_since(read_times(data, self.time_column), self.start_time)
 
     def hash_rows(self, data: Any, seed: int) -> np.ndarray:
-        """Each row's group. Each batch needs a `seed` of its own; `fit` has taken 0 and 1."""
+        """Each row's group. Each batch needs its own `seed`, from `FIRST_BATCH_SEED` on."""
         return self.key.hash_rows(data, seed) if self.key else draw_hashes(data.shape[0], seed)
 
     def select(self, data: Any, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

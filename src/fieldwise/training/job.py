@@ -81,7 +81,7 @@ class Job:
     structure: RowStructure = field(default_factory=RowStructure)
     windows: ShuffledWindows | None = None
     """All training rows, if they do not fit in memory; `train` is then the largest window."""
-    windows_holdout: str = ""
+    holdout_description: str = ""
     """How the holdout of `windows` was made, for the summary."""
     unjoined_sides: tuple[str, ...] = ()
     """The side tables that `train` lacks, since the solver reads them by id."""
@@ -140,7 +140,7 @@ class Job:
     def describe_validation(self) -> str:
         if self.validation is not None:
             return f"the {len(self.validation):,} rows of eval_set"
-        return self.holdout.description if self.windows is None else self.windows_holdout
+        return self.holdout.description if self.windows is None else self.holdout_description
 
     @cached_property
     def evidence_weight(self) -> np.ndarray:

@@ -27,7 +27,12 @@ from fieldwise.training.groups import (
     hash_columns,
     to_unit_interval,
 )
-from fieldwise.training.holdout import HoldoutRule, RowStructure, choose_validation_fraction
+from fieldwise.training.holdout import (
+    FIRST_BATCH_SEED,
+    HoldoutRule,
+    RowStructure,
+    choose_validation_fraction,
+)
 from fieldwise.training.inputs import create_sparse_encoder, filter_labelled_rows, fit_encoder
 from fieldwise.training.outliers import Bounds
 from fieldwise.training.settings import Settings
@@ -132,7 +137,7 @@ def shuffle_into_windows(
     window_rows, n_rows = _choose_window_rows(scan, encoder, with_fields), first_pass.n_rows
     fraction = settings.validation_fraction or choose_validation_fraction(n_rows)
     fraction = min(fraction, HOLDOUT_WINDOW_SCALE * window_rows / n_rows) * holds_out
-    rule = _fit_holdout_rule(stream, first_pass.group_key, fraction)
+    rule = _fit_holdout_rule(stream, first_pass, fraction)
     counts = []
 
     def encode_batch(numbered: tuple[int, LabelledRows]) -> tuple[Examples, Examples]:
@@ -152,7 +157,7 @@ def shuffle_into_windows(
         return examples.take(train), grouped.take(holdout)
 
     progress.start("Encoding and shuffling", scan.n_rows)
-    batches = enumerate(scan.batches(is_last_pass=True), start=2)
+    batches = enumerate(scan.batches(is_last_pass=True), start=FIRST_BATCH_SEED)
     encoded = map_in_order(encode_batch, batches, n_threads, ahead=n_threads)
     windows = ShuffledWindows(encoded, n_rows, window_rows)
     description = rule.describe(*np.sum(counts, axis=0).tolist())
@@ -161,19 +166,21 @@ def shuffle_into_windows(
     return windows, description
 
 
-def _fit_holdout_rule(stream: Stream, key: GroupKey | None, fraction: float) -> HoldoutRule:
+def _fit_holdout_rule(stream: Stream, first_pass: FirstPass, fraction: float) -> HoldoutRule:
     """This takes the scan's sample, and so frees it."""
-    scan, sample = stream.scan, stream.scan.take_rows().data
-    if fraction == 0:
-        return HoldoutRule()
+    scan, class_weights = stream.scan, first_pass.class_weights
+    sample = stream.prepare(scan.take_rows(), class_weights).data
+    if fraction == 0 or sample.shape[0] == 0:
+        return HoldoutRule(threshold=fraction)
 
     def read_batches() -> Iterator[Any]:
         stream.progress.start("Finding the latest groups", scan.n_rows)
         for batch in scan.batches():
-            yield batch.data
+            yield stream.prepare(batch, class_weights).data
             stream.progress.advance(len(batch.y))
 
-    return HoldoutRule.fit(sample, read_batches(), stream.settings.encoding, fraction, key)
+    encoding, key = stream.settings.encoding, first_pass.group_key
+    return HoldoutRule.fit(sample, read_batches(), encoding, fraction, key)
 
 
 def _choose_window_rows(scan: Scan, encoder: Encoder, with_fields: bool) -> int:

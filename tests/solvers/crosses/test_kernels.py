@@ -8,6 +8,8 @@ from fieldwise.kernels.rows import NO_FIELDS, Rows
 from fieldwise.model.crosses import Crosses
 from fieldwise.solvers.crosses import screening
 from fieldwise.solvers.crosses.keys import Keys
+from fieldwise.training.groups import Groups
+from fieldwise.training.holdout import RowStructure
 
 N_ROWS = 400
 
@@ -62,14 +64,18 @@ def test_screening_finds_the_triple_whose_rows_compete_for_a_click():
     assert screen.rank_encodings({}, centred, centred)[0] == (2, 3, 4)
 
 
-def test_a_row_knows_the_rows_of_its_key_in_other_periods():
+@pytest.mark.parametrize("n_copies", [1, 8])
+def test_a_row_knows_the_observations_of_its_key_in_other_periods(n_copies):
     rng = np.random.default_rng(0)
     ids, periods = rng.integers([[60], [3]], size=(2, N_ROWS), dtype=np.int32)
-    keys = Keys.from_features([ids])
+    originals = np.repeat(np.arange(N_ROWS), n_copies)
+    groups = Groups(originals, "copies", None).with_copies(np.zeros(len(originals)))
+    forecast = RowStructure(groups, periods[originals] * 1.0, "day", is_forecast=True)
+    keys = Keys.from_features([ids[originals]], shares=groups.shares)
     is_known = (ids == ids[:, None]) & (periods != periods[:, None])
-    expected = np.bincount(keys.codes, is_known.sum(axis=1)) / keys.counts
-    assert_allclose(keys.count_others(periods), expected, atol=0.5)
-    assert_allclose(keys.count_others(None), keys.counts - 1)
+    expected = np.bincount(keys.codes[::n_copies], is_known.sum(axis=1)) / keys.counts
+    assert_allclose(keys.count_others(forecast), expected, atol=0.5)
+    assert_allclose(keys.count_others(RowStructure(groups)), keys.counts - 1)
 
 
 def test_crosses_add_the_weights_of_a_rows_combinations():

@@ -65,16 +65,20 @@ def test_a_fit_resumed_after_any_step_equals_one_without_checkpoints(
         assert estimator.n_iter_ == 70
 
 
-def test_other_labels_settings_or_side_tables_start_afresh(monkeypatch, tmp_path):
+def test_other_rows_or_settings_or_a_damaged_file_start_afresh(monkeypatch, tmp_path):
     (table, y), killer = samples.ratings(), Killer(monkeypatch)
-    ids = sorted(set(table["user"]))
+    users = sorted(set(table["user"]))
 
-    def count_sweeps(labels=y, n_groups=2, **settings):
+    def count_sweeps(table=table, y=y, weight=1, users=users, **settings):
         killer.n_sweeps = 0
-        side = {"user": ids, "group": [f"g{at % n_groups}" for at in range(len(ids))]}
+        sides = {"user": pd.DataFrame({"user": users, "group": list("aabbbbccccdd")})}
         estimator = FMRegressor(model="linear", max_iter=20, **settings)
-        estimator.fit(table, labels, side_tables={"user": pd.DataFrame(side)}, checkpoint=tmp_path)
+        estimator.fit(table, y, np.full(len(y), weight), side_tables=sides, checkpoint=tmp_path)
         return killer.n_sweeps
 
     assert [count_sweeps(), count_sweeps(n_jobs=1)] == [20, 0]
-    assert [count_sweeps(y[::-1]), count_sweeps(l2=2), count_sweeps(n_groups=3)] == [20] * 3
+    assert count_sweeps(y=y[::-1]) == count_sweeps(weight=128) == count_sweeps(l2=2) == 20
+    assert count_sweeps(users=users[::-1]) == count_sweeps(table.assign(item=table.item**2)) == 20
+    for path in tmp_path.iterdir():
+        path.write_bytes(path.read_bytes()[:100])
+    assert count_sweeps() == 20

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from fieldwise.kernels.key_index import KeyIndex
 from fieldwise.model.crosses import MAX_ARITY, Crosses
+from fieldwise.training.holdout import RowStructure
 
 type Cross = tuple[int, ...]
 """The indices of two or three column encoders, ascending."""
@@ -66,17 +67,18 @@ class Keys:
         """Each key's feature, for the keys of a single column."""
         return self.members[:, 0]
 
-    def count_others(self, periods: np.ndarray | None) -> np.ndarray:
+    def count_others(self, structure: RowStructure) -> np.ndarray:
         """For each key, how many observations a training row of it knows, if it is like a new row.
 
-        That is all but the row itself. With the rows' `periods`, it is on average those of other
+        That is all but the row itself. In a forecast, it is on average those of other
         periods: all rows of a session come at once, and so the session is new to each of them.
         """
-        if periods is None:
+        if (periods := structure.periods) is None:
             return self.counts - 1
         n_periods = int(periods.max()) + 1
         cells = self.codes.astype(np.int64) * n_periods + periods
-        by_period = np.bincount(cells, minlength=self.n_keys * n_periods).reshape(-1, n_periods)
+        by_period = np.bincount(cells, structure.shares, self.n_keys * n_periods)
+        by_period = by_period.reshape(-1, n_periods)
         in_own_period = np.square(by_period).sum(axis=1) / np.maximum(by_period.sum(axis=1), 1)
         return np.rint(self.counts - in_own_period.clip(1, self.counts)).astype(np.int64)
 

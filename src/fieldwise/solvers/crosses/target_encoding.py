@@ -20,7 +20,7 @@ from fieldwise.model.losses import Link
 from fieldwise.model.model import Model, create_linear_model
 from fieldwise.solvers.crosses.keys import Cross, Keys, build_crosses
 from fieldwise.training.examples import Examples
-from fieldwise.training.holdout import ValidationSet
+from fieldwise.training.holdout import RowStructure, ValidationSet
 from fieldwise.training.job import Job
 from fieldwise.training.stacking import fit_logistic_ridge
 
@@ -94,7 +94,7 @@ class TargetStatistics(NamedTuple):
         folds: np.ndarray,
         examples: Examples,
         base_rate: float,
-        periods: np.ndarray | None,
+        structure: RowStructure,
     ) -> np.ndarray:
         """The inputs of training `rows`, which must not see their own fold's targets."""
         codes = self.keys.codes
@@ -102,7 +102,7 @@ class TargetStatistics(NamedTuple):
         in_fold = _sum_targets(key_folds, 0, examples)[key_folds[rows]]
         sums, counts = (
             self.sums[codes[rows]] - in_fold,
-            self.keys.count_others(periods)[codes[rows]],
+            self.keys.count_others(structure)[codes[rows]],
         )
         return self._encode(sums, counts, base_rate, ALL_INPUTS)
 
@@ -215,7 +215,7 @@ def fit_target_encoding(
     has_many_events = n_events >= _EVENTS_PER_COEFFICIENT * ALL_INPUTS * len(statistics)
 
     def encode(cross: TargetStatistics) -> np.ndarray:
-        return cross.encode_out_of_fold(rows, folds, examples, base_rate, job.structure.periods)
+        return cross.encode_out_of_fold(rows, folds, examples, base_rate, job.structure)
 
     blocks = run_all(encode, statistics.values(), job.n_threads)
     inputs = np.hstack([np.ones((len(rows), 1), np.float32), *blocks])

@@ -12,9 +12,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from fieldwise.archive import Content, read_archive, write_archive
-from fieldwise.solvers.checkpoints import name_checkpoint
+from fieldwise.archive import Content, write_archive
+from fieldwise.solvers.checkpoints import name_checkpoint, read_checkpoint
 from fieldwise.solvers.gibbs.sampler import GibbsSampler
+from fieldwise.training.background import map_unjoined_sides
 from fieldwise.training.job import Job, report_damaged_state
 
 _NOT_SAVED = ("history", "progress", "rng", "n_threads")
@@ -36,7 +37,11 @@ class ChainCheckpoint:
         description = repr((version("fieldwise"), settings, job.link, job.seed))
         groups, encoder = job.structure.groups, job.encoder
         arrays = [groups.codes if groups else None, job.structure.times, encoder.fields]
-        arrays += [array for side in encoder.sides for array in side.rows]
+        # The priors also read the ids' values, and side tables that are in no row.
+        names = np.frombuffer("\0".join(encoder.feature_names()).encode(), np.uint8)
+        arrays += [names, np.array([job.train.mean_weight])]
+        if (side_features := map_unjoined_sides(job)) is not None:
+            arrays += [side_features.indptr, side_features.indices, side_features.data]
         return cls(name_checkpoint(job, description, arrays))
 
     def run(
@@ -53,8 +58,7 @@ class ChainCheckpoint:
         """
         path = self.path.with_stem(f"{self.path.stem}-{name}") if self.path else None
         n_done, result = 0, None
-        if path and path.exists():
-            content = read_archive(path)
+        if path and (content := read_checkpoint(path)):
             _restore_chain(content, sampler, accumulator)
             n_done, result = content["n_done"], content["result"]
         for number, step in enumerate(steps[n_done:], n_done + 1):

@@ -20,6 +20,7 @@ from fieldwise.solvers.gibbs.regression import (
     GroupedColumns,
     to_prior_variance,
 )
+from fieldwise.training.holdout import RowStructure
 
 _MIN_KEYS_FOR_COUNT_TREND = 20
 _COUNT_KNOTS = np.array([0, 1, 2, 4, 8, 16, 32, 64, 128, 512, 2048])
@@ -104,7 +105,7 @@ def build_column_covariates(design: Design, column: Column, with_trends: bool) -
     keys, groups = column.keys, [_build_constant(column.keys, 1.0)]
     if with_trends:
         if not column.is_binned and keys.n_keys >= _MIN_KEYS_FOR_COUNT_TREND:
-            groups.append(_build_count_trend(keys, design.structure.periods))
+            groups.append(_build_count_trend(keys, design.structure))
         if (values := _find_key_values(design, column)) is not None:
             groups.append(_build_value_trend(keys, values))
         if column.svd is not None:
@@ -117,7 +118,7 @@ def build_column_covariates(design: Design, column: Column, with_trends: bool) -
 
 
 def build_cross_covariates(design: Design, keys: Keys) -> PriorCovariates:
-    count_trend = _build_count_trend(keys, design.structure.periods)
+    count_trend = _build_count_trend(keys, design.structure)
     return PriorCovariates([_build_constant(keys, 0.1), count_trend])
 
 
@@ -142,9 +143,9 @@ def _compute_odds_against_trend(keys: Keys) -> float:
     return 1 + 4000 / keys.counts.sum()
 
 
-def _build_count_trend(keys: Keys, periods: np.ndarray | None) -> CovariateGroup:
+def _build_count_trend(keys: Keys, structure: RowStructure) -> CovariateGroup:
     """Count encoding: a linear spline in the log of a key's count, as ramps between knots."""
-    other_rows = np.append(keys.count_others(periods), 0)
+    other_rows = np.append(keys.count_others(structure), 0)
     # A ramp needs keys on both sides of it, or it is one more constant.
     n_above = len(other_rows) - np.cumsum(np.bincount(np.minimum(other_rows, _COUNT_KNOTS[-1])))
     lows, highs = _COUNT_KNOTS[:-1], _COUNT_KNOTS[1:]

@@ -59,7 +59,9 @@ def choose_n_factors(job: Job, design: Design) -> int:
     has_few_rows = design.n_rows < max(5000, _MIN_ROWS_PER_VECTOR * n_keys)
     n_factors = job.settings.n_factors or (8 if has_few_rows else default)
     n_entities = n_keys + real_matrix.shape[1]
-    n_floats = (32 * n_entities + 4 * design.n_rows + 4 * job.encoder.n_features) * n_factors
+    n_chains = 1 + (job.settings.solver == "mcmc")
+    by_chain = 16 * n_entities + 2 * design.n_rows
+    n_floats = (n_chains * by_chain + 4 * job.encoder.n_features) * n_factors
     purpose = f"{job.settings.solver} with {n_factors} factors for {n_entities:,} features"
     advice = "Lower n_factors, or use solver='adagrad'."
     require_memory(4 * n_floats * job.link.n_outputs, purpose, advice)
@@ -197,7 +199,7 @@ class Factors:
         return block
 
     def _create_state(self) -> FactorState:
-        shape = (self.blocks[-1].span.stop, self.width)
+        shape = (self.blocks[-1].span.stop if self.blocks else 0, self.width)
         recorded_blocks = [] if self.caches_sums else self.blocks
         records = aligned_zeros((self.n_rows, FIRST_ENTITY + len(recorded_blocks)))
         for slot, block in enumerate(recorded_blocks, FIRST_ENTITY):

@@ -95,7 +95,8 @@ class FactorSketch:
 
     def _truncate(self) -> None:
         """Project the stack onto its top right singular vectors."""
-        chunks = [self.stack[start:stop] for start, stop in split_range(len(self.stack), 2048)]
+        spans = split_range(len(self.stack), 2048) or [(0, 0)]
+        chunks = [self.stack[start:stop] for start, stop in spans]
         filled = slice(self.n_filled)
         grams = run_all(lambda chunk: chunk[:, filled].T @ chunk[:, filled], chunks, self.n_threads)
         _, eigenvectors = np.linalg.eigh(np.sum(grams, axis=0))

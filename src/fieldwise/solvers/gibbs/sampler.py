@@ -236,7 +236,7 @@ class GibbsSampler:
         """Count the sweeps that a `fork` has kept as this chain's."""
         for sums, twin_sums in zip(self._list_sums(), twin._list_sums(), strict=True):
             sums += twin_sums
-        for entry in twin.history[-twin.n_kept :]:
+        for entry in twin.history[twin.n_sweeps - twin.n_kept :]:
             self.history.append(entry | {"epoch": self.n_sweeps + 1})
         self.n_kept += twin.n_kept
         self.progress.advance(twin.n_kept)

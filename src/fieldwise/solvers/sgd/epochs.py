@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fieldwise.archive import read_archive, write_archive
+from fieldwise.archive import write_archive
 from fieldwise.kernels.threads import map_in_order
 from fieldwise.model.scoring import score
 from fieldwise.model.weights import Weights, aligned_copy
 from fieldwise.progress import Progress
-from fieldwise.solvers.checkpoints import name_checkpoint
+from fieldwise.solvers.checkpoints import name_checkpoint, read_checkpoint
 from fieldwise.solvers.sgd.kernel import shuffle
 from fieldwise.solvers.sgd.schedule import Hyperparameters, Schedule
 from fieldwise.solvers.sgd.workspace import InitialState, OptimiserState, Workspace
@@ -344,9 +344,8 @@ class Checkpoint:
 
     def restore(self, trainer: Trainer, run: Run) -> bool:
         """Bring a new trainer and run to the saved epoch, and return whether there is one."""
-        if not self.path.exists():
+        if (content := read_checkpoint(self.path)) is None:
             return False
-        content = read_archive(self.path)
         for key, array in trainer.workspace.get_arrays().items():
             array[...] = content["workspace"][key]
         trainer.schedule.mean_squared_gradient = content["slope_square"]
