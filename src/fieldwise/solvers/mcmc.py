@@ -43,10 +43,11 @@ from fieldwise.solvers.learners import (
 )
 from fieldwise.solvers.stack_state import StackedParts, migrate_target_encoding
 from fieldwise.solvers.trees.boosting import can_boost
-from fieldwise.training.holdout import ValidationSet
+from fieldwise.training.holdout import ValidationSet, count_events
 from fieldwise.training.job import NO_ROWS, Fit, Job
 from fieldwise.training.validation import UNMEASURED
 
+_MIN_EVENTS_FOR_CLOSE_CALL = 1000
 _ROWS_FOR_EQUAL_TRUST = 200
 """With so many held-out rows, their errors count as much as the sampler's own noise variance."""
 
@@ -216,15 +217,19 @@ class _Plan:
     def select_stack(
         self, candidates: list[_Candidate], learners: list[Learner]
     ) -> tuple[_Candidate, LearnerStack | None]:
-        """The candidate whose stack has the lowest validation loss, and that stack."""
+        """The better candidate, and its stack. On few events, factors must win clearly."""
         stacks = [
             stack_learners(self.job, self.validation, candidate.trial.predictions, learners)
             for candidate in candidates
             if self.validation and candidate.trial.predictions
         ]
-        if not stacks:
+        if not (stacks and self.validation):
             return candidates[0], None
-        best = int(np.argmin([stack.measure.loss for stack in stacks]))
+        with_factors, without = stacks[0].measure, stacks[-1].measure
+        factors_win = with_factors.loss < without.loss
+        if count_events(self.validation.examples.targets) < _MIN_EVENTS_FOR_CLOSE_CALL:
+            factors_win = with_factors.clearly_beats(without)
+        best = 0 if factors_win else -1
         return candidates[best], stacks[best]
 
     # 3. Train on all rows

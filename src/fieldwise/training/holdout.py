@@ -335,8 +335,13 @@ def check_holdout(n_train: int, n_holdout: int) -> None:
 
 def can_hold_out(targets: np.ndarray) -> bool:
     """Whether these training rows are enough to stop early by default."""
+    return has_enough_for_holdout(len(targets), count_events(targets))
+
+
+def count_events(targets: np.ndarray) -> int:
+    """The rows whose target is not the usual one, such as the clicks."""
     usual_target = np.median(targets[:: max(1, len(targets) // 1000)])
-    return has_enough_for_holdout(len(targets), int(np.count_nonzero(targets != usual_target)))
+    return int(np.count_nonzero(targets != usual_target))
 
 
 def has_enough_for_holdout(n_rows: int, n_minority_rows: int) -> bool:
