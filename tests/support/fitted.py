@@ -61,8 +61,10 @@ def _side_table():
 def _crosses():
     rng = np.random.default_rng(0)
     a, b = rng.integers(12, size=(2, 1500))
-    table = pd.DataFrame({"a": a.astype(str), "b": b.astype(str)})
-    y = (rng.random((12, 12)) < 0.5)[a, b] ^ (rng.random(1500) < 0.1)
+    x, z = rng.normal(size=(2, 1500))
+    table = pd.DataFrame({"a": a.astype(str), "b": b.astype(str), "x": x, "z": z})
+    scores = rng.choice([-2, 2], (12, 12))[a, b] + np.where((x > 0.3) & (z > -0.3), 3, -1)
+    y = scores + rng.logistic(size=1500) > 0
     return FMClassifier(n_factors=3, max_iter=60, random_state=0), table, y, {}
 
 

@@ -170,7 +170,9 @@ def default_case():
         user, item, city = (rng.integers(n + seed, size=n_rows) for n in (8, 7, 3))
         scores = np.random.default_rng(9).normal(0, 2, (9, 8, 4))[user, item, city]
         frame = pd.DataFrame({"user": user, "item": item, "city": city})
-        return frame.assign(price=rng.normal(size=n_rows)), scores + rng.logistic(size=n_rows) > 0
+        frame["price"] = rng.normal(size=n_rows)
+        scores += np.where((frame["price"] > 0) == (city == 1), 1.5, -1.5)  # for the trees
+        return frame, scores + rng.logistic(size=n_rows) > 0
 
     train, y = rows(2500, 0)
     estimator = FMClassifier(max_iter=60, random_state=0).fit(train, y, side_tables={"item": ITEMS})

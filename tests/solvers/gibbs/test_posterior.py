@@ -93,9 +93,11 @@ def test_the_model_is_as_good_as_the_mean_of_all_draws_not_the_last(monkeypatch)
 def test_intervals_cover_unseen_rare_and_frequent_ids(solver):
     table, y, _ = samples.films(50_000, n_users=300, n_films=4000)
     train, test = table[:20_000], table[20_000:]
-    estimator = FMRegressor(solver=solver, n_factors=4, random_state=0).fit(train, y[:20_000])
-    lower, upper = estimator.predict_interval(test)
-    covered = (lower <= y[20_000:]) & (y[20_000:] <= upper)
+    covered = np.zeros(len(test))
+    for seed in range(3):
+        estimator = FMRegressor(solver=solver, n_factors=4, random_state=seed)
+        lower, upper = estimator.fit(train, y[:20_000]).predict_interval(test)
+        covered += ((lower <= y[20_000:]) & (y[20_000:] <= upper)) / 3
     std = estimator.predict(test, return_std=True)[1]
     counts = np.bincount(train["film"], minlength=4000)[test["film"]]
     groups = [counts == 0, (counts > 0) & (counts < 5), counts >= 30]

@@ -77,8 +77,8 @@ class Keys:
             return self.counts - 1
         n_periods = int(periods.max()) + 1
         cells = self.codes.astype(np.int64) * n_periods + periods
-        by_period = np.bincount(cells, structure.shares, self.n_keys * n_periods)
-        by_period = by_period.reshape(-1, n_periods)
+        by_cell = np.bincount(cells, structure.shares, self.n_keys * n_periods)
+        by_period = by_cell.reshape(-1, n_periods)
         in_own_period = np.square(by_period).sum(axis=1) / np.maximum(by_period.sum(axis=1), 1)
         return np.rint(self.counts - in_own_period.clip(1, self.counts)).astype(np.int64)
 
