@@ -1,6 +1,8 @@
 """The tables that explanations come in, and what they say of planted effects."""
 
+import copy
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -110,7 +112,9 @@ def test_the_effect_of_two_ids_is_their_interaction_effect(model):
 
 
 def test_the_default_models_pairs_count_its_crosses():
-    estimator, train, _ = zoo.case("default")
+    shared, train, _ = zoo.case("default")
+    without_trees = replace(shared._fit.model, trees=None)  # which `strongest_pairs` leaves out
+    estimator = zoo.with_model(copy.copy(shared), without_trees, train)
     best = estimator.strongest_pairs(train, 1).iloc[0]
     cells = dict(name.split("=") for name in best["pair"].split(" × "))
     rows = train[(train[list(cells)].astype(str) == list(cells.values())).all(axis=1)]

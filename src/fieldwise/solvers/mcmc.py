@@ -153,12 +153,8 @@ class _Plan:
         if self.chooses_terms and self.validation and adds_factors and needs_baseline:
             tasks.append(partial(self._validate, sampler.fork(), adds_factors=False))
         n_samplers = len(tasks)
-        if (
-            self.chooses_terms
-            and self.validation
-            and design.all_columns
-            and can_encode_targets(job)
-        ):
+        may_encode = self.chooses_terms and design.all_columns and can_encode_targets(job)
+        if may_encode and self.validation:
             crosses = dict(sampler.cross_keys)  # which the sampler changes meanwhile
             weak = chain.select_weak_crosses(sampler) if design.column_encoders else []
             tasks.append(partial(encode_targets, job, self.validation, design, crosses, weak))
