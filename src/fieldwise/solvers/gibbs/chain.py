@@ -277,13 +277,15 @@ class TwinChains:
     """A sampler and its fork, which share the sweeps that are averaged.
 
     Linear effects are drawn one after another, so only a second chain keeps a second thread busy.
-    A short table keeps one chain, since its sweeps mostly wait for the interpreter.
+    A short table keeps one chain, since its sweeps mostly wait for the interpreter. So does a plain
+    FM, whose factors have no side features or crosses to lean on, and improve all along the chain.
     """
 
     def __init__(self, sampler: GibbsSampler, schedule: Schedule) -> None:
         self.sampler, self.schedule = sampler, schedule
         is_long = sampler.design.n_rows * len(sampler.outputs) >= _MIN_SCORES_FOR_TWINS
-        self.chains = [sampler, sampler.fork()] if is_long and schedule.transition else [sampler]
+        has_twin = is_long and schedule.transition and sampler.job.settings.model != "fm"
+        self.chains = [sampler, sampler.fork()] if has_twin else [sampler]
         if len(self.chains) >= sampler.job.n_threads:
             for chain in self.chains:
                 for factors in chain.factors:
